@@ -1,0 +1,36 @@
+"""What `compile_for` returns."""
+
+import collections
+import dataclasses
+
+
+@dataclasses.dataclass(frozen=True)
+class KernelReport:
+    """The machine code of one Mosaic GPU kernel."""
+
+    name: str
+    registers: int
+    """Per thread at launch, before any `set_max_registers`."""
+    spill_bytes: int
+    """The spill stores that ptxas reports."""
+    smem_bytes: int
+    serialized: bool
+    """Whether ptxas gave up overlapping `wgmma` instructions."""
+    loops: tuple[collections.Counter[str], ...] = dataclasses.field(repr=False)
+    """The opcodes of each innermost loop that holds a matrix instruction, in code order."""
+    sass: str = dataclasses.field(repr=False)
+    ptxas_log: str = dataclasses.field(repr=False)
+
+
+@dataclasses.dataclass(frozen=True)
+class CompileReport:
+    """A function compiled for a GPU. Sizes are per device."""
+
+    hlo: str = dataclasses.field(repr=False)
+    """The optimized HLO."""
+    temp_bytes: int
+    alias_bytes: int
+    argument_bytes: int
+    output_bytes: int
+    kernels: tuple[KernelReport, ...]
+    """Identical kernels are compiled, and listed, once."""

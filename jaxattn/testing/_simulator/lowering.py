@@ -1,0 +1,80 @@
+"""Lowers a kernel launch to one host callback that simulates it."""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from jax._src import callback, config
+from jax._src.interpreters import mlir
+from jax._src.pallas import mpmd
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from jaxattn.testing._recording import Recording, open_recordings
+from jaxattn.testing._simulator.launch import Kernel
+from jaxattn.testing._simulator.memory import poison
+
+
+@dataclasses.dataclass(frozen=True)
+class _Simulated:
+    """Stands in a launch's `interpret` parameter, and in the keys of JAX's caches."""
+
+    arch: str
+
+
+@contextlib.contextmanager
+def simulate_kernels(arch: str) -> Iterator[None]:
+    """Marks the kernels traced inside, by this thread, to be simulated."""
+    setting = config.pallas_tpu_interpret_mode_context_manager
+    previous = setting.swap_local(_Simulated(arch))
+    try:
+        yield
+    finally:
+        setting.set_local(previous)
+
+
+def _lower_launch(ctx: mlir.LoweringRuleContext, *operands: Any, **params: Any) -> Sequence[Any]:
+    mode, mesh = params["interpret"], params["meshes"][0]
+    if not isinstance(mode, _Simulated):
+        return mpmd._mpmd_map_lowering(ctx, *operands, **params)
+    if not isinstance(mesh, plgpu.Mesh):
+        raise NotImplementedError(f"interpret_gpu runs Mosaic GPU kernels, not ones on {mesh}.")
+    [jaxpr] = params["jaxprs"]
+    kernel = Kernel(params["name"], mode.arch, mesh, jaxpr, dict(params["input_output_aliases"]))
+    avals_out: Sequence[Any] = ctx.avals_out
+    axes = ctx.module_context.axis_context
+    spans_devices = getattr(axes, "num_devices", None) != 1
+
+    def run(*inputs: np.ndarray) -> Sequence[np.ndarray]:
+        recordings = open_recordings[-1:]
+        recording = recordings[0] if recordings else Recording(timeout=None)
+        try:
+            outputs, launch = kernel.run(inputs, recording.timeout)
+        except Exception as failure:
+            recording.failures.append(failure)
+            if not (spans_devices and recordings):
+                raise
+            # Were this device to stop, the others would wait for it at their next collective.
+            return [poison(aval.shape, aval.dtype) for aval in avals_out]
+        recording.launches.append(launch)
+        return outputs
+
+    # `io_callback` would first `device_put` the arguments, which for a large one waits on the
+    # thread pool that the callback itself occupies.
+    results, _, _ = callback.emit_python_callback(
+        ctx,
+        run,
+        None,
+        list(operands),
+        ctx.avals_in,
+        avals_out,
+        has_side_effect=True,
+        returns_token=False,
+        sharding=callback._callback_op_sharding(axes, None, avals_out),
+    )
+    return results
+
+
+# This module is first imported on entering `interpret_gpu`. Unmarked launches lower as before.
+mlir.register_lowering(mpmd.mpmd_map_p, _lower_launch)
