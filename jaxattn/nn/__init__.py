@@ -1,0 +1,7 @@
+"""Flax NNX layers that attend through a `KVCache`."""
+
+from jaxattn.nn._attention import Attention
+from jaxattn.nn._linear import linear, matmul_precision
+from jaxattn.nn._rope import LinearScaling, Llama3Scaling, Rope
+
+__all__ = ["Attention", "LinearScaling", "Llama3Scaling", "Rope", "linear", "matmul_precision"]

@@ -1,0 +1,69 @@
+"""The self-attention layer."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.typing import DTypeLike
+
+import jaxattn as ja
+from jaxattn.nn._linear import linear
+from jaxattn.nn._rope import Rope
+
+
+class Attention(nnx.Module):
+    """Grouped-query self-attention with its projections. The cache is passed in, never held."""
+
+    def __init__(
+        self,
+        features: int,
+        *,
+        heads: int,
+        kv_heads: int,
+        head_dim: int,
+        rope: Rope | None,
+        bias: bool = False,
+        scale: float | None = None,
+        dtype: DTypeLike = jnp.float32,
+        rngs: nnx.Rngs,
+    ) -> None:
+        if kv_heads < 1 or heads % kv_heads:
+            raise ValueError(f"heads={heads} must be a multiple of kv_heads={kv_heads}.")
+        self.head_dim = head_dim
+        self.rope = rope
+        self.scale = scale
+        projection = functools.partial(linear, bias=bias, dtype=dtype, rngs=rngs)
+        self.q_proj = projection(features, heads * head_dim)
+        self.k_proj = projection(features, kv_heads * head_dim)
+        self.v_proj = projection(features, kv_heads * head_dim)
+        self.o_proj = projection(heads * head_dim, features)
+
+    def __call__(
+        self,
+        x: jax.Array,
+        cache: ja.KVCache,
+        meta: ja.AttentionMetadata,
+        *,
+        layer: int | jax.Array,
+        backend: str = "auto",
+    ) -> tuple[jax.Array, ja.KVCache]:
+        """Appends the keys and values of `x` to the cache's `layer`, and attends.
+
+        `x` and the result are `[tokens, features]` with a manager's metadata, and
+        `[batch, tokens, features]` with a fixed batch's. `layer` may be traced.
+        """
+        rows = x.shape[:-1]
+        if rows != meta.positions.shape:
+            raise ValueError(
+                f"x has shape {x.shape}, but meta describes tokens of shape "
+                f"{meta.positions.shape}. Pad the tokens to that shape."
+            )
+        q, k, v = (
+            projection(x).reshape(*rows, -1, self.head_dim)
+            for projection in (self.q_proj, self.k_proj, self.v_proj)
+        )
+        if self.rope is not None:
+            q, k = self.rope(q, meta.positions), self.rope(k, meta.positions)
+        out, cache = ja.attend(cache, meta, q, k, v, layer=layer, scale=self.scale, backend=backend)
+        return self.o_proj(out.reshape(*rows, -1)), cache
