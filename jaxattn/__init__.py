@@ -1,0 +1,35 @@
+"""Paged attention and KV caches for LLM inference in JAX."""
+
+from jaxattn import backends
+from jaxattn._attend import attend, plan
+from jaxattn._errors import CacheFull, Unsupported
+from jaxattn._masks import Causal, Full
+from jaxattn._paged import append_pages, paged_attention
+from jaxattn.cache import (
+    AttentionMetadata,
+    CacheManager,
+    CacheSpec,
+    KVCache,
+    LayerSpec,
+    PoolSpec,
+    metadata,
+)
+
+__all__ = [
+    "AttentionMetadata",
+    "CacheFull",
+    "CacheManager",
+    "CacheSpec",
+    "Causal",
+    "Full",
+    "KVCache",
+    "LayerSpec",
+    "PoolSpec",
+    "Unsupported",
+    "append_pages",
+    "attend",
+    "backends",
+    "metadata",
+    "paged_attention",
+    "plan",
+]

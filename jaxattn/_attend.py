@@ -1,0 +1,257 @@
+"""Attention over a `KVCache`: `plan` once per step, `attend` once per layer."""
+
+import dataclasses
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.sharding import PartitionSpec as P
+
+from jaxattn import _checks, _run, backends
+from jaxattn._batch import Pages
+from jaxattn._masks import Causal, Mask, check_mask
+from jaxattn._mesh import Placement, spec_of
+from jaxattn.backends._registry import Choice
+from jaxattn.cache import AttentionMetadata, KVCache
+from jaxattn.cache._pytrees import check_cache
+
+_CAUSAL = Causal()
+
+
+class _Job(NamedTuple):
+    """How one stack of layers is attended to. Equal jobs share a plan."""
+
+    choice: Choice
+    problem: backends.Problem
+
+
+def plan(
+    cache: KVCache,
+    meta: AttentionMetadata,
+    *,
+    heads: int,
+    mask: Mask = _CAUSAL,
+    backend: str = "auto",
+) -> AttentionMetadata:
+    """Does once the scheduling that every layer's `attend` would repeat. Pure, and optional.
+
+    Call it inside the step, before a `lax.scan` over layers: XLA shares the work between unrolled
+    layers by itself, but does not lift it out of a loop. `heads` is the number of query heads. An
+    `attend` with other arguments than these makes its own plan.
+    """
+    _check_step(cache, meta)
+    check_mask(mask)
+    heads = _checks.count("heads", heads)
+    kv_heads = [planes["key"].shape[1] for planes in cache.planes]
+    indices = [i for i, count in enumerate(kv_heads) if heads % count == 0]
+    if not indices:
+        _checks.heads_divide(heads, kv_heads[0])
+    placement = cache.placement.following(meta.positions)
+    for index in indices:
+        job = _job(cache, meta, placement, index, heads, mask, backend)
+        if job not in meta.planned:
+            plans = (*meta.plans, _plan(placement, job, meta.batch))
+            meta = dataclasses.replace(meta, plans=plans, planned=(*meta.planned, job))
+    return meta
+
+
+def attend(
+    cache: KVCache,
+    meta: AttentionMetadata,
+    q: jax.Array,
+    k: jax.Array | None,
+    v: jax.Array | None,
+    *,
+    layer: int | jax.Array,
+    mask: Mask = _CAUSAL,
+    scale: float | jax.Array | None = None,
+    soft_cap: None = None,
+    sinks: None = None,
+    return_lse: bool = False,
+    backend: str = "auto",
+) -> tuple[Any, KVCache]:
+    """Appends `k` and `v` to a layer's pages, then attends `q` to them. No length is advanced.
+
+    Args:
+        q: `[meta.padded_tokens, heads, dim]` with a manager; `[B, T, heads, dim]` for a fixed batch.
+        k: Like `q`, with the layer's KV heads. With `k=None, v=None` the layer is only read.
+        v: Like `k`, with the layer's `v_dim`.
+        layer: An index into `spec.layers`. It may be traced, as in a `lax.scan` over layers; then
+            one that is out of range, or has another shape, writes nothing and gives NaN.
+        mask: `Causal()` or `Full()`. The window comes from the `LayerSpec`.
+
+    The other options are those of `paged_attention`.
+
+    Returns:
+        The output (with `return_lse`, the pair of it and the log-sum-exp), and the updated cache.
+    """
+    _run.refuse_unimplemented(soft_cap=soft_cap, sinks=sinks)
+    _check_step(cache, meta)
+    check_mask(mask)
+    if (k is None) != (v is None):
+        raise ValueError("k and v go together. Pass both, or None for both to only read.")
+    lead = "tokens" if meta.padding is None else "batch, tokens"
+    for name, x in [("q", q)] if k is None else [("q", q), ("k", k), ("v", v)]:
+        _checks.array(name, x, f"{lead}, heads, dim")
+        _checks.same_dtype(name, x, "the cache", cache.spec.dtype)
+    layer, indices = _stacks_for(cache, layer, meta.positions.shape, q, k, v)
+
+    placement = cache.placement.following(q, meta.positions)
+    jobs = tuple((i, _job(cache, meta, placement, i, q.shape[-2], mask, backend)) for i in indices)
+    scale = _run.hold_static(_checks.scale(scale, q.shape[-1]))
+    arrays = _run.no_gradient((q, k, v, scale))
+    out, lse, planes = _attend(placement, jobs, cache.planes, cache.tables, meta, layer, *arrays)
+    return (out, lse) if return_lse else out, dataclasses.replace(cache, planes=planes)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _plan(placement: Placement, job: _Job, batch: Any) -> Any:
+    def shard(batch: Any) -> Any:
+        # A leading axis holds each batch shard's own plan.
+        own = job.choice.backend.plan(job.problem, batch)
+        return jax.tree.map(lambda x: jnp.asarray(x)[None], own)
+
+    rows = P(placement.batch_axis)
+    return placement.map(shard, (rows,), rows)(batch)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _attend(placement: Placement, jobs: tuple[tuple[int, _Job], ...], *arrays: Any) -> Any:
+    *_, meta, _, q, _, _, _ = arrays
+    rows, pool = P(placement.batch_axis), P(placement.batch_axis, placement.head_axis)
+    new = P(placement.batch_axis, *[None] * (meta.positions.ndim - 1), placement.head_axis)
+    specs = pool, rows, rows, P(), new, new, new, P()
+    shard = functools.partial(_attend_shard, jobs)
+    out, lse, planes = placement.map(shard, specs, (new, new, pool))(*arrays)
+    like_q = spec_of(q)
+    return placement.reshard(like_q, out), placement.reshard(P(*like_q[:-1]), lse), planes
+
+
+def _attend_shard(
+    jobs: tuple[tuple[int, _Job], ...],
+    planes: tuple[dict[str, jax.Array], ...],
+    tables: tuple[jax.Array, ...],
+    meta: AttentionMetadata,
+    layer: jax.Array,
+    q: jax.Array,
+    k: jax.Array | None,
+    v: jax.Array | None,
+    scale: Any,
+) -> tuple[jax.Array, jax.Array, Any]:
+    lead, padding, spec = meta.positions.shape, meta.padding, meta.spec
+    if padding is not None:
+        q, k, v = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[padding.source], (q, k, v))
+
+    def attend_stack(index: int, job: _Job, planes: Any) -> tuple[jax.Array, jax.Array, Any]:
+        stack, own = spec.stacks[index], planes[index]
+        matches = jnp.array(stack.layers) == layer
+        found = jnp.any(matches)
+        # A layer that is not here lands past the last page, where writes are dropped.
+        place = jnp.where(found, jnp.argmax(matches), len(stack.layers)).astype(jnp.int32)
+        offset = place * (len(own["key"]) // len(stack.layers))
+        pages = Pages(own["key"], own["value"], tables[stack.pool], meta.table_rows, offset)
+        if k is not None and v is not None:
+            pages = pages.append(meta.batch, k, v)
+        ready = dict(zip(meta.planned, meta.plans, strict=True)).get(job)
+        ready = jax.tree.map(lambda x: x[0], ready)
+        queries = _run.poison(q, ~found)
+        out, lse = _run.run_backend(*job, ready, meta.batch, queries, pages, _run.unwrap(scale))
+        return out, lse, (*planes[:index], {"key": pages.k, "value": pages.v}, *planes[index + 1 :])
+
+    which = jnp.stack([jnp.any(jnp.array(spec.stacks[i].layers) == layer) for i, _ in jobs])
+    branches = [functools.partial(attend_stack, *job) for job in jobs]
+    out, lse, planes = lax.switch(jnp.argmax(which), branches, planes)
+    if padding is not None:
+        out, lse = (
+            _run.poison(x, padding.too_long)[padding.row].reshape(lead + x.shape[1:])
+            for x in (out, lse)
+        )
+    return out, lse, planes
+
+
+def _job(
+    cache: KVCache,
+    meta: AttentionMetadata,
+    placement: Placement,
+    index: int,
+    heads: int,
+    mask: Mask,
+    backend: str,
+) -> _Job:
+    stack = cache.spec.stacks[index]
+    if isinstance(mask, Causal):
+        if mask.window is not None:
+            raise ValueError("mask must not have a window here. Set it in ja.LayerSpec(window=).")
+        mask = Causal(stack.window)
+    elif stack.window is not None:
+        raise ValueError(
+            f"mask={mask} needs every key, but layers {stack.layers} keep only a window of "
+            f"{stack.window}. Use ja.Causal(), or a LayerSpec with no window."
+        )
+    # Inside a caller's `shard_map` the arrays are smaller than the spec says.
+    kv_heads = cache.planes[index]["key"].shape[1]
+    head_shards, row_shards = map(placement.shards, (placement.head_axis, placement.batch_axis))
+    problem = backends.Problem(
+        tokens=meta.padded_tokens // row_shards,
+        seqs=len(meta.table_rows) // row_shards,
+        max_q_len=meta.max_q_len,
+        heads=heads // head_shards,
+        kv_heads=kv_heads // head_shards,
+        head_dim=stack.shape[1],
+        v_dim=stack.shape[2],
+        page_size=cache.spec.page_size,
+        dtype=cache.spec.dtype,
+        mask=mask,
+        pools=cache.spec.pools,
+    )
+    return _Job(backends.select(backend, problem), problem)
+
+
+def _check_step(cache: KVCache, meta: AttentionMetadata) -> None:
+    check_cache(cache)
+    if not isinstance(meta, AttentionMetadata):
+        raise TypeError(
+            f"meta must come from ja.metadata or manager.prepare, got {type(meta).__name__}."
+        )
+    same_kind = (meta.padding is None) == (cache.batch is None)
+    if meta.spec != cache.spec or not same_kind or len(meta.table_rows) != len(cache.tables[0]):
+        raise ValueError("meta was made for another cache. Make it from this one.")
+
+
+def _stacks_for(
+    cache: KVCache, layer: Any, lead: tuple[int, ...], q: Any, k: Any, v: Any
+) -> tuple[Any, list[int]]:
+    """The layer as an int32 scalar, and the stacks that it may be in."""
+    if jnp.ndim(layer) != 0 or not jnp.issubdtype(jnp.result_type(layer), jnp.integer):
+        raise TypeError(f"layer must be one integer, got {layer!r}.")
+    indices = list(range(len(cache.spec.stacks)))
+    if _checks.known(layer):
+        indices = [i for i in indices if int(layer) in cache.spec.stacks[i].layers]
+        if not indices:
+            last = len(cache.spec.layers) - 1
+            raise ValueError(f"layer={layer} is not in the cache. Its layers are 0 to {last}.")
+        layer = np.int32(layer)
+
+    def check_shapes(planes: dict[str, jax.Array]) -> None:
+        _, kv_heads, _, dim = planes["key"].shape
+        why = "meta's tokens, and the LayerSpec's"
+        _checks.same_shape("q", q, (*lead, q.shape[-2], dim), f"{why} head_dim")
+        _checks.heads_divide(q.shape[-2], kv_heads)
+        if k is not None:
+            v_dim = planes["value"].shape[3]
+            _checks.same_shape("k", k, (*lead, kv_heads, dim), f"{why} kv_heads and head_dim")
+            _checks.same_shape("v", v, (*lead, kv_heads, v_dim), f"{why} kv_heads and v_dim")
+
+    fitting, errors = [], []
+    for index in indices:
+        try:
+            check_shapes(cache.planes[index])
+            fitting.append(index)
+        except ValueError as error:
+            errors.append(error)
+    if not fitting:
+        raise errors[0]
+    return layer, fitting

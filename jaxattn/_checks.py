@@ -1,0 +1,90 @@
+"""Argument checks that several public functions share. Each names the argument and the fix."""
+
+import numbers
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+FLOAT_DTYPES = tuple(jnp.dtype(dtype) for dtype in (jnp.float32, jnp.bfloat16, jnp.float16))
+INT32_MAX = 2**31 - 1
+
+
+def count(name: str, value: Any, *, least: int = 1) -> int:
+    """`value` as a Python integer of at least `least`."""
+    if isinstance(value, jax.core.Tracer):
+        raise TypeError(f"{name} must be static. Pass a Python int, or list it in static_argnames.")
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"{name} must be an int, got {value!r}.")
+    if int(value) < least:
+        raise ValueError(f"{name} must be at least {least}, got {value}.")
+    return int(value)
+
+
+def array(name: str, value: Any, axes: str) -> None:
+    """Checks that `value` is an array with one dimension for each of the comma-separated `axes`."""
+    if not hasattr(value, "shape") or not hasattr(value, "dtype"):
+        raise TypeError(f"{name} must be an array [{axes}], got {type(value).__name__}.")
+    if len(value.shape) != len(axes.split(",")):
+        raise ValueError(f"{name} must be [{axes}], got shape {value.shape}.")
+
+
+def indices(name: str, value: Any, axes: str) -> Any:
+    """`value` as int32, staying on the host if it was there."""
+    if isinstance(value, list | tuple):
+        value = np.asarray(value)
+    array(name, value, axes)
+    if not jnp.issubdtype(value.dtype, jnp.integer):
+        raise TypeError(f"{name} must hold integers, got {value.dtype}. Pass it as int32.")
+    if isinstance(value, np.ndarray) and value.dtype != np.int32:
+        value = value.astype(np.int64).clip(-INT32_MAX, INT32_MAX)
+    return value.astype(np.int32)
+
+
+def float_dtype(name: str, dtype: Any) -> np.dtype:
+    if jnp.dtype(dtype) not in FLOAT_DTYPES:
+        raise TypeError(f"{name} must be float32, bfloat16 or float16, got {jnp.dtype(dtype)}.")
+    return jnp.dtype(dtype)
+
+
+def same_dtype(name: str, value: Any, other: str, dtype: np.dtype) -> None:
+    if value.dtype != dtype:
+        raise TypeError(
+            f"{name} has dtype {value.dtype} but {other} has dtype {dtype}. "
+            f"Cast it: {name}.astype(jnp.{dtype})."
+        )
+
+
+def same_shape(name: str, value: Any, shape: tuple[int, ...], why: str) -> None:
+    if tuple(value.shape) != shape:
+        raise ValueError(f"{name} has shape {tuple(value.shape)} but must be {shape}: {why}.")
+
+
+def heads_divide(heads: int, kv_heads: int) -> None:
+    if heads == 0 or heads % kv_heads:
+        raise ValueError(
+            f"q has {heads} heads, which is not a multiple of the {kv_heads} KV heads (kv_heads). "
+            "Each KV head must serve the same number of query heads."
+        )
+
+
+def scale(value: Any, head_dim: int) -> float | jax.Array:
+    """The softmax scale: a Python float if it is known while tracing, else a scalar array."""
+    if value is None:
+        return head_dim**-0.5
+    if isinstance(value, str | bool) or np.ndim(value) != 0:
+        raise TypeError(f"scale must be one number, got {value!r}.")
+    if isinstance(value, jax.core.Tracer):
+        return jnp.asarray(value, jnp.float32)
+    if not np.isfinite(float(value)):
+        raise ValueError(f"scale must be finite, got {value}.")
+    return float(value)
+
+
+def known(*values: Any) -> bool:
+    """Whether these arrays' contents can be looked at now."""
+    return not any(
+        isinstance(value, jax.core.Tracer) or not getattr(value, "is_fully_addressable", True)
+        for value in values
+    )

@@ -1,0 +1,63 @@
+"""Divides a batch between a backend's two schedules.
+
+*Decode* takes sequences with few new tokens. They are bound by memory, so their keys are split
+among workers. *Prefill* takes the rest, in tiles of many queries.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxattn._batch import Batch
+from jaxattn.backends._base import Problem
+from pallas_kernels.schedule import Spans, running_total
+
+
+class Phases(NamedTuple):
+    """Which schedules a problem needs."""
+
+    short: int  # Decode takes sequences of up to this many new tokens; 0 if it is not needed.
+    decode_seqs: int  # The most sequences that decode can get.
+    prefill: bool
+
+    @classmethod
+    def of(cls, problem: Problem, *, most_short: int) -> "Phases":
+        seqs = min(problem.seqs, problem.tokens)
+        if problem.max_q_len <= most_short:
+            return cls(problem.max_q_len, seqs, prefill=False)
+        return cls(1 if seqs > 1 else 0, seqs, prefill=True)
+
+    def decode_spans(self, batch: Batch) -> Spans:
+        spans = batch.spans
+        return spans._replace(count=jnp.where(spans.count <= self.short, spans.count, 0))
+
+    def prefill_spans(self, batch: Batch) -> Spans:
+        spans = batch.spans
+        return spans._replace(count=jnp.where(spans.count > self.short, spans.count, 0))
+
+    def decode_rows(self, batch: Batch, tokens: int) -> jax.Array:
+        """int32 `[decode_seqs, short]`: the decode sequences' rows in order, then `tokens`."""
+        first, count, _ = self.decode_spans(batch)
+        place = jnp.where(count > 0, running_total(count > 0) - 1, self.decode_seqs)
+        token = jnp.arange(self.short, dtype=jnp.int32)[None]
+        rows = jnp.where(token < count[:, None], first[:, None] + token, tokens)
+        empty = jnp.full((self.decode_seqs, self.short), tokens, jnp.int32)
+        return empty.at[place].set(rows, mode="drop")
+
+
+def no_keys(problem: Problem) -> tuple[jax.Array, jax.Array]:
+    """The result for rows that see no key."""
+    rows = problem.tokens, problem.heads
+    return jnp.zeros((*rows, problem.v_dim), problem.dtype), jnp.full(rows, -jnp.inf, jnp.float32)
+
+
+def put_rows(
+    result: tuple[jax.Array, jax.Array], rows: jax.Array, new: tuple[jax.Array, jax.Array]
+) -> tuple[jax.Array, jax.Array]:
+    """Overwrites `rows` of an output and its log-sum-exp. Rows past the end are dropped."""
+    out, lse = (
+        old.at[rows].set(part.astype(old.dtype), mode="drop")
+        for old, part in zip(result, new, strict=True)
+    )
+    return out, lse

@@ -1,0 +1,179 @@
+"""The two pytrees that enter a jitted step. They hold arrays and hashable static fields only."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Hashable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import Mesh
+from jax.sharding import PartitionSpec as P
+
+from jaxattn import _checks
+from jaxattn._batch import Batch
+from jaxattn._mesh import Placement
+from jaxattn.cache._spec import CacheSpec, PoolSpec
+from pallas_kernels.schedule import cdiv
+
+
+def _static(**options: Any) -> Any:
+    return dataclasses.field(metadata={"static": True}, **options)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class KVCache:
+    """Every layer's pages, and the page tables. Donate it to the step that updates it.
+
+    Attributes:
+        planes: For each of `spec.stacks`, its arrays by role ("key", "value"), each
+            `[layers * pages, kv_heads, page_size, dim]`.
+        tables: For each of `spec.pools`, int32 `[sequences, spec.max_pages]`.
+        batch: The number of rows of a fixed batch; `None` if a `CacheManager` hands out the pages.
+    """
+
+    planes: tuple[dict[str, jax.Array], ...]
+    tables: tuple[jax.Array, ...]
+    spec: CacheSpec = _static()
+    batch: int | None = _static()
+    placement: Placement = _static()
+
+    @classmethod
+    def create(
+        cls,
+        spec: CacheSpec,
+        *,
+        batch: int | None = None,
+        mesh: Mesh | None = None,
+        head_axis: str | None = None,
+        batch_axis: str | None = None,
+    ) -> "KVCache":
+        """An empty cache. Works inside `jit` too.
+
+        Args:
+            batch: Gives each of this many rows its own pages, for `ja.metadata`. Leave it out for
+                a `CacheManager`.
+            mesh: The devices to live on; by default those of `jax.set_mesh`, if any.
+            head_axis: The mesh axis that splits the KV heads.
+            batch_axis: The mesh axis that splits a fixed batch's rows.
+        """
+        if not isinstance(spec, CacheSpec):
+            raise TypeError(f"spec must be a ja.CacheSpec, got {type(spec).__name__}.")
+        if batch is not None:
+            batch = _checks.count("batch", batch)
+            _check_batch_fits(spec, batch)
+        # A cache that is not split follows whichever mesh it is used under.
+        if mesh is None and (head_axis or batch_axis):
+            mesh = jax.sharding.get_abstract_mesh()  # type: ignore[assignment]
+        placement = Placement(mesh, head_axis, batch_axis)
+        _check_placement(spec, batch, placement)
+        return cls(*_allocate(spec, batch, placement.following()), spec, batch, placement)
+
+
+class Padding(NamedTuple):
+    """How a fixed batch's `[B, T]` tokens, flattened, map to packed rows and back."""
+
+    source: jax.Array  # int32 [B * T]: the token in each packed row
+    row: jax.Array  # int32 [B * T]: each token's packed row
+    too_long: jax.Array  # bool [B * T]: the packed row's sequence has outgrown the cache
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class AttentionMetadata:
+    """One step, as every layer sees it. Get it from `ja.metadata` or `CacheManager.prepare`.
+
+    Attributes:
+        positions: int32, one per row of `q`, for RoPE. Padding has position 0.
+        last_rows: int32, one per sequence: its last new token, as an index into the rows of `q`
+            (flattened, for a fixed batch). Meaningless for a sequence with no new token.
+        max_q_len: A static bound on one sequence's new tokens; 1 in a pure decode step.
+        table_rows: Each sequence's row in the cache's tables.
+        plans: What `ja.plan` worked out, for the matching entries of `planned`.
+    """
+
+    positions: jax.Array
+    last_rows: jax.Array
+    batch: Batch
+    table_rows: jax.Array
+    padding: Padding | None
+    spec: CacheSpec = _static()
+    max_q_len: int = _static()
+    plans: tuple[Any, ...] = ()
+    planned: tuple[Hashable, ...] = _static(default=())
+
+    @property
+    def padded_tokens(self) -> int:
+        """How many rows `q` has, padding included."""
+        return math.prod(self.positions.shape)
+
+
+def pages_per_row(spec: CacheSpec, pool: PoolSpec) -> int:
+    """Pages that a fixed batch's row owns. A window pool reuses them in a ring."""
+    tokens = pool.window + spec.max_rollback + spec.max_step_tokens
+    return min(spec.max_pages, cdiv(tokens, spec.page_size) + 1)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _allocate(spec: CacheSpec, batch: int | None, placement: Placement) -> tuple[Any, Any]:
+    def shard() -> tuple[Any, Any]:
+        if batch is None:
+            pages = [pool.pages for pool in spec.pools]
+            tables = [jnp.zeros((spec.max_seqs, spec.max_pages), jnp.int32) for _ in pages]
+        else:
+            rows = batch // placement.shards(placement.batch_axis)
+            rings = [pages_per_row(spec, pool) for pool in spec.pools]
+            pages = [rows * ring for ring in rings]
+            row, column = jnp.indices((rows, spec.max_pages), jnp.int32)
+            tables = [row * ring + column % ring for ring in rings]
+        planes = []
+        for stack in spec.stacks:
+            kv_heads, dim, v_dim = stack.shape
+            kv_heads //= placement.shards(placement.head_axis)
+            shape = len(stack.layers) * pages[stack.pool], kv_heads, spec.page_size
+            sizes = {"key": dim, "value": v_dim}
+            planes.append({role: jnp.zeros((*shape, n), spec.dtype) for role, n in sizes.items()})
+        return tuple(planes), tuple(tables)
+
+    out_specs = P(placement.batch_axis, placement.head_axis), P(placement.batch_axis)
+    return placement.map(shard, (), out_specs)()
+
+
+def _check_batch_fits(spec: CacheSpec, batch: int) -> None:
+    if batch > spec.max_seqs:
+        raise ValueError(f"batch={batch} is more than max_seqs={spec.max_seqs}. Raise max_seqs.")
+    needed = sum(batch * pages_per_row(spec, pool) * pool.page_bytes for pool in spec.pools)
+    for name, need in ("max_tokens", batch * spec.max_seq_len), ("max_bytes", needed):
+        limit = getattr(spec, name)
+        if limit is not None and limit < need:
+            raise ValueError(
+                f"batch={batch} rows that own their pages need {name}={need}, but the spec has "
+                f"{limit}. Raise {name}, or share pages through a ja.CacheManager."
+            )
+
+
+def _check_placement(spec: CacheSpec, batch: int | None, placement: Placement) -> None:
+    if placement.batch_axis is not None and batch is None:
+        raise ValueError("batch_axis splits a fixed batch. Pass batch=, or leave it out.")
+    if placement.batch_axis is not None and placement.batch_axis == placement.head_axis:
+        raise ValueError("head_axis and batch_axis must be different axes of the mesh.")
+    names = placement.mesh.axis_names if placement.mesh is not None else ()
+    splits = [("head_axis", placement.head_axis, "kv_heads", s.shape[0]) for s in spec.stacks]
+    for name, axis, what, size in [*splits, ("batch_axis", placement.batch_axis, "batch", batch)]:
+        if axis is not None and axis not in names:
+            raise ValueError(
+                f"{name}={axis!r} is not among the mesh's axes {names}. Pass mesh=, or create the "
+                "cache under jax.set_mesh."
+            )
+        if size is not None and size % placement.shards(axis):
+            raise ValueError(
+                f"{name}={axis!r} has {placement.shards(axis)} devices, which does not divide "
+                f"{what}={size}. Use a smaller axis, or leave {name} out to replicate."
+            )
+
+
+def check_cache(cache: object) -> None:
+    if not isinstance(cache, KVCache):
+        raise TypeError(f"cache must be a ja.KVCache, got {type(cache).__name__}.")

@@ -1,0 +1,145 @@
+"""Cuts a ragged batch into work items. Plain JAX, so it runs inside `jit` on any device.
+
+A *tile* is a run of one sequence's query rows, with the range of keys that they see. A *step* is
+one block of those keys. A *segment* is one tile under one KV head. A *worker* takes a run of
+consecutive segments, of which the first and the last may be partial.
+
+Every array's size follows from the numbers of tokens, sequences, heads and workers. None depends on
+how long the sequences are.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+
+class Visibility(NamedTuple):
+    """Which keys the query at a position sees: all, those up to it, or the last `window` of those."""
+
+    causal: bool
+    window: int | None = None
+
+    def keys(self, position: jax.Array, kv_len: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """The visible range `[start, stop)`, for a position below `kv_len`."""
+        zero = position * 0
+        start = zero if self.window is None else jnp.maximum(position + 1 - self.window, 0)
+        return start, jnp.maximum(position + 1, 0) if self.causal else zero + kv_len
+
+
+class Spans(NamedTuple):
+    """For each sequence: its first query token, how many it has, and its number of keys."""
+
+    first: jax.Array
+    count: jax.Array
+    kv_len: jax.Array
+
+
+class Tiles(NamedTuple):
+    """One entry per tile. Live tiles come first; the others have no rows and no steps.
+
+    A token has `group` rows, numbered `token * group + head` through the whole batch.
+    """
+
+    seq: jax.Array
+    first_row: jax.Array
+    rows: jax.Array
+    shift: jax.Array  # A token's position minus its index in the batch.
+    live_start: jax.Array  # Slots outside `[live_start, kv_len)` may hold anything.
+    kv_len: jax.Array
+    first_step: jax.Array
+    steps: jax.Array  # At least 1 for a live tile, even if it sees no key.
+
+
+class Runs(NamedTuple):
+    """One entry per worker. Segment `tile * kv_heads + head` is that tile under that head."""
+
+    first_segment: jax.Array
+    segments: jax.Array
+    skip: jax.Array  # Steps of the first segment that earlier workers take.
+    stop: jax.Array  # Steps of the last segment up to this worker's end.
+
+
+def cdiv(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def bucket_of(ends: jax.Array, index: jax.Array) -> jax.Array:
+    """For each index, how many of the sorted `ends` it has reached."""
+    # Comparing all pairs is one fused operation, where a binary search is a loop of them.
+    method = "compare_all" if ends.size * index.size <= 2**22 else "scan_unrolled"
+    return jnp.searchsorted(ends, index, side="right", method=method).astype(jnp.int32)
+
+
+def running_total(x: jax.Array) -> jax.Array:
+    return jnp.cumsum(x, dtype=jnp.int32)
+
+
+def query_tiles(
+    spans: Spans, visibility: Visibility, *, group: int, rows: int, keys: int, bound: int
+) -> Tiles:
+    """Cuts each span into tiles of `rows` rows and steps of `keys` keys; `bound` tiles in all."""
+    per_seq = (spans.count * group + rows - 1) // rows
+    ends = running_total(per_seq)
+    index = jnp.arange(bound, dtype=jnp.int32)
+    live = index < ends[-1]
+    seq = jnp.minimum(bucket_of(ends, index), ends.size - 1)
+    first, count, kv_len = (field[seq] for field in spans)
+
+    offset = (index - (ends - per_seq)[seq]) * rows
+    filled = jnp.clip(count * group - offset, 0, rows)
+    cached = kv_len - count
+    start, _ = visibility.keys(cached + offset // group, kv_len)
+    _, stop = visibility.keys(cached + (offset + filled - 1) // group, kv_len)
+    steps = jnp.maximum((stop + keys - 1) // keys - start // keys, 1)
+    tiles = Tiles(
+        seq=seq,
+        first_row=first * group + offset,
+        rows=filled,
+        shift=cached - first,
+        live_start=visibility.keys(cached, kv_len)[0],
+        kv_len=kv_len,
+        first_step=start // keys,
+        steps=steps,
+    )
+    return Tiles(*(jnp.where(live, field, 0) for field in tiles))
+
+
+def longest_first(tiles: Tiles, *, kv_heads: int, heads_together: jax.Array) -> Runs:
+    """One worker per segment, in the order in which a GPU should start them.
+
+    Long tiles go first, so that short ones fill the gaps at the end. Heads go `heads_together` at
+    a time (a divisor of `kv_heads`), so that workers running side by side share keys in L2.
+    """
+    order = jnp.argsort(-tiles.steps).astype(jnp.int32)
+    live = jnp.sum(tiles.steps > 0, dtype=jnp.int32)
+    worker = jnp.arange(order.size * kv_heads, dtype=jnp.int32)
+    sweep, within = jnp.divmod(worker, jnp.maximum(live, 1) * heads_together)
+    tile = order[within // heads_together]
+    head = sweep * heads_together + within % heads_together
+    busy = worker < live * kv_heads
+    return Runs(
+        first_segment=jnp.where(busy, tile * kv_heads + head, 0),
+        segments=busy.astype(jnp.int32),
+        skip=jnp.zeros_like(worker),
+        stop=tiles.steps[tile],
+    )
+
+
+def split_evenly(tiles: Tiles, *, kv_heads: int, workers: int) -> Runs:
+    """Lays all steps of all segments end to end, and gives each worker the same number, ±1."""
+    steps = jnp.repeat(tiles.steps, kv_heads)
+    ends = running_total(steps)
+    share, extra = jnp.divmod(ends[-1], workers)
+    worker = jnp.arange(workers + 1, dtype=jnp.int32)
+    cuts = worker * share + jnp.minimum(worker, extra)
+    start, stop = cuts[:-1], cuts[1:]
+    busy = start < stop
+    first = jnp.minimum(bucket_of(ends, start), ends.size - 1)
+    last = bucket_of(ends, stop - 1)
+    return Runs(
+        first_segment=first,
+        segments=jnp.where(busy, last - first + 1, 0),
+        skip=jnp.where(busy, start - (ends - steps)[first], 0),
+        stop=stop - (ends - steps)[last],
+    )
