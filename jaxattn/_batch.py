@@ -18,7 +18,8 @@ class Batch(NamedTuple):
 
     @property
     def spans(self) -> Spans:
-        return Spans(self.q_starts[:-1], jnp.diff(self.q_starts), self.kv_lens)
+        seq = jnp.arange(self.kv_lens.size, dtype=jnp.int32)
+        return Spans(seq, self.q_starts[:-1], jnp.diff(self.q_starts), self.kv_lens)
 
     def clamped(self, *, tokens: int, max_len: int) -> "Batch":
         """The same batch if it is valid; if not, one that at least stays inside the arrays."""

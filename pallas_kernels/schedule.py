@@ -28,8 +28,9 @@ class Visibility(NamedTuple):
 
 
 class Spans(NamedTuple):
-    """For each sequence: its first query token, how many it has, and its number of keys."""
+    """Runs of query tokens: each one's sequence, first token, length, and number of keys."""
 
+    seq: jax.Array
     first: jax.Array
     count: jax.Array
     kv_len: jax.Array
@@ -79,14 +80,14 @@ def query_tiles(
     spans: Spans, visibility: Visibility, *, group: int, rows: int, keys: int, bound: int
 ) -> Tiles:
     """Cuts each span into tiles of `rows` rows and steps of `keys` keys; `bound` tiles in all."""
-    per_seq = (spans.count * group + rows - 1) // rows
-    ends = running_total(per_seq)
+    per_span = (spans.count * group + rows - 1) // rows
+    ends = running_total(per_span)
     index = jnp.arange(bound, dtype=jnp.int32)
     live = index < ends[-1]
-    seq = jnp.minimum(bucket_of(ends, index), ends.size - 1)
-    first, count, kv_len = (field[seq] for field in spans)
+    span = jnp.minimum(bucket_of(ends, index), ends.size - 1)
+    seq, first, count, kv_len = (field[span] for field in spans)
 
-    offset = (index - (ends - per_seq)[seq]) * rows
+    offset = (index - (ends - per_span)[span]) * rows
     filled = jnp.clip(count * group - offset, 0, rows)
     cached = kv_len - count
     start, _ = visibility.keys(cached + offset // group, kv_len)

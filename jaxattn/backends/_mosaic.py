@@ -1,3 +1,91 @@
-from jaxattn.backends._xla import XlaBackend
-class MosaicBackend(XlaBackend):
-    def supports(self, problem): return "the kernel is not written"
+"""The Pallas Mosaic GPU kernels, as a backend."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxattn._batch import Batch, Pages
+from jaxattn.backends._base import Backend, Problem
+from jaxattn.backends._phases import Phases, no_keys, put_rows
+from pallas_kernels.config import ROWS, Config
+from pallas_kernels.schedule import Spans
+from pallas_kernels.target import H100, SMEM_BYTES
+
+_OLDEST_JAX = (0, 11, 2)
+
+
+class MosaicBackend(Backend):
+    def supports(self, problem: Problem) -> str | None:
+        if jax.__version_info__ < _OLDEST_JAX:
+            return f"the kernels need JAX 0.11.2 or newer, and this is {jax.__version__}"
+        if problem.gpu is not None and problem.gpu.arch not in SMEM_BYTES:
+            return f"there are kernels for {', '.join(SMEM_BYTES)}, and none for {problem.gpu.arch}"
+        reasons = (config.refusal() for config in _configs(problem).values())
+        return next(filter(None, reasons), None)
+
+    def plan(self, problem: Problem, batch: Batch) -> dict[str, Any]:
+        from pallas_kernels import attention  # Loads Pallas, which takes a while.
+
+        phases, configs, plan, tokens = _phases(problem), _configs(problem), {}, problem.tokens
+        if "prefill" in configs:
+            spans = _with_padding(phases.prefill_spans(batch), batch, tokens)
+            every = jnp.arange(tokens, dtype=jnp.int32)
+            plan["prefill"] = attention.plan(configs["prefill"], spans, every, tokens=tokens)
+        if "decode" in configs:
+            plan["rows"] = rows = phases.decode_rows(batch, tokens).ravel()
+            spans = phases.decode_spans(batch)
+            plan["decode"] = attention.plan(configs["decode"], spans, rows, tokens=tokens)
+        return plan
+
+    def run(
+        self,
+        problem: Problem,
+        plan: dict[str, Any],
+        batch: Batch,
+        q: jax.Array,
+        pages: Pages,
+        scale: float | jax.Array,
+    ) -> tuple[jax.Array, jax.Array]:
+        from pallas_kernels import attention
+
+        arrays = q, pages.k, pages.v, pages.table, pages.rows, pages.offset, scale
+        results = {
+            phase: attention.attend(config, plan[phase], *arrays)
+            for phase, config in _configs(problem).items()
+        }
+        result = results.get("prefill") or no_keys(problem)
+        return put_rows(result, plan["rows"], results["decode"]) if "decode" in results else result
+
+
+def _phases(problem: Problem) -> Phases:
+    return Phases.of(problem, most_short=max(ROWS // problem.group, 1))
+
+
+def _configs(problem: Problem) -> dict[str, Config]:
+    phases = _phases(problem)
+    bounds = {"prefill": problem.max_q_len * phases.prefill, "decode": phases.short}
+    return {
+        phase: Config.tuned(
+            target=problem.gpu or H100,
+            split=phase == "decode",
+            kv_heads=problem.kv_heads,
+            group=problem.group,
+            head_dim=problem.head_dim,
+            v_dim=problem.v_dim,
+            page_size=problem.page_size,
+            max_q_len=max_q_len,
+            dtype=problem.dtype,
+            visibility=problem.mask.visibility,
+        )
+        for phase, max_q_len in bounds.items()
+        if max_q_len
+    }
+
+
+def _with_padding(spans: Spans, batch: Batch, tokens: int) -> Spans:
+    """Adds the padding on each side as a sequence with no keys, so the kernel zeroes it too."""
+    start, stop = batch.q_starts[:1], batch.q_starts[-1:]
+    zero = jnp.zeros_like(start)
+    before, after = Spans(zero, zero, start, zero), Spans(zero, stop, tokens - stop, zero)
+    return jax.tree.map(lambda *parts: jnp.concatenate(parts), before, spans, after)

@@ -38,7 +38,7 @@ class Phases(NamedTuple):
 
     def decode_rows(self, batch: Batch, tokens: int) -> jax.Array:
         """int32 `[decode_seqs, short]`: the decode sequences' rows in order, then `tokens`."""
-        first, count, _ = self.decode_spans(batch)
+        _, first, count, _ = self.decode_spans(batch)
         place = jnp.where(count > 0, running_total(count > 0) - 1, self.decode_seqs)
         token = jnp.arange(self.short, dtype=jnp.int32)[None]
         rows = jnp.where(token < count[:, None], first[:, None] + token, tokens)

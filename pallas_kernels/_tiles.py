@@ -1,0 +1,50 @@
+"""Small helpers for tiles in registers and in shared memory."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+Ref = Any  # Pallas has no one public type for a reference and its views.
+Layout = Any
+
+
+def swizzle_columns(columns: int) -> int:
+    """The widest swizzle, in 16-bit elements, that divides a row."""
+    return math.gcd(columns, 64)
+
+
+def tiled_smem(shape: tuple[int, ...], dtype: np.dtype) -> Any:
+    """A buffer in the form that the tensor cores read without bank conflicts."""
+    width = swizzle_columns(shape[-1])
+    transforms = plgpu.TilingTransform((8, width)), plgpu.SwizzleTransform(width * dtype.itemsize)
+    return plgpu.SMEM(shape, dtype, transforms=transforms)
+
+
+def copy_layout(shape: tuple[int, int], dtype: np.dtype) -> Layout:
+    """Spreads a tile over threads in runs of 16 bytes, for moving it rather than multiplying it."""
+    return plgpu.Layout.SMEM_GMEM_COPY(shape, dtype, swizzle_columns(shape[1]) * dtype.itemsize)
+
+
+def full(shape: tuple[int, ...], value: float, layout: Layout) -> jax.Array:
+    return plgpu.layout_cast(jnp.full(shape, value, jnp.float32), layout)
+
+
+def by_row(column: jax.Array, like: jax.Array) -> jax.Array:
+    return lax.broadcast_in_dim(column, like.shape, [0])
+
+
+def div(x: jax.Array, n: int) -> jax.Array:
+    """`x // n` for `x >= 0`, without the instructions that correct for a sign."""
+    if n & (n - 1):
+        return lax.div(x, jnp.int32(n))
+    return x >> (n.bit_length() - 1)
+
+
+def rem(x: jax.Array, n: int) -> jax.Array:
+    """`x % n` for `x >= 0`."""
+    return lax.rem(x, jnp.int32(n)) if n & (n - 1) else x & (n - 1)

@@ -1,0 +1,126 @@
+"""Paged attention on a GPU: `plan` a step once, then `attend` for each layer."""
+
+import math
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from pallas_kernels import schedule
+from pallas_kernels._kernel import attention_kernel
+from pallas_kernels.config import ROWS, Config
+from pallas_kernels.merge import merge_splits
+from pallas_kernels.schedule import Runs, Spans, Tiles, cdiv
+
+# Keys and values that workers running side by side can expect to find in L2.
+_L2_BYTES = 16 * 2**20
+
+
+class Plan(NamedTuple):
+    tiles: jax.Array  # int32 [tiles, fields of `Tiles`]
+    runs: jax.Array  # int32 [workers, fields of `Runs`]
+    places: jax.Array  # int32 [wanted rows, group]: `tile * tile_rows + row`, or -1 for no tile
+
+
+def plan(config: Config, spans: Spans, wanted: jax.Array, *, tokens: int) -> Plan:
+    """Schedules `spans`, which are in order and do not overlap, in a batch of `tokens` rows.
+
+    `attend` will return the `wanted` tokens; those in no span get 0 and -inf. With
+    `config.in_place` it returns every token instead, and leaves the output of those in no span
+    unwritten.
+    """
+    group, rows = config.group, config.tile_rows
+    seqs = min(spans.first.size, tokens)
+    bound = tokens * group // rows + seqs
+    if config.split:
+        bound = min(bound, wanted.size // config.max_q_len * cdiv(config.max_q_len * group, rows))
+    tiles = schedule.query_tiles(
+        spans, config.visibility, group=group, rows=rows, keys=config.tuning.keys, bound=bound
+    )
+    if config.split:
+        workers = config.target.sms * config.tuning.blocks_per_sm
+        runs = schedule.split_evenly(tiles, kv_heads=config.kv_heads, workers=workers)
+    else:
+        together = _heads_together(config, spans)
+        runs = schedule.longest_first(tiles, kv_heads=config.kv_heads, heads_together=together)
+    return Plan(jnp.stack(tiles, axis=1), jnp.stack(runs, axis=1), _places(config, tiles, wanted))
+
+
+def attend(
+    config: Config,
+    plan: Plan,
+    q: jax.Array,
+    k_pages: jax.Array,
+    v_pages: jax.Array,
+    table: jax.Array,
+    table_rows: jax.Array,
+    page_offset: jax.Array,
+    scale: float | jax.Array,
+) -> tuple[jax.Array, jax.Array]:
+    """The planned tokens' output `[tokens, heads, v_dim]` and log-sum-exp `[tokens, heads]`.
+
+    Sequence `s` has its pages at `table[table_rows[s]] + page_offset`.
+    """
+    if reason := config.refusal():
+        raise ValueError(f"The kernel cannot run this: {reason}.")
+    if not isinstance(scale, float) or scale < 1e-30:
+        # The kernel takes each row's maximum before it scales, so the scale must be positive.
+        q, scale = q * jnp.sign(scale).astype(q.dtype), jnp.maximum(jnp.abs(scale), 1e-30)
+
+    kv_heads, consumers, workers = config.kv_heads, config.tuning.consumers, len(plan.runs)
+    slots = len(plan.tiles) * kv_heads + (workers if config.split else 0)
+    lse_type = jax.ShapeDtypeStruct((slots, consumers, ROWS), jnp.float32)
+    if config.in_place:
+        out_type = jax.ShapeDtypeStruct(q.shape, q.dtype)
+    else:
+        parts = config.v_dim // config.stored_columns
+        shape = slots, consumers, parts, config.stored_rows, config.stored_columns
+        out_type = jax.ShapeDtypeStruct(shape, jnp.float32 if config.split else q.dtype)
+        q = q.reshape(len(q), kv_heads, config.group, -1).swapaxes(0, 1)
+        q = jnp.pad(q.reshape(kv_heads, -1, config.head_dim), ((0, 0), (0, config.tile_rows), (0, 0)))
+
+    scalars = page_offset.reshape(1), jnp.full(1, scale * math.log2(math.e), jnp.float32)
+    out, lse = attention_kernel(config, workers, (out_type, lse_type))(
+        q, k_pages, v_pages, table, table_rows, *scalars, plan.tiles, plan.runs
+    )
+
+    lse = lse[..., : config.stored_rows].reshape(slots, -1)
+    if not config.in_place:
+        out = out.swapaxes(2, 3).reshape(slots, -1, config.v_dim)
+        if config.split:
+            out, lse = merge_splits(out, lse, Runs(*plan.runs.T), kv_heads=kv_heads)
+        out = _collect(config, plan.places, out, 0.0).astype(config.dtype)
+    return out, _collect(config, plan.places, lse, -jnp.inf)
+
+
+def _heads_together(config: Config, spans: Spans) -> jax.Array:
+    """The largest divisor of `kv_heads` for which that many heads' keys and values fit in L2."""
+    seen = spans.kv_len
+    if config.visibility.window is not None:
+        seen = jnp.minimum(seen, spans.count + config.visibility.window)
+    keys = jnp.sum(jnp.where(spans.count > 0, seen, 0), dtype=jnp.float32)
+    fit = _L2_BYTES / ((config.head_dim + config.v_dim) * config.dtype.itemsize)
+    divisors = jnp.array([n for n in range(1, config.kv_heads + 1) if config.kv_heads % n == 0])
+    return jnp.max(jnp.where(divisors.astype(jnp.float32) * keys <= fit, divisors, 1)).astype("int32")
+
+
+def _places(config: Config, tiles: Tiles, wanted: jax.Array) -> jax.Array:
+    """Where in the slots each row of each wanted token ends up, as `tile * 128 + row`."""
+    group = config.group
+    row = wanted[:, None] * group + jnp.arange(group, dtype=jnp.int32)[None]
+    ends = jnp.where(tiles.rows > 0, tiles.first_row + tiles.rows, jnp.iinfo(jnp.int32).max)
+    tile = jnp.minimum(schedule.bucket_of(ends, row), ends.size - 1)
+    offset = row - tiles.first_row[tile]
+    consumer, within = jnp.divmod(offset, config.consumer_rows)
+    if config.in_place:
+        within = within % group * (ROWS // group) + within // group
+    place = (tile * config.tuning.consumers + consumer) * ROWS + within
+    return jnp.where((offset >= 0) & (offset < tiles.rows[tile]), place, -1)
+
+
+def _collect(config: Config, places: jax.Array, slots: jax.Array, fill: float) -> jax.Array:
+    """From `[segments, rows, ...]` to `[wanted tokens, heads, ...]`."""
+    tile, row = jnp.divmod(places[:, None], config.tuning.consumers * ROWS)
+    segment = tile * config.kv_heads + jnp.arange(config.kv_heads, dtype=jnp.int32)[None, :, None]
+    found = slots.at[segment, row].get(mode="fill", fill_value=fill, wrap_negative_indices=False)
+    return found.reshape(len(places), -1, *slots.shape[2:])
