@@ -94,7 +94,7 @@ def _compile(folder: pathlib.Path) -> CompileReport:
         return leaf
 
     fn, args, jit_options = loads(call, place)
-    default: jax.sharding.Sharding = jax.sharding.SingleDeviceSharding(devices[0])
+    default: jax.sharding.Sharding | None = jax.sharding.make_single_device_sharding(devices[0])
     with contextlib.ExitStack() as stack:
         stack.enter_context(jax.default_device(devices[0]))  # Mosaic reads its target from this.
         if mesh is not None:

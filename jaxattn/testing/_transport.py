@@ -9,7 +9,6 @@ from importlib.machinery import PathFinder
 from typing import Any
 
 import cloudpickle
-import jax
 from jax.sharding import AbstractMesh, Mesh
 
 
@@ -64,12 +63,12 @@ def dumps(call: Any) -> tuple[bytes, list[AbstractMesh]]:
 
 
 def loads(data: bytes, place: Callable[[AbstractMesh], Mesh]) -> Any:
-    """Unpickles a call. `place` gives the devices of each mesh that had some."""
+    """Unpickles a call. `place` gives the devices of each mesh."""
 
     class Unpickler(pickle.Unpickler):
         def persistent_load(self, saved: Any) -> Mesh | AbstractMesh:
             concrete, *axes = saved
-            mesh = jax.sharding.AbstractMesh(*axes)
-            return place(mesh) if concrete else mesh
+            mesh = place(AbstractMesh(*axes))
+            return mesh if concrete else mesh.abstract_mesh  # Which names the kind of device.
 
     return Unpickler(io.BytesIO(data)).load()

@@ -15,6 +15,8 @@ from jaxattn.testing._recording import Recording, open_recordings
 from jaxattn.testing._simulator.launch import Kernel
 from jaxattn.testing._simulator.memory import poison
 
+_lower_for_device: Any = mlir._lowerings[mpmd.mpmd_map_p].rule
+
 
 @dataclasses.dataclass(frozen=True)
 class _Simulated:
@@ -37,7 +39,7 @@ def simulate_kernels(arch: str) -> Iterator[None]:
 def _lower_launch(ctx: mlir.LoweringRuleContext, *operands: Any, **params: Any) -> Sequence[Any]:
     mode, mesh = params["interpret"], params["meshes"][0]
     if not isinstance(mode, _Simulated):
-        return mpmd._mpmd_map_lowering(ctx, *operands, **params)
+        return _lower_for_device(ctx, *operands, **params)
     if not isinstance(mesh, plgpu.Mesh):
         raise NotImplementedError(f"interpret_gpu runs Mosaic GPU kernels, not ones on {mesh}.")
     [jaxpr] = params["jaxprs"]

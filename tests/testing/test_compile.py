@@ -1,0 +1,138 @@
+"""`compile_for`, and its reading of machine code."""
+
+import dataclasses
+import importlib.util
+import os
+import pickle
+import threading
+
+import jax
+import jax.numpy as jnp
+import pytest
+from jax.sharding import AbstractMesh, AxisType
+
+import pallas_kernels
+from jaxattn.testing import GPUS, CompileError, compile_for
+from jaxattn.testing._sass import matrix_loops
+from tests.testing.tiny_kernels import N, ampere_matmul, integers, pipelined_matmul
+
+needs_compiler = pytest.mark.skipif(
+    importlib.util.find_spec("jax_plugins") is None or jax.__version_info__ < (0, 11, 2),
+    reason="needs the compile extra and JAX 0.11.2",
+)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass
+class State:
+    total: jax.Array
+    steps: int = dataclasses.field(metadata={"static": True})
+
+
+def bf16(*shape, sharding=None):
+    return jax.ShapeDtypeStruct(shape, jnp.bfloat16, sharding=sharding)
+
+
+@needs_compiler
+def test_hopper_kernels_and_a_donated_pytree(capfd):
+    def step(state, a, b):
+        first = pipelined_matmul(a, b[: state.steps])
+        again = pipelined_matmul(-a, b[: state.steps])
+        return State(state.total + first + again + pipelined_matmul(a, b), state.steps)
+
+    state = State(jnp.zeros((2, N, N)), steps=40)
+    report = compile_for("h100", step, state, integers(2, N, N), bf16(50, N, N), donate_argnums=0)
+
+    assert pickle.loads(pickle.dumps(report)) == report
+    assert report.alias_bytes == state.total.nbytes
+    assert report.argument_bytes == state.total.nbytes + 52 * N * N * 2
+    assert report.hlo.count('custom_call_target="mosaic_gpu') == 3
+    assert len(report.kernels) == 2
+    for kernel in report.kernels:
+        assert "sm_90a" in kernel.sass
+        assert 32 < kernel.registers <= 168
+        assert (kernel.spill_bytes, kernel.serialized) == (0, False)
+        assert 2 * N * N * 2 <= kernel.smem_bytes < 3 * N * N * 2
+        assert kernel.loops
+        assert all(loop["HGMMA"] >= N // 16 for loop in kernel.loops)
+    assert capfd.readouterr() == ("", "")
+
+
+@needs_compiler
+def test_another_architecture_on_eight_devices():
+    mesh = AbstractMesh((8,), ("model",), (AxisType.Explicit,))
+    expected = pallas_kernels.Target("sm_80", GPUS["a100"].sms)
+
+    @jax.shard_map(
+        mesh=mesh, in_specs=(jax.P(), jax.P("model")), out_specs=jax.P(), check_vma=False
+    )
+    def step(a, b):
+        assert pallas_kernels.current_target() == expected
+        return jax.lax.psum(ampere_matmul(a, b), "model")
+
+    b = bf16(8 * 50, N, N, sharding=jax.NamedSharding(mesh, jax.P("model")))
+    report = compile_for("a100", step, bf16(N, N), b, devices=8)
+
+    assert "all-reduce" in report.hlo
+    assert report.argument_bytes == 51 * N * N * 2
+    [kernel] = report.kernels
+    assert "sm_80" in kernel.sass
+    assert all(kernel.loops[0][opcode] for opcode in ("HMMA", "LDGSTS"))
+
+
+@needs_compiler
+def test_an_error_keeps_its_type_and_shows_where_it_arose():
+    def refuse(x):
+        raise ValueError(f"{x.shape} on {jax.sharding.get_abstract_mesh().axis_names}")
+
+    with pytest.raises(ValueError, match=r"\(3,\) on \('data', 'model'\)") as raised:
+        compile_for("b200", refuse, bf16(3), devices={"data": 2, "model": 4})
+    assert "in refuse" in raised.value.__notes__[-1]
+
+
+@needs_compiler
+def test_a_crash_is_reported_with_its_last_words():
+    def crash():
+        os.write(2, b"last words")
+        os.abort()
+
+    with pytest.raises(CompileError, match=r"(?s)died \(Aborted\).*last words"):
+        compile_for("l4", crash)
+
+
+@needs_compiler
+def test_bad_calls_are_refused_before_compiling():
+    with pytest.raises(ValueError, match="gpu must be one of a100"):
+        compile_for("sm_90a", jnp.sin, bf16(8))
+    sharding = jax.NamedSharding(AbstractMesh((4,), ("x",)), jax.P("x"))
+    with pytest.raises(ValueError, match="Pass devices=4"):
+        compile_for("h100", jnp.sin, bf16(8, sharding=sharding))
+    lock = threading.Lock()
+    with pytest.raises(TypeError, match="cannot send fn"):
+        compile_for("h100", lock.locked)
+
+
+def test_a_missing_extra_is_named(monkeypatch):
+    monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
+    with pytest.raises(ImportError, match=r"jaxattn\[compile\]"):
+        compile_for("h100", jnp.sin, bf16(8))
+
+
+def test_only_innermost_loops_with_a_matrix_instruction_are_counted():
+    sass = """
+.L_x_0:
+    /*0000*/      HGMMA.64x64x16.F32.BF16 R24, gdesc[UR4], R24
+.L_x_1:
+    /*0010*/      SYNCS.PHASECHK.TRANS64.TRYWAIT P0, [R2], R3
+    /*0020*/ @!P0 BRA `(.L_x_1)
+    /*0030*/  @P2 BRA `(.L_x_3)
+.L_x_2:
+    /*0040*/      HGMMA.64x64x16.F32.BF16 R24, gdesc[UR4], R24
+    /*0050*/ @!PT MUFU.EX2 R4, R4
+    /*0060*/ @UP0 BRA `(.L_x_1)
+    /*0070*/  @P1 BRA `(.L_x_0)
+    /*0080*/      EXIT
+.L_x_3:
+    /*0090*/      BRA `(.L_x_2)
+"""
+    assert matrix_loops(sass) == ({"SYNCS": 1, "BRA": 3, "HGMMA": 1, "MUFU": 1},)
