@@ -1,0 +1,81 @@
+"""A Hugging Face checkpoint: its config, tokenizer and weights."""
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+from flax import nnx
+from jax.typing import DTypeLike
+
+from jaxattn.models._errors import CheckpointError, import_extra
+from jaxattn.models._files import Files
+from jaxattn.models._hf_config import parse_config, parse_end_tokens
+from jaxattn.models._llama import Llama
+from jaxattn.models._tensors import open_tensors
+from jaxattn.models._weights import fill
+
+
+class Checkpoint:
+    """A model in a folder or on the Hugging Face Hub. Opening it reads only its configs.
+
+    Nothing is unpickled, and no code from the checkpoint runs.
+
+    Attributes:
+        config: The model's sizes and options.
+        end_tokens: The ids that end a text.
+    """
+
+    def __init__(self, name_or_folder: str | os.PathLike[str]) -> None:
+        self._files = Files(name_or_folder)
+        settings = self._files.read_json("config.json")
+        if settings is None:
+            raise CheckpointError(
+                f"{self._files.source} has no config.json. "
+                "Give a folder that transformers' save_pretrained wrote."
+            )
+        self._settings = settings
+        self.config = parse_config(settings)
+        generation = self._files.read_json("generation_config.json") or {}
+        self.end_tokens = parse_end_tokens(settings, generation)
+
+    def load_model(
+        self,
+        *,
+        dtype: DTypeLike = jnp.float32,
+        scan_layers: bool = True,
+        progress: Callable[[int, int], None] | None = None,
+    ) -> Llama:
+        """Loads the weights onto the default device, calling `progress(parameters, total)`."""
+        if dtype is None or jnp.dtype(dtype) not in (jnp.float32, jnp.bfloat16, jnp.float16):
+            raise ValueError(f"dtype must be float32, bfloat16 or float16; got {dtype}.")
+        abstract = nnx.eval_shape(
+            lambda: Llama(self.config, dtype=dtype, scan_layers=scan_layers, rngs=nnx.Rngs(0))
+        )
+        with open_tensors(self._files) as readers:
+            return fill(abstract, readers, progress)
+
+    def load_tokenizer(self) -> Any:
+        """The checkpoint's transformers tokenizer."""
+        transformers = import_extra("transformers")
+        source = self._files.source
+        # Given no vocabulary, transformers builds an empty tokenizer rather than fail.
+        if not any(map(self._files.find, ("tokenizer.json", "tokenizer.model", "vocab.json"))):
+            raise CheckpointError(
+                f"{source} has no tokenizer.json. Save the tokenizer there with save_pretrained."
+            )
+        # What selects the tokenizer's class. Given these, transformers does not read config.json,
+        # which it does less leniently.
+        config = transformers.AutoConfig.for_model(
+            self._settings["model_type"],
+            name_or_path=source,
+            tokenizer_class=self._settings.get("tokenizer_class"),
+        )
+        try:
+            return transformers.AutoTokenizer.from_pretrained(
+                source, revision=self._files.revision, config=config, trust_remote_code=False
+            )
+        except Exception as error:  # The tokenizers library raises plain Exception.
+            raise CheckpointError(
+                f"The tokenizer of {source} does not load ({type(error).__name__}: {error})."
+            ) from error

@@ -1,0 +1,20 @@
+"""What can go wrong in loading a model."""
+
+import importlib
+from types import ModuleType
+
+
+class CheckpointError(ValueError):
+    """A checkpoint is missing or damaged, or asks for something that is not implemented."""
+
+
+def import_extra(name: str) -> ModuleType:
+    """Imports a package of the `models` extra, or says how to install it."""
+    try:
+        return importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        raise ModuleNotFoundError(
+            f"Loading a model needs the `models` extra ({error}). "
+            "Install it with: pip install 'jaxattn[models]'",
+            name=error.name,
+        ) from error

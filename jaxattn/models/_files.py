@@ -1,0 +1,75 @@
+"""The files of a checkpoint, in a folder or on the Hugging Face Hub."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from jaxattn.models._errors import CheckpointError, import_extra
+
+_FIX = "Give a folder with a config.json, or a name such as HuggingFaceTB/SmolLM2-135M-Instruct."
+
+
+class Files:
+    """Finds files by name. Those on the Hub are downloaded when asked for, all from one commit."""
+
+    def __init__(self, source: str | os.PathLike[str]) -> None:
+        self.source = os.path.expanduser(source)
+        self.revision: str | None = None
+        if os.path.isdir(self.source):
+            return
+        if not isinstance(source, str) or os.path.exists(self.source):
+            raise CheckpointError(f"{self.source!r} is not a folder. {_FIX}")
+        hub = import_extra("huggingface_hub")
+        try:
+            self.revision = Path(hub.hf_hub_download(source, "config.json")).parent.name
+        except hub.errors.HFValidationError as error:
+            raise CheckpointError(f"{source!r} is not a folder. {_FIX}") from error
+        except hub.errors.GatedRepoError as error:
+            raise CheckpointError(
+                f"{source!r} is gated. Ask for access on its Hub page, then run `hf auth login`."
+            ) from error
+        except OSError as error:
+            raise CheckpointError(
+                f"{source!r} is not a folder, and the Hugging Face Hub did not supply it "
+                f"({_reason(error)}). {_FIX}"
+            ) from error
+
+    def find(self, name: str) -> Path | None:
+        """The path of a file, or None if the checkpoint has none of that name."""
+        if self.revision is None:
+            path = Path(self.source, name)
+            return path if path.is_file() else None
+        hub = import_extra("huggingface_hub")
+        try:
+            return Path(hub.hf_hub_download(self.source, name, revision=self.revision))
+        except hub.errors.RemoteEntryNotFoundError:
+            return None
+        except OSError as error:
+            # The cache remembers which files do not exist, so a model once loaded works offline.
+            known = hub.try_to_load_from_cache(self.source, name, revision=self.revision)
+            if known is not None:
+                return None
+            raise CheckpointError(
+                f"{name} of {self.source!r} could not be downloaded ({_reason(error)})."
+            ) from error
+
+    def read_json(self, name: str) -> dict[str, Any] | None:
+        """The object in a JSON file (UTF-8, -16 or -32), or None if there is no such file."""
+        path = self.find(name)
+        if path is None:
+            return None
+        try:
+            content = json.loads(path.read_bytes())
+        except ValueError as error:
+            raise CheckpointError(f"{path} is not valid JSON: {error}.") from error
+        if not isinstance(content, dict):
+            raise CheckpointError(f"{path} must hold a JSON object.")
+        return content
+
+
+def _reason(error: OSError) -> str:
+    response = getattr(error.__cause__, "response", getattr(error, "response", None))
+    if response is not None:
+        return f"HTTP {response.status_code}"
+    return str(error.__cause__ or error).strip().partition("\n")[0].rstrip(".")

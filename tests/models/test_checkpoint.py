@@ -1,0 +1,175 @@
+"""Reading configs and weights, and refusing those that are damaged or not implemented."""
+
+import json
+import sys
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import safetensors.numpy
+
+from jaxattn.models import Checkpoint, CheckpointError
+from jaxattn.nn import LinearScaling, Llama3Scaling, Rope
+from tests.models.checkpoints import TINY, tiny_tensors, write_tiny
+
+LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+UP = "model.layers.1.mlp.up_proj.weight"
+EMBEDDING = "model.embed_tokens.weight"
+
+
+@pytest.mark.parametrize(
+    ("settings", "rope"),
+    [
+        ({}, Rope(10_000)),
+        ({"rope_theta": 500, "rope_scaling": None}, Rope(500)),
+        ({"rope_parameters": {"rope_type": "default", "rope_theta": 500}}, Rope(500)),
+        ({"rope_theta": 7, "rope_parameters": {"rope_theta": 500}}, Rope(500)),
+        ({"rope_scaling": {"type": "linear", "factor": 2}}, Rope(10_000, LinearScaling(2))),
+        (
+            {"rope_theta": 500, "rope_scaling": {"rope_type": "llama3", **LLAMA3}},
+            Rope(500, Llama3Scaling(8, 1, 4, 128)),
+        ),
+    ],
+)
+def test_old_and_new_spellings_of_rope(tmp_path, settings, rope):
+    assert Checkpoint(write_tiny(tmp_path, **settings)).config.rope == rope
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"model_type": "gpt2"}, 'model_type="gpt2", which is not implemented'),
+        ({"model_type": None}, "no model_type"),
+        ({"architectures": ["LlamaForTokenClassification"]}, "LlamaForTokenClassification"),
+        ({"hidden_act": "gelu"}, 'hidden_act="gelu"'),
+        ({"sliding_window": 64}, "sliding_window=64"),
+        ({"layer_types": ["full_attention", "sliding_attention"]}, "sliding_attention"),
+        ({"is_causal": False}, "is_causal=false"),
+        ({"rope_interleaved": True}, "rope_interleaved=true"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor=0.5"),
+        ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor=0.5"),
+        ({"rope_scaling": {"type": "yarn", "factor": 2}}, 'rope_type="yarn"'),
+        ({"rope_scaling": {"factor": 2}}, "rope_scaling.factor=2"),
+        ({"rope_scaling": {"rope_type": "llama3", "factor": 2}}, "low_freq_factor=null"),
+        ({"quantization_config": {"bits": 4}}, "quantization_config"),
+        ({"auto_map": {"AutoModel": "code.Model"}}, "auto_map"),
+        ({"num_key_value_heads": 3}, "divisor of num_attention_heads"),
+        ({"head_dim": 7}, "head_dim=7"),
+        ({"hidden_size": "32"}, 'hidden_size="32", but it must be a positive number'),
+        ({"num_hidden_layers": 0}, "num_hidden_layers=0"),
+        ({"num_hidden_layers": 1.5}, "whole number"),
+        ({"tie_word_embeddings": "false"}, "true or false"),
+        ({"eos_token_id": "</s>"}, "eos_token_id"),
+    ],
+)
+def test_settings_are_refused_by_name(tmp_path, settings, message):
+    with pytest.raises(CheckpointError, match=message):
+        Checkpoint(write_tiny(tmp_path, **settings))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_configs_saved_on_windows(tmp_path, encoding):
+    expected = Checkpoint(write_tiny(tmp_path)).config
+    (tmp_path / "config.json").write_text(json.dumps(TINY, indent=2), encoding, newline="\r\n")
+    assert Checkpoint(tmp_path).config == expected
+
+
+@pytest.mark.parametrize(("text", "message"), [("{", "not valid JSON"), ("[]", "JSON object")])
+def test_damaged_config(tmp_path, text, message):
+    (tmp_path / "config.json").write_text(text)
+    with pytest.raises(CheckpointError, match=message):
+        Checkpoint(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("generation", "expected"),
+    [({}, {5}), ({"eos_token_id": 0}, {0}), ({"eos_token_id": [7, 9]}, {7, 9})],
+)
+def test_end_tokens(tmp_path, generation, expected):
+    (tmp_path / "generation_config.json").write_text(json.dumps(generation))
+    assert Checkpoint(write_tiny(tmp_path, eos_token_id=5)).end_tokens == expected
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({UP: None}, f"lack {UP}"),
+        ({"model.layers.0.self_attn.q_norm.weight": np.ones(8)}, "no place for .*q_norm"),
+        ({UP: np.ones((32, 48))}, rf"{UP} has shape \(32, 48\), not \(48, 32\)"),
+        ({UP: np.ones((48, 32), np.int8)}, f"{UP} has dtype I8"),
+    ],
+)
+@pytest.mark.parametrize("scan_layers", [False, True])
+def test_wrong_tensors(tmp_path, changes, message, scan_layers):
+    tensors = {name: t for name, t in (tiny_tensors() | changes).items() if t is not None}
+    with pytest.raises(CheckpointError, match=message):
+        Checkpoint(write_tiny(tmp_path, tensors)).load_model(scan_layers=scan_layers)
+
+
+def test_truncated_weights(tmp_path):
+    path = write_tiny(tmp_path) / "model.safetensors"
+    path.write_bytes(path.read_bytes()[:-100])
+    with pytest.raises(CheckpointError, match=r"model\.safetensors is truncated"):
+        Checkpoint(tmp_path).load_model()
+
+
+def test_pickled_weights_are_not_loaded(tmp_path):
+    (write_tiny(tmp_path) / "model.safetensors").rename(tmp_path / "pytorch_model.bin")
+    with pytest.raises(CheckpointError, match="never loaded"):
+        Checkpoint(tmp_path).load_model()
+
+
+@pytest.mark.parametrize(
+    ("shard", "message"),
+    [
+        ("b.safetensors", "is missing"),
+        ("../b.safetensors", "beside it"),
+        ("again", "another shard"),
+    ],
+)
+def test_wrong_shards(tmp_path, shard, message):
+    (write_tiny(tmp_path) / "model.safetensors").rename(tmp_path / "a.safetensors")
+    safetensors.numpy.save_file({UP: np.ones((48, 32))}, tmp_path / "again")
+    index = {"weight_map": {EMBEDDING: "a.safetensors", UP: shard}}
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps(index))
+    with pytest.raises(CheckpointError, match=message):
+        Checkpoint(tmp_path).load_model()
+
+
+@pytest.mark.parametrize("names", [[EMBEDDING], ["lm_head.weight"], [EMBEDDING, "lm_head.weight"]])
+def test_a_tied_matrix_may_have_either_name(tmp_path, names):
+    tensors = tiny_tensors()
+    matrix = tensors.pop(EMBEDDING)
+    del tensors["lm_head.weight"]
+    write_tiny(tmp_path, tensors | dict.fromkeys(names, matrix), tie_word_embeddings=True)
+    model = Checkpoint(tmp_path).load_model()
+    np.testing.assert_array_equal(model.embed_tokens.embedding[...], matrix)
+
+
+def test_tied_matrices_that_differ(tmp_path):
+    with pytest.raises(CheckpointError, match="tie_word_embeddings"):
+        Checkpoint(write_tiny(tmp_path, tie_word_embeddings=True)).load_model()
+
+
+def test_bfloat16_weights_and_old_rope_buffers(tmp_path):
+    tensors = {name: tensor.astype(jnp.bfloat16) for name, tensor in tiny_tensors().items()}
+    tensors["model.layers.0.self_attn.rotary_emb.inv_freq"] = np.ones(4, np.float32)
+    progress = []
+    model = Checkpoint(write_tiny(tmp_path, tensors)).load_model(
+        progress=lambda done, total: progress.append(done / total)
+    )
+    kernel = model.layers.mlp.up_proj.kernel[1]
+    np.testing.assert_array_equal(kernel, tensors[UP].T.astype(np.float32), strict=True)
+    assert progress == sorted(progress) and progress[-1] == 1
+
+
+def test_missing_tokenizer(tmp_path):
+    with pytest.raises(CheckpointError, match=r"no tokenizer\.json"):
+        Checkpoint(write_tiny(tmp_path)).load_tokenizer()
+
+
+def test_missing_extra_is_named(tmp_path, monkeypatch):
+    checkpoint = Checkpoint(write_tiny(tmp_path))
+    monkeypatch.setitem(sys.modules, "safetensors", None)
+    with pytest.raises(ImportError, match=r"jaxattn\[models\]"):
+        checkpoint.load_model()
