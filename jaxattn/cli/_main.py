@@ -1,0 +1,60 @@
+"""Parses the command line, runs a subcommand, and turns its failures into one line."""
+
+import argparse
+import importlib.metadata
+import io
+import os
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+import jax
+
+import jaxattn as ja
+from jaxattn.cli import _backends, _generate
+
+# Each has `register(subparsers)`, which sets `run(args) -> exit status` as a default.
+_SUBCOMMANDS = (_generate, _backends)
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"jaxattn: error: {message}. See `{self.prog} --help`.\n")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Runs the command and returns its exit status. With no `argv` it acts as the program."""
+    parser = _Parser(prog="jaxattn", description="Paged attention and KV caches for JAX.")
+    version = importlib.metadata.version("jaxattn")
+    parser.add_argument("--version", action="version", version=f"jaxattn {version}")
+    subparsers = parser.add_subparsers(metavar="COMMAND", required=True)
+    for subcommand in _SUBCOMMANDS:
+        subcommand.register(subparsers)
+    args = parser.parse_args(argv)
+    if argv is None:
+        _set_up_process()
+
+    try:
+        status = args.run(args)
+        sys.stdout.flush()
+        return status
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:
+        # Python flushes stdout again as it exits, and would report the same failure.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except (ValueError, OSError, ImportError, ja.CacheFull, jax.errors.JaxRuntimeError) as error:
+        if os.environ.get("JAXATTN_TRACEBACK"):
+            raise
+        print("jaxattn: error:", *str(error).split(), file=sys.stderr)
+        return 1
+
+
+def _set_up_process() -> None:
+    if "transformers" not in sys.modules:
+        # transformers imports torch if it can, which takes seconds, and only tokenizers are used.
+        sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
+        os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")

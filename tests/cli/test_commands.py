@@ -1,0 +1,119 @@
+"""The subcommands, their errors, and how the process ends."""
+
+import importlib.metadata
+import json
+import os
+import signal
+import subprocess
+import sys
+
+import pytest
+
+import jaxattn as ja
+from jaxattn.cli import main
+from jaxattn.models import Checkpoint
+from tests.models.checkpoints import write_byte_tokenizer, write_tiny
+
+# A child must not compete with this process for a GPU's memory.
+CHILD = {"env": os.environ | {"JAX_PLATFORMS": "cpu"}, "stderr": subprocess.PIPE, "text": True}
+
+
+@pytest.fixture(scope="module")
+def tiny(tmp_path_factory):
+    return str(write_byte_tokenizer(write_tiny(tmp_path_factory.mktemp("tiny"))))
+
+
+@pytest.fixture
+def run(capsys):
+    def run(*argv):
+        try:
+            status = main(argv)
+        except SystemExit as stop:
+            status = stop.code
+        return status, *capsys.readouterr()
+
+    return run
+
+
+def test_version(run):
+    assert run("--version") == (0, f"jaxattn {importlib.metadata.version('jaxattn')}\n", "")
+
+
+def test_backends(run):
+    assert run("backends") == (0, ja.backends.describe() + "\n", "")
+
+
+def test_text_and_json_agree_however_small_the_cache(run, tiny):
+    common = ["generate", "--model", tiny, "--max-new-tokens", "6", "--backend", "reference"]
+    common += ["--dtype", "float32", "héllo", "there"]
+    status, out, err = run(*common, "--json")
+    assert f"Loading {tiny} in float32" in err and "Compiling" in err
+    first, second = map(json.loads, out.splitlines())
+    assert status == 0 and len(first["tokens"]) == len(second["tokens"]) == 6
+    status, out, _ = run(*common, "--max-cache-tokens", "16")
+    assert status == 0
+    assert out == f"==> 1: héllo <==\n{first['text']}\n\n==> 2: there <==\n{second['text']}\n"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ([], ["PROMPT"]),
+        (["hi", ""], ["PROMPT", "empty"]),
+        (["caf\udce9"], ["PROMPT", "character 4"]),
+        (["x" * 129], ["prompt 1", "limit of 128", "Shorten"]),
+        (["x" * 100], ["prompt 1", "--max-new-tokens to 29"]),
+        (["--max-new-tokens", "0", "hi"], ["--max-new-tokens", "at least 1"]),
+        (["--max-cache-tokens", "-5", "hi"], ["--max-cache-tokens", "at least 1"]),
+        (["--max-cache-tokens", "lots", "hi"], ["--max-cache-tokens", "whole number"]),
+        (["--max-cache-tokens", "79", "hi"], ["--max-cache-tokens", "Raise it to 80"]),
+        (["--dtype", "int8", "hi"], ["--dtype", "bfloat16"]),
+        (["--backend", "flash", "hi"], ["--backend", "flash", "xla"]),
+        (["--backend", "mosaic", "--dtype", "float32", "hi"], ["--backend", "mosaic"]),
+        (["--model", "./no/such/folder", "hi"], ["--model", "not a folder"]),
+        (["--model", __file__, "hi"], ["--model", "not a folder"]),
+        (["--model", os.path.dirname(__file__), "hi"], ["--model", "no config.json"]),
+    ],
+)
+def test_bad_input_gets_one_line_before_weights_load(run, tiny, monkeypatch, arguments, words):
+    monkeypatch.delattr(Checkpoint, "load_model")
+    status, out, err = run("generate", "--model", tiny, *arguments)
+    assert status in (1, 2) and out == ""
+    (line,) = err.splitlines()
+    assert line.startswith("jaxattn: error: ")
+    assert [word for word in words if word not in line] == []
+
+
+def test_a_name_that_the_hub_does_not_supply(run, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    status, _, err = run("generate", "--model", "nobody/nothing", "hi")
+    (line,) = err.splitlines()
+    assert status == 1 and "--model: 'nobody/nothing' is not a folder" in line
+
+
+def start(tiny, *program):
+    command = [sys.executable, *program, "generate", "--model", tiny, "--backend=reference", "hi"]
+    return subprocess.Popen(command, stdout=subprocess.PIPE, **CHILD)
+
+
+def only_progress(err):
+    return all(line.startswith(("Loading", "Compiling")) for line in err.splitlines())
+
+
+def test_a_closed_pipe_is_quiet_and_torch_is_never_imported(tiny):
+    program = (
+        "import sys, jaxattn.cli; status = jaxattn.cli.main(); "
+        "assert 'torch._C' not in sys.modules; sys.exit(status)"
+    )
+    with start(tiny, "-c", program) as child:
+        child.stdout.close()
+        assert only_progress(child.stderr.read())
+    assert child.returncode == 141
+
+
+def test_ctrl_c_is_quiet(tiny):
+    with start(tiny, "-m", "jaxattn") as child:
+        assert any(line.startswith("Compiling") for line in child.stderr)
+        child.send_signal(signal.SIGINT)
+        assert only_progress(child.stderr.read())
+    assert child.returncode in (130, -signal.SIGINT)
