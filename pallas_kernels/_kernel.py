@@ -124,10 +124,14 @@ class Consumer:
         self.pipeline.start(item)
         self.turns.open()
         q = self.queries.load(item)
+        if self.config.tuning.q_in_registers:
+            q = plgpu.load(q, layout=layout)
         row = plgpu.broadcasted_iota(jnp.int32, (ROWS,), 0, layout=layout.reduce(1))
         mask = Mask(self.config, item, self.queries.tokens(item, row), layout)
         loop = self._overlapped if self.config.tuning.overlap else self._in_order
+        self.turns.take()
         acc, softmax = loop(item, q, mask, full((ROWS, self.config.v_dim), 0.0, layout))
+        self.turns.give()
         self.queries.store(item, *softmax.finish(acc))
 
     def _in_order(self, item: Item, q: Ref, mask: Mask, acc: jax.Array) -> tuple[Any, Softmax]:
@@ -140,16 +144,15 @@ class Consumer:
             scores = mask.apply(scores, i) if masked else scores
             softmax, weights, decay = softmax.update(scores, self.scale)
             acc, weights = acc * by_row(decay, acc), weights.astype(self.config.dtype)
+            if self.config.target.has_wgmma:  # Or LLVM would sink the softmax into the turn.
+                acc, weights, softmax = lax.optimization_barrier((acc, weights, softmax))
             v = self.pipeline.acquire(VALUES, item, i)
             self.turns.take()
             acc = self.matmul.add_values(acc, weights, v)
             self.pipeline.release(VALUES, item, i)
             return acc, softmax
 
-        self.turns.take()
-        state = self._steps(item.begin, item, mask, step, (acc, Softmax.empty(self.matmul.layout)))
-        self.turns.give()
-        return state
+        return self._steps(item.begin, item, mask, step, (acc, Softmax.empty(self.matmul.layout)))
 
     def _overlapped(self, item: Item, q: Ref, mask: Mask, acc: jax.Array) -> tuple[Any, Softmax]:
         """Values lag one step behind, and are multiplied while this step's softmax runs."""
@@ -158,27 +161,28 @@ class Consumer:
 
         def step(i: jax.Array, state: tuple[Any, Any, Any, Softmax], masked: bool) -> Any:
             acc, last_weights, decay, softmax = state
+            acc *= by_row(decay, acc)
+            k, v = pipeline.acquire(KEYS, item, i), pipeline.acquire(VALUES, item, i - 1)
 
-            def both(acc: Ref) -> tuple[Softmax, jax.Array, jax.Array]:
-                def begin_values() -> None:
-                    plgpu.wgmma(acc, last_weights, pipeline.acquire(VALUES, item, i - 1))
-                    self.turns.give()
-
-                k = pipeline.acquire(KEYS, item, i)
-                self.turns.take()
-                scores = matmul.scores(q, k, begin_values, leave_running=1)
+            def with_scores(scores: jax.Array) -> tuple[Softmax, jax.Array, jax.Array]:
                 pipeline.release(KEYS, item, i)
-                return softmax.update(mask.apply(scores, i) if masked else scores, self.scale)
+                result = softmax.update(mask.apply(scores, i) if masked else scores, self.scale)
+                # With no branch between them, ptxas would wait for the values before the softmax.
+                result = lax.optimization_barrier(result)
+                self.turns.take()
+                return result
 
-            acc, (softmax, weights, decay) = _with_accumulator(both, acc * by_row(decay, acc))
+            acc, (softmax, weights, decay) = matmul.both(
+                q, k, acc, last_weights, v, self.turns.give, with_scores
+            )
             pipeline.release(VALUES, item, i - 1)
             return acc, weights.astype(dtype), decay, softmax
 
         k = pipeline.acquire(KEYS, item, item.begin)
-        self.turns.take()
         scores = mask.apply(matmul.scores(q, k, self.turns.give), item.begin)
         pipeline.release(KEYS, item, item.begin)
         softmax, weights, decay = Softmax.empty(matmul.layout).update(scores, self.scale)
+        self.turns.take()
         state = acc, weights.astype(dtype), decay, softmax
         acc, weights, decay, softmax = self._steps(item.begin + 1, item, mask, step, state)
         v = pipeline.acquire(VALUES, item, item.end - 1)
@@ -199,14 +203,3 @@ class Consumer:
             last = jnp.minimum(jnp.maximum(last, begin), item.end)
             state, begin = lax.fori_loop(begin, last, clear, state), last
         return lax.fori_loop(begin, item.end, masked, state)
-
-
-def _with_accumulator(body: Callable[[Ref], Any], initial: jax.Array) -> tuple[jax.Array, Any]:
-    """The accumulator once all of `body`'s matmuls have finished, and what `body` returns."""
-
-    def scoped(acc: Ref) -> tuple[jax.Array, Any]:
-        acc[...] = initial
-        result = body(acc)
-        return acc[...], result
-
-    return pl.run_scoped(scoped, plgpu.ACC(initial.shape, jnp.float32))

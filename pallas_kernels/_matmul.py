@@ -24,19 +24,44 @@ class Wgmma:
     def scratch_types(cls, config: Config) -> dict[str, Any]:
         return {}
 
-    def scores(self, q: Ref, k: Ref, meanwhile: Meanwhile, *, leave_running: int = 0) -> jax.Array:
-        """`q @ k.T`. `meanwhile` runs after it has begun, and may begin `leave_running` more."""
+    def scores(self, q: Ref, k: Ref, meanwhile: Meanwhile) -> jax.Array:
+        """`q @ k.T`. `meanwhile` runs after it has begun."""
 
         def product(acc: Ref) -> jax.Array:
             plgpu.wgmma(acc, q, k.transpose((1, 0)))
             meanwhile()
-            return plgpu.wgmma_accumulator_load(acc, wait_n=leave_running)
+            return acc[...]
 
         return pl.run_scoped(product, plgpu.ACC((ROWS, k.shape[0]), jnp.float32))
 
     def add_values(self, acc: jax.Array, weights: jax.Array, v: Ref) -> jax.Array:
         """`acc + weights @ v`."""
         return pl.run_state(lambda acc: plgpu.wgmma(acc, weights, v))(plgpu.ACC.init(acc))
+
+    def both(
+        self,
+        q: Ref,
+        k: Ref,
+        acc: jax.Array,
+        weights: jax.Array,
+        v: Ref,
+        meanwhile: Meanwhile,
+        with_scores: Callable[[jax.Array], Any],
+    ) -> tuple[jax.Array, Any]:
+        """`acc + weights @ v`, and what `with_scores(q @ k.T)` makes while that still runs."""
+
+        def first(scores: Ref) -> tuple[jax.Array, Any]:
+            def second(total: Ref) -> tuple[jax.Array, Any]:
+                total[...] = acc
+                plgpu.wgmma(total, weights, v)
+                meanwhile()
+                result = with_scores(plgpu.wgmma_accumulator_load(scores, wait_n=1))
+                return total[...], result
+
+            plgpu.wgmma(scores, q, k.transpose((1, 0)))
+            return pl.run_scoped(second, plgpu.ACC(acc.shape, jnp.float32))
+
+        return pl.run_scoped(first, plgpu.ACC((ROWS, k.shape[0]), jnp.float32))
 
 
 class Mma:

@@ -30,6 +30,7 @@ class Tuning:
         stages: Steps that shared memory holds at once.
         consumers: Computing warpgroups in a block, each with its own 64 rows.
         overlap: Run a step's softmax while the last step's values are multiplied (Hopper).
+        q_in_registers: Keep the queries in registers rather than shared memory (Hopper).
         blocks_per_sm: How many workers share an SM when keys are split.
     """
 
@@ -37,6 +38,7 @@ class Tuning:
     stages: int
     consumers: int = 1
     overlap: bool = False
+    q_in_registers: bool = False
     blocks_per_sm: int = 1
 
 
@@ -120,8 +122,8 @@ class Config:
             return f"{tuning} needs 32, 64, 128 or 256 keys, and a stage for each step in flight"
         if not 1 <= tuning.consumers <= (2 if self.target.has_tma and not self.split else 1):
             return f"{tuning} has too many consumers: only prefill with TMA can have two"
-        if tuning.overlap and not self.target.has_wgmma:
-            return f"{tuning} overlaps matmuls, which needs Hopper"
+        if (tuning.overlap or tuning.q_in_registers) and not self.target.has_wgmma:
+            return f"{tuning} needs Hopper's matmul"
         if (needed := self._smem_bytes(self.in_place)) > SMEM_BYTES[self.target.arch]:
             return f"{tuning} needs {needed} bytes of shared memory, too many for {self.target.arch}"
         return None
