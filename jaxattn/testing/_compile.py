@@ -34,6 +34,7 @@ def compile_for(
     fn: Callable[..., Any],
     *args: Any,
     devices: int | Mapping[str, int] = 1,
+    max_cpu_seconds: int = 600,
     **jit_options: Any,
 ) -> CompileReport:
     """Compiles `jax.jit(fn, **jit_options)` for a GPU, in a fresh process, and reports on it.
@@ -47,6 +48,7 @@ def compile_for(
       fn: Any function that cloudpickle can send, lambdas and closures included.
       *args: Pytrees of arrays or `jax.ShapeDtypeStruct`s. Only their types are used.
       devices: How many GPUs. `{"model": 8}` also names the axes of a mesh, of type Explicit.
+      max_cpu_seconds: A limit on each compiling process, since ptxas can loop for ever.
       **jit_options: Passed to `jax.jit`, such as `donate_argnums`.
 
     Raises:
@@ -55,6 +57,8 @@ def compile_for(
     """
     if gpu not in GPUS:
         raise ValueError(f"gpu must be one of {', '.join(GPUS)}, but got {gpu!r}.")
+    if not isinstance(max_cpu_seconds, int) or max_cpu_seconds < 1:
+        raise ValueError(f"max_cpu_seconds must be a positive integer, not {max_cpu_seconds}.")
     tools = _find_tools()
     from jaxattn.testing._transport import dumps
 
@@ -63,7 +67,7 @@ def compile_for(
     args = tuple(x if i in static else jax.tree.map(_type_of, x) for i, x in enumerate(args))
     call, meshes = dumps((fn, args, jit_options))
     options = {name: getattr(jax.config, name) for name in _INHERITED_OPTIONS}
-    job = GPUS[gpu], _choose_mesh(devices, meshes), options, call
+    job = GPUS[gpu], _choose_mesh(devices, meshes), options, max_cpu_seconds, call
 
     with tempfile.TemporaryDirectory(prefix="jaxattn-compile-") as name:
         folder = pathlib.Path(name)

@@ -11,6 +11,7 @@ import os
 import pathlib
 import pickle
 import re
+import resource
 import sys
 import traceback
 from typing import Any
@@ -72,8 +73,16 @@ def _target_devices(gpu: GPU, count: int) -> list[Any]:
     return list(topology.devices)
 
 
+def _limit(kind: int, value: int) -> None:
+    """ptxas inherits the limit, so it ends even if this process is killed first."""
+    _, hard = resource.getrlimit(kind)
+    resource.setrlimit(kind, (value if hard == resource.RLIM_INFINITY else min(value, hard), hard))
+
+
 def _compile(folder: pathlib.Path) -> CompileReport:
-    gpu, mesh, options, call = pickle.loads((folder / "job").read_bytes())
+    gpu, mesh, options, max_cpu_seconds, call = pickle.loads((folder / "job").read_bytes())
+    _limit(resource.RLIMIT_CPU, max_cpu_seconds)
+    _limit(resource.RLIMIT_CORE, 0)
     for name, value in options.items():
         jax.config.update(name, value)
     devices = _target_devices(gpu, 1 if mesh is None else mesh.size)
@@ -118,13 +127,15 @@ def _compile(folder: pathlib.Path) -> CompileReport:
 
 
 def _read_dumps(folder: pathlib.Path) -> tuple[KernelReport, ...]:
-    return tuple(_read_kernel(path) for path in sorted(folder.glob("*.ptxas")))
+    """Each kernel's files are called `<name>_<number>`, numbered in the order lowered."""
+    logs = sorted(folder.glob("*.ptxas"), key=lambda path: int(path.stem.rpartition("_")[2]))
+    return tuple(_read_kernel(path) for path in logs)
 
 
 def _read_kernel(path: pathlib.Path) -> KernelReport:
     log, sass = path.read_text(), path.with_suffix(".sass_ctrl").read_text()
     return KernelReport(
-        name=path.stem,
+        name=path.stem.rpartition("_")[0],
         registers=_number(r"Used (\d+) registers", log),
         spill_bytes=_number(r"(\d+) bytes spill stores", log),
         smem_bytes=_number(

@@ -33,4 +33,4 @@ class CompileReport:
     argument_bytes: int
     output_bytes: int
     kernels: tuple[KernelReport, ...]
-    """Identical kernels are compiled, and listed, once."""
+    """In the order lowered. JAX may compile identical launches only once."""

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from importlib.machinery import PathFinder
 from typing import Any
 
-import cloudpickle
+import cloudpickle  # type: ignore[import-untyped]
 from jax.sharding import AbstractMesh, Mesh
 
 

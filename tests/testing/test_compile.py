@@ -9,12 +9,22 @@ import threading
 import jax
 import jax.numpy as jnp
 import pytest
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.sharding import AbstractMesh, AxisType
 
 import pallas_kernels
 from jaxattn.testing import GPUS, CompileError, compile_for
 from jaxattn.testing._sass import matrix_loops
-from tests.testing.tiny_kernels import N, ampere_matmul, integers, pipelined_matmul
+from tests.testing.tiny_kernels import (
+    TILED,
+    N,
+    ampere_matmul,
+    integers,
+    launch,
+    pipelined_matmul,
+    tile,
+)
 
 needs_compiler = pytest.mark.skipif(
     importlib.util.find_spec("jax_plugins") is None or jax.__version_info__ < (0, 11, 2),
@@ -41,13 +51,14 @@ def test_hopper_kernels_and_a_donated_pytree(capfd):
         return State(state.total + first + again + pipelined_matmul(a, b), state.steps)
 
     state = State(jnp.zeros((2, N, N)), steps=40)
+    capfd.readouterr()  # What JAX logs on starting in this process.
     report = compile_for("h100", step, state, integers(2, N, N), bf16(50, N, N), donate_argnums=0)
 
     assert pickle.loads(pickle.dumps(report)) == report
     assert report.alias_bytes == state.total.nbytes
     assert report.argument_bytes == state.total.nbytes + 52 * N * N * 2
     assert report.hlo.count('custom_call_target="mosaic_gpu') == 3
-    assert len(report.kernels) == 2
+    assert len({kernel.sass for kernel in report.kernels}) == 2
     for kernel in report.kernels:
         assert "sm_90a" in kernel.sass
         assert 32 < kernel.registers <= 168
@@ -56,6 +67,29 @@ def test_hopper_kernels_and_a_donated_pytree(capfd):
         assert kernel.loops
         assert all(loop["HGMMA"] >= N // 16 for loop in kernel.loops)
     assert capfd.readouterr() == ("", "")
+
+
+@needs_compiler
+def test_too_many_accumulators_spill_and_serialize():
+    def greedy(out_ref, a, b):
+        def multiply(*accs):
+            @pl.loop(0, 100)
+            def _(_):
+                for i, acc in enumerate(accs):
+                    plgpu.wgmma(acc, a.at[i], b)
+
+            for i, acc in enumerate(accs):
+                out_ref[i] = acc[...]
+
+        pl.run_scoped(multiply, *[plgpu.ACC((N, 128), jnp.float32)] * 3)
+
+    out = jax.ShapeDtypeStruct((3, N, 128), jnp.float32)
+    wide = plgpu.SMEM((N, 128), jnp.bfloat16, transforms=TILED)
+    run = launch(greedy, out, tile(3), wide, warpgroups=3)
+    [kernel] = compile_for("h100", lambda: run(), max_cpu_seconds=30).kernels
+    assert kernel.name == "greedy"
+    assert kernel.spill_bytes > 0
+    assert kernel.serialized
 
 
 @needs_compiler
@@ -98,6 +132,16 @@ def test_a_crash_is_reported_with_its_last_words():
 
     with pytest.raises(CompileError, match=r"(?s)died \(Aborted\).*last words"):
         compile_for("l4", crash)
+
+
+@needs_compiler
+def test_an_endless_compilation_is_stopped():
+    def spin():
+        while True:
+            pass
+
+    with pytest.raises(CompileError, match="CPU time limit"):
+        compile_for("l4", spin, max_cpu_seconds=1)
 
 
 @needs_compiler

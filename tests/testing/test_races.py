@@ -63,7 +63,7 @@ def test_deadlock_names_every_wait():
     for warpgroup in range(3):
         assert f"wait by warpgroup {warpgroup}" in message
     assert "tiny_kernels.py" in message
-    assert "barrier [0] of scratch 2, with 0 of 2 arrivals" in message
+    assert "barrier [0] of empty, with 0 of 2 arrivals" in message
 
 
 def test_deadlock_on_a_finished_warpgroup():

@@ -12,11 +12,17 @@ import numpy as np
 
 Function = Callable[..., Any]
 
+# OpenBLAS uses threads above this many multiplications. On a busy machine, waiting for them makes
+# a whole launch ten times slower, so larger products are cut into strips.
+_SERIAL_PRODUCT = 2**18
+
 
 def matmul(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     """A tensor core's product: exact for integers, and otherwise at least float32."""
     wide = np.float32 if jnp.issubdtype(a.dtype, jnp.floating) and a.itemsize < 8 else np.float64
-    return a.astype(wide) @ b.astype(wide)
+    (m, k), n = a.shape, b.shape[1]
+    rows = math.gcd(m, 2 ** max((_SERIAL_PRODUCT // (k * n)).bit_length() - 1, 0))
+    return (a.astype(wide).reshape(-1, rows, k) @ b.astype(wide)).reshape(m, n)
 
 
 def _identity(x: Any) -> Any:

@@ -81,16 +81,17 @@ def _check_tma_address(group: Warpgroup, view: View, action: str) -> None:
         base, shape = view.member.offset, view.member.shape
     offset = view.offset - base
     if tiling := view.buffer.tilings.get(view.member):
-        start = np.unravel_index(offset // view.dtype.itemsize, shape)
         tile = (1,) * (len(shape) - len(tiling)) + tiling
-        tiles, within = np.divmod(start, tile)
-        if within.any():
-            raise KernelError(
-                f"A TMA copy must start on a whole tile of {list(tiling)}, but starts at "
-                f"{[int(i) for i in start]} of {view.buffer}.\n  {group.describe(action)}"
-            )
-        before = int(np.ravel_multi_index(tuple(tiles), tuple(np.floor_divide(shape, tile))))
-        offset = before * math.prod(tile) * view.dtype.itemsize
+        element, tiles_before = offset // view.dtype.itemsize, 0
+        for axis, (size, step) in enumerate(zip(shape, tile, strict=True)):
+            index, element = divmod(element, math.prod(shape[axis + 1 :]))
+            if index % step:
+                raise KernelError(
+                    f"A TMA copy must start on a whole tile of {list(tiling)}, but starts at index "
+                    f"{index} of axis {axis} of {view.buffer}.\n  {group.describe(action)}"
+                )
+            tiles_before = (tiles_before * size + index) // step
+        offset = tiles_before * math.prod(tile) * view.dtype.itemsize
     if offset % _TMA_ALIGNMENT:
         raise KernelError(
             f"A TMA copy's shared-memory address must be {_TMA_ALIGNMENT}-byte aligned, but is "

@@ -44,6 +44,7 @@ def _lower_launch(ctx: mlir.LoweringRuleContext, *operands: Any, **params: Any) 
         raise NotImplementedError(f"interpret_gpu runs Mosaic GPU kernels, not ones on {mesh}.")
     [jaxpr] = params["jaxprs"]
     kernel = Kernel(params["name"], mode.arch, mesh, jaxpr, dict(params["input_output_aliases"]))
+    avals_in: Sequence[Any] = ctx.avals_in
     avals_out: Sequence[Any] = ctx.avals_out
     axes = ctx.module_context.axis_context
     spans_devices = getattr(axes, "num_devices", None) != 1
@@ -69,7 +70,7 @@ def _lower_launch(ctx: mlir.LoweringRuleContext, *operands: Any, **params: Any) 
         run,
         None,
         list(operands),
-        ctx.avals_in,
+        avals_in,
         avals_out,
         has_side_effect=True,
         returns_token=False,

@@ -6,7 +6,6 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax._src.pallas.mosaic_gpu.core import ExtractAliasedRef
@@ -126,7 +125,7 @@ class Buffer:
         """The entries of `events` under `view`. A union has one per byte."""
         size, width = self.data.itemsize, events.itemsize
         shape = (*view.shape, view.dtype.itemsize // size)
-        strides = (*(stride // size * width for stride in view.strides), width)
+        strides = [stride // size * width for stride in view.strides] + [width]
         return np.ndarray(shape, events.dtype, events, view.offset // size * width, strides)
 
 
@@ -151,12 +150,15 @@ class View(NamedTuple):
 
     @property
     def nbytes(self) -> int:
-        return math.prod(self.shape) * jax.dtypes.itemsize_bits(self.dtype) // 8
+        return math.prod(self.shape) * self.dtype.itemsize
 
     def inside(self) -> bool:
         if self.missed:
             return False
-        return all(lo <= 0 and n <= hi for n, (lo, hi) in zip(self.shape, self.valid, strict=True))
+        for size, (lo, hi) in zip(self.shape, self.valid, strict=True):
+            if lo > 0 or size > hi:
+                return False
+        return True
 
     def require_inside(self, group: Warpgroup, action: str) -> "View":
         if not self.inside():

@@ -18,8 +18,11 @@ class Scope:
     def __init__(self, eqn: Any, block: Block, users: int) -> None:
         jaxpr, transforms = eqn.params["jaxpr"], eqn.params["ref_transforms"]
         avals = [v.aval for v in jaxpr.invars[len(jaxpr.invars) - len(transforms) :]]
+        names = (jaxpr.debug_info.arg_names or ())[-len(avals) :]
+        if len(names) != len(avals) or not all(names):
+            names = [f"scratch {i}" for i in range(len(avals))]
         self.buffers = [
-            _allocate(block, f"scratch {i}", aval, transforms[i]) for i, aval in enumerate(avals)
+            _allocate(block, *ref) for ref in zip(names, avals, transforms, strict=True)
         ]
         self._users = users
         self._clock: Clock = {}
