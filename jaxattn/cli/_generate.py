@@ -43,8 +43,7 @@ def run(args: argparse.Namespace) -> int:
     status = Status()
     try:
         for text in _generate(args, status):
-            status.clear()
-            print(text, end="", flush=True)
+            status.output(text)
     finally:
         status.clear()
     return 0

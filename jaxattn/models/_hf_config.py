@@ -76,9 +76,9 @@ def parse_end_tokens(settings: Settings, generation: Settings) -> frozenset[int]
     if value is None:
         file, value = "config.json", settings.get("eos_token_id", 2)
     ids = [] if value is None else value if isinstance(value, list) else [value]
-    if any(type(token) is not int for token in ids):
+    if any(type(token) not in (int, float) or token % 1 for token in ids):
         raise _invalid("eos_token_id", value, "a token id or a list of them", file)
-    return frozenset(ids)
+    return frozenset(map(int, ids))
 
 
 def _parse_rope(settings: Settings, max_positions: int) -> Rope:

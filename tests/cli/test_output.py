@@ -51,3 +51,11 @@ def test_progress_on_a_terminal_leaves_no_line(monkeypatch):
     status.clear()
     shown = terminal.getvalue()
     assert "Loading" in shown and "\n" not in shown and shown.endswith("\x1b[K")
+
+
+def test_progress_in_a_log_never_breaks_a_line(capsys):
+    status = Status()
+    for message, text in [("one", "a"), ("two", "b\n"), ("three", "c")]:
+        status.show(message)
+        status.output(text)
+    assert capsys.readouterr() == ("ab\nc", "one...\nthree...\n")

@@ -83,7 +83,7 @@ def test_damaged_config(tmp_path, text, message):
 
 @pytest.mark.parametrize(
     ("generation", "expected"),
-    [({}, {5}), ({"eos_token_id": 0}, {0}), ({"eos_token_id": [7, 9]}, {7, 9})],
+    [({}, {5}), ({"eos_token_id": 0}, {0}), ({"eos_token_id": [7, 9.0]}, {7, 9})],
 )
 def test_end_tokens(tmp_path, generation, expected):
     (tmp_path / "generation_config.json").write_text(json.dumps(generation))
