@@ -1,0 +1,71 @@
+"""The whole jitted step of a four-layer SmolLM2, compiled for an H100 with a 12 GB cache."""
+
+import dataclasses
+import functools
+
+import jax
+import jax.numpy as jnp
+import pytest
+from flax import nnx
+
+import jaxattn as ja
+from jaxattn import engine, testing
+from jaxattn.models import Checkpoint, Llama
+from tests.models.checkpoints import SMOL
+
+pytest.importorskip("jax", minversion="0.12")
+pytest.importorskip("jax_plugins", reason="needs the `compile` extra")
+
+STEPS = {"prefill": {0: 300, 1: 1, 2: 70}, "decode": {0: 1, 1: 1, 2: 1}}
+
+
+@functools.cache
+def setting():
+    config = dataclasses.replace(Checkpoint(SMOL).config, layers=4)
+    return config, ja.CacheSpec(layers=config.layer_specs, max_seq_len=8192, max_tokens=4_000_000)
+
+
+def compile_step(counts, *, scan_layers, spoil=None):
+    config, spec = setting()
+    model = nnx.eval_shape(
+        lambda: Llama(config, dtype=spec.dtype, scan_layers=scan_layers, rngs=nnx.Rngs(0))
+    )
+    cache = jax.eval_shape(lambda: ja.KVCache.create(spec))
+    # `prepare` touches only the page tables, so the pages need not exist.
+    tables = jax.tree.map(lambda x: jnp.zeros(x.shape if x.ndim < 4 else (), x.dtype), cache)
+    manager = ja.CacheManager(spec)
+    for index in counts:
+        manager.add(index, [0])
+    _, meta = manager.prepare(tables, counts)
+
+    def step(model, cache, meta, tokens):
+        result = engine.GreedyStep(model)(cache, meta, tokens)
+        return result if spoil is None else (result, spoil(result[1]))
+
+    tokens = jax.ShapeDtypeStruct((meta.padded_tokens,), jnp.int32)
+    return testing.compile_for("h100", step, model, cache, meta, tokens, donate_argnums=1)
+
+
+def copies_pages(report):
+    """Whether the step has room for one layer's keys, or returns the pages in new buffers."""
+    config, spec = setting()
+    one_layer_of_keys = spec.nbytes // config.layers // 2
+    return report.temp_bytes >= one_layer_of_keys or report.alias_bytes < spec.nbytes
+
+
+@pytest.mark.parametrize("phase", STEPS)
+@pytest.mark.parametrize("scan_layers", [False, True], ids=["unrolled", "scanned"])
+def test_the_step_holds_the_kernel_and_copies_no_pages(phase, scan_layers):
+    report = compile_step(STEPS[phase], scan_layers=scan_layers)
+    assert report.kernels and "mosaic_gpu" in report.hlo
+    assert not copies_pages(report)
+
+
+def test_the_check_sees_a_copy_of_one_layer():
+    config, _ = setting()
+
+    def spoil(cache):
+        keys = max(jax.tree.leaves(cache), key=lambda leaf: leaf.size)
+        return jax.lax.optimization_barrier(keys[: len(keys) // config.layers]).max()
+
+    assert copies_pages(compile_step(STEPS["decode"], scan_layers=True, spoil=spoil))
