@@ -76,7 +76,7 @@ def attend(
     """Appends `k` and `v` to a layer's pages, then attends `q` to them. No length is advanced.
 
     Args:
-        q: `[meta.padded_tokens, heads, dim]` with a manager; `[B, T, heads, dim]` for a fixed batch.
+        q: `[meta.padded_tokens, heads, dim]` or, for a fixed batch, `[B, T, heads, dim]`.
         k: Like `q`, with the layer's KV heads. With `k=None, v=None` the layer is only read.
         v: Like `k`, with the layer's `v_dim`.
         layer: An index into `spec.layers`. It may be traced, as in a `lax.scan` over layers; then
@@ -102,8 +102,9 @@ def attend(
     placement = cache.placement.following(q, meta.positions)
     jobs = tuple((i, _job(cache, meta, placement, i, q.shape[-2], mask, backend)) for i in indices)
     scale = _run.hold_static(_checks.scale(scale, q.shape[-1]))
-    arrays = _run.no_gradient((q, k, v, scale))
-    out, lse, planes = _attend(placement, jobs, cache.planes, cache.tables, meta, layer, *arrays)
+    arrays = cache.planes, cache.tables, meta, layer, *_run.no_gradient((q, k, v, scale))
+    with _run.explaining_no_gpu():
+        out, lse, planes = _attend(placement, jobs, *arrays)
     return (out, lse) if return_lse else out, dataclasses.replace(cache, planes=planes)
 
 

@@ -117,7 +117,8 @@ def paged_attention(
         out, lse = jnp.zeros((0, heads, problem.v_dim), q.dtype), jnp.zeros((0, heads), "float32")
     else:
         arrays = _run.no_gradient((q, k_pages, v_pages, _run.hold_static(scale)))
-        out, lse = _attend(placement, choice, problem, *arrays, table, batch)
+        with _run.explaining_no_gpu():
+            out, lse = _attend(placement, choice, problem, *arrays, table, batch)
     return (out, lse) if return_lse else out
 
 
@@ -147,7 +148,7 @@ def _attend(
         if problem.max_q_len == problem.tokens:
             return out, lse
         seq, _, real = batch.locate(problem.tokens)
-        too_many = real & (batch.spans.count[seq] > problem.max_q_len)
+        too_many = real & (batch.spans.tokens[seq] > problem.max_q_len)
         return _run.poison(out, too_many), _run.poison(lse, too_many)
 
     heads = P(None, placement.head_axis)

@@ -1,5 +1,7 @@
 """Hands a checked call to its backend. Shared by `paged_attention` and `attend`."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -35,6 +37,20 @@ def run_backend(
 def poison(x: jax.Array, rows: jax.Array) -> jax.Array:
     """NaN in the given leading rows: how a traced call reports input that it cannot refuse."""
     return jnp.where(rows.reshape(rows.shape + (1,) * (x.ndim - rows.ndim)), jnp.nan, x)
+
+
+@contextlib.contextmanager
+def explaining_no_gpu() -> Iterator[None]:
+    """Rewords JAX's error for an eager kernel on a CPU. A traced one may yet be bound for a GPU."""
+    try:
+        yield
+    except ValueError as error:
+        if "Only interpret mode is supported" not in str(error):
+            raise
+        raise Unsupported(
+            "This backend runs a GPU kernel, and the device is not an NVIDIA GPU. Use "
+            "backend='auto', or call it inside jaxattn.testing.interpret_gpu()."
+        ) from error
 
 
 def refuse_unimplemented(**options: Any) -> None:

@@ -15,7 +15,14 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels._matmul import Matmul, Mma, Wgmma
-from pallas_kernels._pipeline import KEYS, VALUES, AsyncCopyPipeline, PageRefs, Pipeline, TmaPipeline
+from pallas_kernels._pipeline import (
+    KEYS,
+    VALUES,
+    AsyncCopyPipeline,
+    PageRefs,
+    Pipeline,
+    TmaPipeline,
+)
 from pallas_kernels._queries import InPlaceQueries, QueryRefs, SlottedQueries
 from pallas_kernels._softmax import Mask, Softmax
 from pallas_kernels._tiles import Ref, by_row, full

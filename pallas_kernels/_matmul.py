@@ -59,7 +59,7 @@ class Wgmma:
                 return total[...], result
 
             plgpu.wgmma(scores, q, k.transpose((1, 0)))
-            return pl.run_scoped(second, plgpu.ACC(acc.shape, jnp.float32))
+            return pl.run_scoped(second, plgpu.ACC((ROWS, v.shape[1]), jnp.float32))
 
         return pl.run_scoped(first, plgpu.ACC((ROWS, k.shape[0]), jnp.float32))
 

@@ -204,7 +204,9 @@ class AsyncCopyPipeline(Pipeline):
         rows, tile = self.config.copy_rows, item.tile
         for offset in range(0, self.keys, rows):
             # Every step makes as many copies, so an unused one repeats the nearest used one.
-            key = jnp.maximum(jnp.minimum(step * self.keys + offset, tile.kv_len - 1), tile.live_start)
+            key = jnp.maximum(
+                jnp.minimum(step * self.keys + offset, tile.kv_len - 1), tile.live_start
+            )
             plgpu.copy_gmem_to_smem(
                 self._source(role, item, self._page(item, key), key),
                 self._tile(role, item, step).at[pl.ds(offset, rows)],

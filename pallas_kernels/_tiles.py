@@ -21,11 +21,12 @@ def swizzle_columns(columns: int) -> int:
 def tiled_smem(shape: tuple[int, ...], dtype: np.dtype) -> Any:
     """A buffer in the form that the tensor cores read without bank conflicts."""
     width = swizzle_columns(shape[-1])
-    transforms = plgpu.TilingTransform((8, width)), plgpu.SwizzleTransform(width * dtype.itemsize)
-    return plgpu.SMEM(shape, dtype, transforms=transforms)
+    tiling = plgpu.TilingTransform((8, width))  # type: ignore[abstract]
+    swizzle = plgpu.SwizzleTransform(width * dtype.itemsize)  # type: ignore[abstract]
+    return plgpu.SMEM(shape, dtype, transforms=(tiling, swizzle))
 
 
-def copy_layout(shape: tuple[int, int], dtype: np.dtype) -> Layout:
+def copy_layout(shape: tuple[int, ...], dtype: np.dtype) -> Layout:
     """Spreads a tile over threads in runs of 16 bytes, for moving it rather than multiplying it."""
     return plgpu.Layout.SMEM_GMEM_COPY(shape, dtype, swizzle_columns(shape[1]) * dtype.itemsize)
 

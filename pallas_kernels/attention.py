@@ -77,7 +77,9 @@ def attend(
         shape = slots, consumers, parts, config.stored_rows, config.stored_columns
         out_type = jax.ShapeDtypeStruct(shape, jnp.float32 if config.split else q.dtype)
         q = q.reshape(len(q), kv_heads, config.group, -1).swapaxes(0, 1)
-        q = jnp.pad(q.reshape(kv_heads, -1, config.head_dim), ((0, 0), (0, config.tile_rows), (0, 0)))
+        q = jnp.pad(
+            q.reshape(kv_heads, -1, config.head_dim), ((0, 0), (0, config.tile_rows), (0, 0))
+        )
 
     scalars = page_offset.reshape(1), jnp.full(1, scale * math.log2(math.e), jnp.float32)
     out, lse = attention_kernel(config, workers, (out_type, lse_type))(
@@ -97,11 +99,13 @@ def _heads_together(config: Config, spans: Spans) -> jax.Array:
     """The largest divisor of `kv_heads` for which that many heads' keys and values fit in L2."""
     seen = spans.kv_len
     if config.visibility.window is not None:
-        seen = jnp.minimum(seen, spans.count + config.visibility.window)
-    keys = jnp.sum(jnp.where(spans.count > 0, seen, 0), dtype=jnp.float32)
+        seen = jnp.minimum(seen, spans.tokens + config.visibility.window)
+    keys = jnp.sum(jnp.where(spans.tokens > 0, seen, 0), dtype=jnp.float32)
     fit = _L2_BYTES / ((config.head_dim + config.v_dim) * config.dtype.itemsize)
     divisors = jnp.array([n for n in range(1, config.kv_heads + 1) if config.kv_heads % n == 0])
-    return jnp.max(jnp.where(divisors.astype(jnp.float32) * keys <= fit, divisors, 1)).astype("int32")
+    return jnp.max(jnp.where(divisors.astype(jnp.float32) * keys <= fit, divisors, 1)).astype(
+        "int32"
+    )
 
 
 def _places(config: Config, tiles: Tiles, wanted: jax.Array) -> jax.Array:

@@ -1,4 +1,4 @@
-"""A kernel's static description: the problem, the tunable parameters, and what follows from both."""
+"""A kernel's static description: the problem, the tunable parameters, and what follows."""
 
 import contextlib
 import dataclasses
@@ -125,7 +125,9 @@ class Config:
         if (tuning.overlap or tuning.q_in_registers) and not self.target.has_wgmma:
             return f"{tuning} needs Hopper's matmul"
         if (needed := self._smem_bytes(self.in_place)) > SMEM_BYTES[self.target.arch]:
-            return f"{tuning} needs {needed} bytes of shared memory, too many for {self.target.arch}"
+            return (
+                f"{tuning} needs {needed} bytes of shared memory, too many for {self.target.arch}"
+            )
         return None
 
     def _smem_bytes(self, in_place: bool) -> int:

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 
 
 class Visibility(NamedTuple):
-    """Which keys the query at a position sees: all, those up to it, or the last `window` of those."""
+    """Which keys a query sees: all, those up to its position, or the last `window` of those."""
 
     causal: bool
     window: int | None = None
@@ -32,7 +32,7 @@ class Spans(NamedTuple):
 
     seq: jax.Array
     first: jax.Array
-    count: jax.Array
+    tokens: jax.Array
     kv_len: jax.Array
 
 
@@ -80,7 +80,7 @@ def query_tiles(
     spans: Spans, visibility: Visibility, *, group: int, rows: int, keys: int, bound: int
 ) -> Tiles:
     """Cuts each span into tiles of `rows` rows and steps of `keys` keys; `bound` tiles in all."""
-    per_span = (spans.count * group + rows - 1) // rows
+    per_span = (spans.tokens * group + rows - 1) // rows
     ends = running_total(per_span)
     index = jnp.arange(bound, dtype=jnp.int32)
     live = index < ends[-1]

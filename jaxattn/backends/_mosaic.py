@@ -27,7 +27,8 @@ class MosaicBackend(Backend):
     def plan(self, problem: Problem, batch: Batch) -> dict[str, Any]:
         from pallas_kernels import attention  # Loads Pallas, which takes a while.
 
-        phases, configs, plan, tokens = _phases(problem), _configs(problem), {}, problem.tokens
+        phases, configs, tokens = _phases(problem), _configs(problem), problem.tokens
+        plan: dict[str, Any] = {}
         if "prefill" in configs:
             spans = _with_padding(phases.prefill_spans(batch), batch, tokens)
             every = jnp.arange(tokens, dtype=jnp.int32)

@@ -30,11 +30,11 @@ class Phases(NamedTuple):
 
     def decode_spans(self, batch: Batch) -> Spans:
         spans = batch.spans
-        return spans._replace(count=jnp.where(spans.count <= self.short, spans.count, 0))
+        return spans._replace(tokens=jnp.where(spans.tokens <= self.short, spans.tokens, 0))
 
     def prefill_spans(self, batch: Batch) -> Spans:
         spans = batch.spans
-        return spans._replace(count=jnp.where(spans.count > self.short, spans.count, 0))
+        return spans._replace(tokens=jnp.where(spans.tokens > self.short, spans.tokens, 0))
 
     def decode_rows(self, batch: Batch, tokens: int) -> jax.Array:
         """int32 `[decode_seqs, short]`: the decode sequences' rows in order, then `tokens`."""

@@ -36,7 +36,8 @@ def _tiling(problem: Problem, *, decode: bool) -> Tiling:
 
 class XlaBackend(Backend):
     def plan(self, problem: Problem, batch: Batch) -> dict[str, Any]:
-        phases, plan = Phases.of(problem, most_short=1), {}
+        phases = Phases.of(problem, most_short=1)
+        plan: dict[str, Any] = {}
         if phases.prefill:
             tiling = _tiling(problem, decode=False)
             bound = problem.tokens // tiling.queries + phases.decode_seqs
@@ -91,7 +92,8 @@ def _pieces(tiles: Tiles, runs: schedule.Runs) -> Tiles:
     firsts = tiles._replace(steps=tiles.steps.at[runs.first_segment].min(cut_at))
     rest = jax.tree.map(lambda field: field[runs.first_segment], tiles)
     steps = jnp.where(runs.segments == 1, runs.stop, rest.steps) - runs.skip
-    rest = rest._replace(first_step=rest.first_step + runs.skip, steps=steps * continues)
+    steps = jnp.where(continues, steps, 0)
+    rest = rest._replace(first_step=rest.first_step + runs.skip, steps=steps)
     return jax.tree.map(lambda a, b: jnp.concatenate([a, b]), firsts, rest)
 
 

@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -69,7 +70,7 @@ class CacheManager:
         return 0
 
     def prepare(
-        self, cache: KVCache, new_tokens: Mapping[Hashable, int]
+        self, cache: KVCache, new_tokens: Mapping[Any, int]
     ) -> tuple[KVCache, AttentionMetadata]:
         """Makes room for each sequence's number of new tokens, and describes the step.
 
@@ -144,7 +145,7 @@ class CacheManager:
                 "cache was consumed by an earlier prepare or step. Use the one that it returned."
             )
 
-    def _check_step(self, new_tokens: Mapping[Hashable, int]) -> list[tuple[_Sequence, int]]:
+    def _check_step(self, new_tokens: Mapping[Any, int]) -> list[tuple[_Sequence, int]]:
         if not isinstance(new_tokens, Mapping):
             raise TypeError("new_tokens must map each seq_id to its number of new tokens.")
         step = []

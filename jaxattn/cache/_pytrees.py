@@ -17,9 +17,7 @@ from jaxattn._mesh import Placement
 from jaxattn.cache._spec import CacheSpec, PoolSpec
 from pallas_kernels.schedule import cdiv
 
-
-def _static(**options: Any) -> Any:
-    return dataclasses.field(metadata={"static": True}, **options)
+_STATIC = {"static": True}
 
 
 @jax.tree_util.register_dataclass
@@ -36,9 +34,9 @@ class KVCache:
 
     planes: tuple[dict[str, jax.Array], ...]
     tables: tuple[jax.Array, ...]
-    spec: CacheSpec = _static()
-    batch: int | None = _static()
-    placement: Placement = _static()
+    spec: CacheSpec = dataclasses.field(metadata=_STATIC)
+    batch: int | None = dataclasses.field(metadata=_STATIC)
+    placement: Placement = dataclasses.field(metadata=_STATIC)
 
     @classmethod
     def create(
@@ -69,7 +67,8 @@ class KVCache:
             mesh = jax.sharding.get_abstract_mesh()  # type: ignore[assignment]
         placement = Placement(mesh, head_axis, batch_axis)
         _check_placement(spec, batch, placement)
-        return cls(*_allocate(spec, batch, placement.following()), spec, batch, placement)
+        planes, tables = _allocate(spec, batch, placement.following())
+        return cls(planes, tables, spec, batch, placement)
 
 
 class Padding(NamedTuple):
@@ -99,10 +98,10 @@ class AttentionMetadata:
     batch: Batch
     table_rows: jax.Array
     padding: Padding | None
-    spec: CacheSpec = _static()
-    max_q_len: int = _static()
+    spec: CacheSpec = dataclasses.field(metadata=_STATIC)
+    max_q_len: int = dataclasses.field(metadata=_STATIC)
     plans: tuple[Any, ...] = ()
-    planned: tuple[Hashable, ...] = _static(default=())
+    planned: tuple[Hashable, ...] = dataclasses.field(default=(), metadata=_STATIC)
 
     @property
     def padded_tokens(self) -> int:

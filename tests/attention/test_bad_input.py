@@ -1,0 +1,117 @@
+"""Bad input to the stateless functions gets one error, which names the argument."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxattn as ja
+from tests.support import BACKENDS, able_to_run
+
+
+def arguments(**changes):
+    pages = np.ones((4, 2, 16, 64), jnp.bfloat16)
+    return {
+        "q": np.ones((5, 4, 64), jnp.bfloat16),
+        "k_pages": pages,
+        "v_pages": pages,
+        "page_table": np.int32([[0, 1], [2, 3]]),
+        "kv_lens": np.int32([20, 3]),
+        "q_starts": np.int32([0, 4, 5]),
+    } | changes
+
+
+def ones(*shape, dtype=jnp.bfloat16):
+    return np.ones(shape, dtype)
+
+
+@pytest.mark.parametrize(
+    ("changes", "error", "message"),
+    [
+        ({"q": ones(1, 5, 4, 64)}, ValueError, r"q must be \[tokens, heads, dim\]"),
+        ({"q": [1.0]}, TypeError, "q must be an array"),
+        ({"q": ones(5, 4, 32)}, ValueError, r"q has shape .* must be \(5, 4, 64\)"),
+        ({"q": ones(5, 3, 64)}, ValueError, "q has 3 heads.* 2 KV heads"),
+        ({"q": ones(5, 4, 64, dtype="f4")}, TypeError, r"q.astype\(jnp.bfloat16\)"),
+        ({"k_pages": ones(4, 2, 16, 64, dtype="i1")}, TypeError, "k_pages must be float32"),
+        ({"v_pages": ones(4, 2, 8, 64)}, ValueError, "v_pages has shape"),
+        ({"v_pages": ones(4, 2, 16, 64, dtype="f2")}, TypeError, "v_pages has dtype"),
+        ({"v_pages": None}, ja.Unsupported, "v_pages=None"),
+        ({"page_table": np.ones((2, 2))}, TypeError, "page_table must hold integers"),
+        ({"page_table": np.ones((2, 0), int)}, ValueError, "page_table has shape"),
+        ({"kv_lens": [20]}, ValueError, "kv_lens has shape"),
+        ({"kv_lens": [33, 3]}, ValueError, r"kv_lens must lie in \[0, 32\]"),
+        ({"kv_lens": [2**32 + 1, 3]}, ValueError, "kv_lens must lie in"),
+        ({"q_starts": [0, 4]}, ValueError, "q_starts has shape"),
+        ({"q_starts": [0, 4, 6]}, ValueError, "q_starts must be sorted"),
+        ({"q_starts": [0, 5, 4]}, ValueError, "q_starts must be sorted"),
+        ({"max_q_len": 1}, ValueError, "max_q_len=1, but .* sequence 0 4 new tokens"),
+        ({"max_q_len": 0}, ValueError, "max_q_len must be at least 1"),
+        ({"mask": "causal"}, TypeError, "mask must be ja.Causal"),
+        ({"scale": np.ones(4)}, TypeError, "scale must be one number"),
+        ({"scale": float("nan")}, ValueError, "scale must be finite"),
+        ({"soft_cap": 30.0}, ja.Unsupported, "soft_cap"),
+        ({"sinks": np.ones(4)}, ja.Unsupported, "sinks"),
+        ({"backend": "mosiac"}, ValueError, "backend='mosiac' is unknown. Did you mean 'mosaic'"),
+    ],
+)
+def test_paged_attention_refuses(changes, error, message):
+    with pytest.raises(error, match=message):
+        ja.paged_attention(**arguments(**changes))
+
+
+@pytest.mark.parametrize(
+    ("k", "v", "error", "message"),
+    [
+        (ones(5, 4, 64), ones(5, 2, 64), ValueError, "k has shape"),
+        (ones(5, 2, 64), ones(6, 2, 64), ValueError, "v has shape"),
+        (ones(5, 2, 64, dtype="f4"), ones(5, 2, 64), TypeError, "k has dtype float32"),
+    ],
+)
+def test_append_pages_refuses(k, v, error, message):
+    with pytest.raises(error, match=message):
+        ja.append_pages(k, v, *list(arguments().values())[1:])
+
+
+@pytest.mark.parametrize(
+    ("window", "error"), [(0, ValueError), (2.5, TypeError), (True, TypeError)]
+)
+def test_window_must_be_a_positive_int(window, error):
+    with pytest.raises(error, match="window must be"):
+        ja.Causal(window=window)
+
+
+def test_no_tokens_is_not_an_error():
+    given = arguments(q=ones(0, 4, 64), q_starts=[0, 0, 0])
+    out, lse = ja.paged_attention(**given, return_lse=True)
+    assert (out.shape, lse.shape) == ((0, 4, 64), (0, 4))
+
+
+def test_a_gradient_is_refused():
+    given = arguments()
+    with pytest.raises(NotImplementedError, match="no gradients"):
+        jax.grad(lambda q: ja.paged_attention(**given | {"q": q}).sum())(given["q"])
+
+
+@pytest.mark.skipif(jax.default_backend() == "gpu", reason="needs a machine with no GPU")
+def test_mosaic_with_no_gpu_says_what_to_do():
+    with pytest.raises(ja.Unsupported, match=r"interpret_gpu|need JAX"):
+        ja.paged_attention(**arguments(), backend="mosaic")
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_passing_max_q_len_inside_jit_gives_nan(backend):
+    attend = jax.jit(lambda given: ja.paged_attention(**given, max_q_len=1, backend=backend))
+    with able_to_run(backend):
+        out = np.asarray(attend(arguments()), np.float32)
+    assert np.isnan(out[:4]).all() and (out[4] == 1).all()
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_wild_lengths_inside_jit_stay_inside_the_arrays(backend):
+    """The interpreter fails on any access outside a buffer; pages of ones can only give 0 or 1."""
+    given = arguments(kv_lens=np.int32([2**31 - 1, -5]), q_starts=np.int32([-9, 2**30, 3]))
+    given["page_table"] = np.int32([[-1, 2**31 - 1], [7, 7]])
+    with able_to_run(backend):
+        out = jax.jit(lambda given: ja.paged_attention(**given, backend=backend))(given)
+        assert np.isin(np.asarray(out, np.float32), (0, 1)).all()

@@ -1,0 +1,113 @@
+"""Every case on every backend, eager and jitted, against float64."""
+
+import dataclasses
+import itertools
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxattn as ja
+from jaxattn.testing import conformance
+from pallas_kernels import assume_arch
+from tests.support import BACKENDS, able_to_run, case
+
+pytestmark = pytest.mark.strict
+
+TRANSFORMS = {"eager": lambda fn: fn, "jit": lambda fn: jax.jit(chex.assert_max_traces(fn, n=1))}
+# `make test` runs each case once per backend, going round these; `make test-kernels` runs the rest.
+VARIANTS = [("bfloat16", "jit"), ("float32", "eager"), ("float16", "jit")]
+VARIANTS += [("bfloat16", "eager"), ("float32", "jit"), ("float16", "eager")]
+
+
+def matrix():
+    for backend in BACKENDS:
+        variants = [v for v in VARIANTS if (backend, v[0]) != ("mosaic", "float32")]
+        for (index, one), variant in itertools.product(enumerate(conformance.CASES), variants):
+            marks = () if variant == variants[index % len(variants)] else pytest.mark.exhaustive
+            name = "-".join((backend, one.name, *variant))
+            yield pytest.param(backend, one, *variant, id=name, marks=marks)
+
+
+@pytest.mark.parametrize(("backend", "one", "dtype", "transform"), list(matrix()))
+def test_matches_float64(backend, one, dtype, transform):
+    chex.clear_trace_counter()
+    refuses = backend == "mosaic" and one.head_dim == 512
+    with pytest.raises(ja.Unsupported, match="512") if refuses else able_to_run(backend):
+        conformance.check(one, backend=backend, dtype=dtype, transform=TRANSFORMS[transform])
+
+
+@pytest.mark.parametrize(
+    "name", ["mixed", "one-long-among-short", "empty-sequences", "window-over-many-tiles"]
+)
+def test_xla_with_the_tiles_it_uses_on_a_gpu(name):
+    with assume_arch("sm_90a"):
+        conformance.check(case(name), backend="xla", dtype="float32")
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("scale", [0.3, -0.3])
+def test_scale_may_be_traced(backend, scale):
+    given = conformance.inputs(case("given-scale"), "bfloat16")
+
+    @jax.jit
+    def attend(scale):
+        return ja.paged_attention(*given, scale=scale, return_lse=True, backend=backend)
+
+    with able_to_run(backend):
+        conformance.compare(attend(scale), given, mask=ja.Causal(), scale=scale)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_nan_in_one_sequence_stays_there(backend):
+    given = conformance.inputs(case("decode"), "bfloat16")
+    given.v_pages[given.page_table[1, 3]] = np.nan
+    with able_to_run(backend):
+        out = np.asarray(ja.paged_attention(*given, max_q_len=1, backend=backend), np.float32)
+    assert np.isnan(out).any(axis=(1, 2)).tolist() == [False, True, False, False, False, False]
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_last_page_of_a_pool_past_2_to_the_31_elements(backend):
+    small = dataclasses.replace(case("given-scale"), seqs=((1, 9), (40, 40)), page_size=256)
+    given = conformance.inputs(dataclasses.replace(small, head_dim=128, v_dim=64), "bfloat16")
+    pages = 2**31 // (256 * 128) + 2
+    table = np.array([[pages - 2], [pages - 1]], np.int32)
+    k, v = (
+        np.concatenate([x[given.page_table[i, 0], :, :n] for i, n in enumerate((9, 40))], axis=1)
+        for x in (given.k_pages, given.v_pages)
+    )
+    empty = (jnp.zeros((pages, 1, 256, x.shape[2]), "bfloat16") for x in (k, v))
+    append = jax.jit(ja.append_pages, donate_argnums=(2, 3))
+    pool = append(k.swapaxes(0, 1), v.swapaxes(0, 1), *empty, table, given.kv_lens, np.r_[0, 9, 49])
+    assert pool[0].size > 2**31
+    with able_to_run(backend):
+        result = ja.paged_attention(
+            given.q, *pool, table, *given[4:], return_lse=True, backend=backend
+        )
+        conformance.compare(result, given, mask=ja.Causal())
+
+
+@pytest.mark.parametrize(
+    "mistake", [{"mask": ja.Causal(window=6)}, {"mask": ja.Causal(window=4)}, {"scale": 0.13}]
+)
+def test_the_comparison_catches_small_mistakes(mistake):
+    given = conformance.inputs(dataclasses.replace(case("window-5"), mask=ja.Full()), "bfloat16")
+    options = {"mask": ja.Causal(window=5), "return_lse": True, "backend": "reference"}
+    result = ja.paged_attention(*given, **options | mistake)
+    with pytest.raises(AssertionError, match="out is off by"):
+        conformance.compare(result, given, mask=ja.Causal(window=5))
+
+
+def test_the_float64_judge_agrees_with_jax():
+    rng = np.random.default_rng(0)
+    q, k, v = (rng.standard_normal((12, heads, 8), np.float32) for heads in (4, 2, 2))
+    pages = (x.reshape(3, 4, 2, 8).swapaxes(1, 2)[::-1] for x in (k, v))
+    given = conformance.Inputs(q, *pages, [[2, 1, 0]], [12], [0, 12])
+    with jax.default_matmul_precision("highest"), jax.numpy_rank_promotion("allow"):
+        want = jax.nn.dot_product_attention(q, k, v, is_causal=True, local_window_size=(4, 0))
+    got, _ = conformance.attention(given, mask=ja.Causal(window=5))
+    np.testing.assert_allclose(got, want, atol=1e-5)

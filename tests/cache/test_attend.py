@@ -1,0 +1,110 @@
+"""What `attend` and `plan` do whatever made the metadata."""
+
+import dataclasses
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxattn as ja
+from tests.support import assert_attends
+
+LAYERS = [ja.LayerSpec(2, 8), ja.LayerSpec(1, 16, v_dim=4), ja.LayerSpec(2, 8, window=3)]
+SPEC = ja.CacheSpec(LAYERS, max_seq_len=32, max_seqs=2, dtype="float32")
+
+
+def start(spec=SPEC):
+    manager = ja.CacheManager(spec)
+    manager.add("a", [0] * 4)
+    return manager.prepare(ja.KVCache.create(spec), {"a": 4})
+
+
+def qkv(layer=0):
+    rng, (kv_heads, dim, v_dim) = np.random.default_rng(layer), LAYERS[layer].shape
+    shapes = (4, 4, dim), (4, kv_heads, dim), (4, kv_heads, v_dim)
+    return [rng.standard_normal(shape, np.float32) for shape in shapes]
+
+
+def test_layers_keep_their_own_keys_and_can_be_read_again():
+    cache, meta = start()
+    for layer in range(3):
+        _, cache = ja.attend(cache, meta, *qkv(layer), layer=layer)
+    for layer in range(3):
+        q = qkv(layer)[0]
+        result, after = ja.attend(cache, meta, q, None, None, layer=layer, return_lse=True)
+        assert_attends(result, *qkv(layer), window=LAYERS[layer].window)
+        chex.assert_trees_all_equal(after, cache)
+
+
+@pytest.mark.parametrize("layer", [-1, 1, 3])
+def test_a_traced_layer_that_does_not_fit_gives_nan_and_writes_nothing(layer):
+    cache, meta = start()
+    out, after = jax.jit(ja.attend)(cache, meta, *qkv(), layer=layer)
+    assert np.isnan(out).all()
+    chex.assert_trees_all_equal(after, cache)
+
+
+def test_a_plan_is_made_once_per_pool_and_only_used_where_it_fits():
+    plans = []
+
+    class Counting(type(ja.backends.get("xla"))):
+        def plan(self, problem, batch):
+            plans.append(problem.heads)
+            return super().plan(problem, batch)
+
+    ja.backends.register("counting", Counting())
+    try:
+        cache, meta = start(dataclasses.replace(SPEC, layers=LAYERS[:1] * 3))
+        meta = ja.plan(cache, meta, heads=4, backend="counting")
+        q, k, v = qkv()
+        for layer, heads in enumerate((4, 4, 2)):
+            options = {"layer": layer, "backend": "counting", "return_lse": True}
+            result, cache = ja.attend(cache, meta, q[:, :heads], k, v, **options)
+            assert_attends(result, q[:, :heads], k, v)
+    finally:
+        ja.backends.unregister("counting")
+    assert plans == [4, 2]
+
+
+def test_the_pytrees_hold_only_arrays_and_hashable_fields():
+    cache, meta = start()
+    leaves, structure = jax.tree.flatten((cache, ja.plan(cache, meta, heads=4)))
+    assert all(isinstance(leaf, jax.Array) for leaf in leaves)
+    again = start(dataclasses.replace(SPEC))
+    assert {structure} == {jax.tree.structure((again[0], ja.plan(*again, heads=4)))}
+
+
+@pytest.mark.parametrize(
+    ("changes", "error", "message"),
+    [
+        ({"layer": 3}, ValueError, "layer=3 is not in the cache"),
+        ({"layer": -1}, ValueError, "layer=-1 is not in the cache"),
+        ({"layer": 0.0}, TypeError, "layer must be one integer"),
+        ({"layer": 1}, ValueError, r"q has shape \(4, 4, 8\) but must be \(4, 4, 16\)"),
+        ({"q": np.ones((3, 4, 8), "f4")}, ValueError, "q has shape"),
+        ({"q": np.ones((4, 3, 8), "f4")}, ValueError, "q has 3 heads"),
+        ({"q": np.ones((1, 4, 4, 8), "f4")}, ValueError, r"q must be \[tokens, heads, dim\]"),
+        ({"k": np.ones((4, 1, 8), "f4")}, ValueError, "k has shape"),
+        ({"v": np.ones((4, 2, 8), jnp.bfloat16)}, TypeError, r"v.astype\(jnp.float32\)"),
+        ({"v": None}, ValueError, "k and v go together"),
+        ({"mask": ja.Causal(window=2)}, ValueError, "Set it in ja.LayerSpec"),
+        ({"mask": ja.Full(), "layer": 2}, ValueError, "keep only a window of 3"),
+        ({"backend": "flash"}, ValueError, "backend='flash' is unknown"),
+        ({"meta": None}, TypeError, "meta must come from"),
+        ({"cache": {}}, TypeError, "cache must be a ja.KVCache"),
+    ],
+)
+def test_attend_refuses(changes, error, message):
+    good = dict(zip(("cache", "meta", "q", "k", "v"), (*start(), *qkv()), strict=True), layer=0)
+    with pytest.raises(error, match=message):
+        ja.attend(**good | changes)
+
+
+def test_metadata_of_another_cache_is_refused():
+    _, meta = start()
+    other_spec = dataclasses.replace(SPEC, page_size=8)
+    for cache in ja.KVCache.create(SPEC, batch=2), ja.KVCache.create(other_spec):
+        with pytest.raises(ValueError, match="meta was made for another cache"):
+            ja.attend(cache, meta, *qkv(), layer=0)

@@ -1,0 +1,33 @@
+import contextlib
+import os
+import shutil
+
+# Before JAX starts. With no driver, its CUDA plugin would log a traceback in every process.
+if not shutil.which("nvidia-smi"):
+    os.environ.setdefault("JAX_PLATFORMS", "cpu")
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+import jax
+import pytest
+
+jax.config.update("jax_num_cpu_devices", 4)
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "strict: implicit rank and dtype promotion are errors")
+
+
+@pytest.fixture(autouse=True)
+def _strict_promotion(request):
+    with contextlib.ExitStack() as stack:
+        if request.node.get_closest_marker("strict"):
+            stack.enter_context(jax.numpy_rank_promotion("raise"))
+            stack.enter_context(jax.numpy_dtype_promotion("strict"))
+        yield
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _drop_compiled_code():
+    """Thousands of executables would exhaust the process's memory maps."""
+    yield
+    jax.clear_caches()

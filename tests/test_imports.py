@@ -1,0 +1,76 @@
+"""Every module imports first in a fresh process, and every import path in the source exists."""
+
+import ast
+import importlib
+import pathlib
+import subprocess
+import sys
+
+import pytest
+
+ROOT = pathlib.Path(__file__).parent.parent
+PACKAGES = "jaxattn", "pallas_kernels"
+FILES = sorted(path for package in PACKAGES for path in (ROOT / package).rglob("*.py"))
+MODULES = [
+    ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
+    for path in FILES
+]
+
+# Each module gets its own process, forked before any of this project has been imported.
+IMPORT_EACH = """
+import importlib, os, sys, traceback, warnings
+import chex, flax.nnx, jax
+warnings.simplefilter("ignore", DeprecationWarning)  # Forking: no thread has started yet.
+for name in sys.argv[1:]:
+    if not os.fork():
+        try:
+            importlib.import_module(name)
+            assert not jax._src.xla_bridge.backends_are_initialized(), "it starts a device"
+            print(name, flush=True)
+        except BaseException:
+            traceback.print_exc()
+        os._exit(0)
+    os.wait()
+"""
+
+
+def python(code, *args):
+    command = [sys.executable, "-c", code, *args]
+    return subprocess.run(command, capture_output=True, text=True, cwd=ROOT, check=False)
+
+
+def test_every_module_imports_first_and_starts_no_device():
+    done = python(IMPORT_EACH, "jaxattn.no_such_module", *MODULES)
+    assert done.stdout.split() == MODULES, done.stderr
+
+
+def test_importing_jaxattn_loads_nothing_heavy():
+    heavy = "{'flax', 'transformers', 'torch', 'jax.experimental.pallas'}"
+    done = python(f"import sys, jaxattn; print({heavy} & sys.modules.keys())")
+    assert done.stdout == "set()\n", done.stderr
+
+
+def stale_imports(source):
+    """Imports of this project that do not resolve, those inside functions included."""
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Import):
+            wanted = [(alias.name, None) for alias in node.names]
+        elif isinstance(node, ast.ImportFrom):
+            wanted = [(node.module or "", alias.name) for alias in node.names]
+        else:
+            continue
+        for module, name in wanted:
+            if module.partition(".")[0] in PACKAGES and f"{module}.{name}" not in MODULES:
+                found = module in MODULES
+                if not found or (name and not hasattr(importlib.import_module(module), name)):
+                    yield module, name
+
+
+def test_no_import_path_is_stale():
+    files = [*FILES, *(ROOT / "bench").rglob("*.py")]
+    assert {path: stale for path in files if (stale := [*stale_imports(path.read_text())])} == {}
+
+
+@pytest.mark.parametrize("line", ["import jaxattn.gone", "from jaxattn.cache import Gone"])
+def test_a_stale_path_is_noticed(line):
+    assert len([*stale_imports(f"def later():\n    {line}")]) == 1
