@@ -25,8 +25,7 @@ class _Parser(argparse.ArgumentParser):
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs the command and returns its exit status. With no `argv` it acts as the program."""
     parser = _Parser(prog="jaxattn", description="Paged attention and KV caches for JAX.")
-    version = importlib.metadata.version("jaxattn")
-    parser.add_argument("--version", action="version", version=f"jaxattn {version}")
+    parser.add_argument("--version", action="version", version=f"jaxattn {_version()}")
     subparsers = parser.add_subparsers(metavar="COMMAND", required=True)
     for subcommand in _SUBCOMMANDS:
         subcommand.register(subparsers)
@@ -49,6 +48,13 @@ def main(argv: Sequence[str] | None = None) -> int:
             raise
         print("jaxattn: error:", *str(error).split(), file=sys.stderr)
         return 1
+
+
+def _version() -> str:
+    try:
+        return importlib.metadata.version("jaxattn")
+    except importlib.metadata.PackageNotFoundError:
+        return "(not installed)"
 
 
 def _set_up_process() -> None:

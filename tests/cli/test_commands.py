@@ -35,8 +35,17 @@ def run(capsys):
     return run
 
 
-def test_version(run):
-    assert run("--version") == (0, f"jaxattn {importlib.metadata.version('jaxattn')}\n", "")
+def test_version(run, monkeypatch):
+    monkeypatch.setattr(importlib.metadata, "version", {"jaxattn": "1.2.3"}.get)
+    assert run("--version") == (0, "jaxattn 1.2.3\n", "")
+
+
+def test_a_checkout_runs_without_being_installed(run, monkeypatch):
+    def version(name):
+        raise importlib.metadata.PackageNotFoundError(name)
+
+    monkeypatch.setattr(importlib.metadata, "version", version)
+    assert run("--version") == (0, "jaxattn (not installed)\n", "")
 
 
 def test_backends(run):
