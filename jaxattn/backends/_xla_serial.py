@@ -1,0 +1,85 @@
+"""The `xla` backend's schedule for a CPU: one tile at a time, in the order of the rows.
+
+XLA spreads each gather and product over the cores, so nothing is sorted, split or merged. There is
+no plan either: the loop finds its next tile as it goes, which compiles to far fewer kernels.
+"""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxattn._batch import Batch, Pages
+from jaxattn.backends._base import Problem
+from jaxattn.backends._phases import Phases, no_keys, put_rows
+from jaxattn.backends._xla_tile import Tiling, attend_tile, rows_of
+from pallas_kernels.merge import Partial
+from pallas_kernels.schedule import Spans, Tiles, cdiv
+
+_QUERIES = 128
+_KEYS = 128
+_STRIDE = 4
+_FEW_QUERIES = 8  # Up to here, a tile is bound by memory.
+
+
+def run(
+    problem: Problem, batch: Batch, q: jax.Array, pages: Pages, scale: float | jax.Array
+) -> Partial:
+    def walk(spans: Spans, queries: int, result: Partial) -> Partial:
+        tiling = _tiling(problem, queries, columns=pages.table.shape[1])
+        ends = jnp.where(spans.tokens > 0, spans.first + spans.tokens, 0)
+        last = ends.max()
+
+        def one_tile(state: tuple[jax.Array, Partial]) -> tuple[jax.Array, Partial]:
+            row, result = state
+            tile = _next_tile(problem, tiling, spans, ends, row)
+            new = attend_tile(problem, tiling, q, pages, scale, tile)
+            return tile.first_row + tile.rows, put_rows(result, rows_of(problem, tiling, tile), new)
+
+        return lax.while_loop(lambda state: state[0] < last, one_tile, (jnp.int32(0), result))[1]
+
+    phases = Phases.of(problem, most_short=1)
+    result = no_keys(problem)
+    if phases.prefill:
+        result = walk(phases.prefill_spans(batch), min(_QUERIES, problem.max_q_len), result)
+    if phases.short:
+        result = walk(phases.decode_spans(batch), 1, result)
+    return result
+
+
+def _tiling(problem: Problem, queries: int, *, columns: int) -> Tiling:
+    pages = min(cdiv(_KEYS, problem.page_size), columns)
+    keys = pages * problem.page_size
+    # With few queries a step is so brief that handing it to the threads is much of its cost, hence
+    # strides. They are a second loop to compile, so they are left out where they could hardly run.
+    stride = _STRIDE
+    longest = min(columns * problem.page_size, problem.mask.visibility.window or 2**31)
+    if queries > _FEW_QUERIES or longest < 2 * stride * keys:
+        stride = 0
+    return Tiling(queries, keys, stride)
+
+
+def _next_tile(
+    problem: Problem, tiling: Tiling, spans: Spans, ends: jax.Array, row: jax.Array
+) -> Tiles:
+    """The first tile at or after `row`. `ends` is each span's end, or 0 if it is empty."""
+    seq = jnp.min(jnp.where(ends > row, spans.seq, ends.size))
+    first, end, kv_len = (
+        lax.dynamic_index_in_dim(field, seq, keepdims=False, allow_negative_indices=False)
+        for field in (spans.first, ends, spans.kv_len)
+    )
+    row = jnp.maximum(row, first)
+    rows, shift = jnp.minimum(end - row, tiling.queries), kv_len - end
+    seen_from = problem.mask.visibility.keys
+    start, _ = seen_from(row + shift, kv_len)
+    _, stop = seen_from(row + rows - 1 + shift, kv_len)
+    first_step = start // tiling.keys
+    return Tiles(
+        seq=seq,
+        first_row=row,
+        rows=rows,
+        shift=shift,
+        live_start=seen_from(first + shift, kv_len)[0],
+        kv_len=kv_len,
+        first_step=first_step,
+        steps=(stop + tiling.keys - 1) // tiling.keys - first_step,
+    )
