@@ -11,10 +11,10 @@ from typing import NoReturn
 import jax
 
 import jaxattn as ja
-from jaxattn.cli import _backends, _generate
+from jaxattn.cli import _backends, _check, _generate
 
 # Each has `register(subparsers)`, which sets `run(args) -> exit status` as a default.
-_SUBCOMMANDS = (_generate, _backends)
+_SUBCOMMANDS = (_generate, _backends, _check)
 
 
 class _Parser(argparse.ArgumentParser):
