@@ -11,13 +11,13 @@ from jax import lax
 from jaxattn._batch import Batch, Pages
 from jaxattn.backends._base import Problem
 from jaxattn.backends._phases import Phases, no_keys, put_rows
-from jaxattn.backends._xla_tile import Tiling, attend_tile, rows_of
+from jaxattn.backends._xla_tile import WIDENS_BFLOAT16, Tiling, attend_tile, rows_of
 from pallas_kernels.merge import Partial
 from pallas_kernels.schedule import Spans, Tiles, cdiv
 
 _QUERIES = 128
 _KEYS = 128
-_STRIDE = 4
+_STRIDE_ELEMENTS = 2**19  # Of keys. Much less does not repay waking the other threads.
 _FEW_QUERIES = 8  # Up to here, a tile is bound by memory.
 
 
@@ -38,22 +38,23 @@ def run(
         return lax.while_loop(lambda state: state[0] < last, one_tile, (jnp.int32(0), result))[1]
 
     phases = Phases.of(problem, most_short=1)
-    result = no_keys(problem)
+    out, lse = no_keys(problem)
+    result = out.astype(jnp.float32) if WIDENS_BFLOAT16 else out, lse
     if phases.prefill:
         result = walk(phases.prefill_spans(batch), min(_QUERIES, problem.max_q_len), result)
     if phases.short:
         result = walk(phases.decode_spans(batch), 1, result)
-    return result
+    return result[0].astype(problem.dtype), result[1]
 
 
 def _tiling(problem: Problem, queries: int, *, columns: int) -> Tiling:
     pages = min(cdiv(_KEYS, problem.page_size), columns)
     keys = pages * problem.page_size
-    # With few queries a step is so brief that handing it to the threads is much of its cost, hence
-    # strides. They are a second loop to compile, so they are left out where they could hardly run.
-    stride = _STRIDE
+    # With few queries a step is so brief that starting its kernels is much of its cost, hence
+    # strides. They are a second loop to compile, so they are left out where they cannot run.
+    stride = cdiv(_STRIDE_ELEMENTS, keys * problem.kv_heads * problem.head_dim)
     longest = min(columns * problem.page_size, problem.mask.visibility.window or 2**31)
-    if queries > _FEW_QUERIES or longest < 2 * stride * keys:
+    if queries > _FEW_QUERIES or stride * keys > longest:
         stride = 0
     return Tiling(queries, keys, stride)
 

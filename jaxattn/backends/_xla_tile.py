@@ -11,6 +11,9 @@ from jaxattn.backends._base import Problem
 from pallas_kernels.merge import Partial
 from pallas_kernels.schedule import Tiles
 
+# On the CPU, older XLA converts a whole bfloat16 array to float32 to gather from it or update it.
+WIDENS_BFLOAT16 = jax.__version_info__ < (0, 11, 2)
+
 
 class Tiling(NamedTuple):
     """The static sizes of the work."""
@@ -119,6 +122,9 @@ def _gather(plane: jax.Array, ids: jax.Array) -> jax.Array:
 
 
 def _take(x: jax.Array, indices: jax.Array) -> jax.Array:
+    if WIDENS_BFLOAT16 and x.dtype == jnp.bfloat16:
+        # In the loop, the conversion fuses into the gather. Hoisted out, it would copy the pool.
+        x, indices = lax.optimization_barrier((x, indices))
     return x.at[indices].get(mode="clip", wrap_negative_indices=False)
 
 
