@@ -18,6 +18,7 @@ from pallas_kernels.schedule import Spans, Tiles, cdiv
 _QUERIES = 128
 _KEYS = 128
 _STRIDE_ELEMENTS = 2**19  # Of keys. Much less does not repay waking the other threads.
+_SHORT = 512  # Keys.
 _FEW_QUERIES = 8  # Up to here, a tile is bound by memory.
 
 
@@ -50,13 +51,14 @@ def run(
 def _tiling(problem: Problem, queries: int, *, columns: int) -> Tiling:
     pages = min(cdiv(_KEYS, problem.page_size), columns)
     keys = pages * problem.page_size
-    # With few queries a step is so brief that starting its kernels is much of its cost, hence
-    # strides. They are a second loop to compile, so they are left out where they cannot run.
+    # With few queries a step is so brief that starting its kernels is much of its cost, so strides
+    # are long. With many, more than two steps at once is no faster.
     stride = cdiv(_STRIDE_ELEMENTS, keys * problem.kv_heads * problem.head_dim)
+    if queries > _FEW_QUERIES:
+        stride = 2
+    # Strides are a second loop to compile, which short sequences would not repay.
     longest = min(columns * problem.page_size, problem.mask.visibility.window or 2**31)
-    if queries > _FEW_QUERIES or stride * keys > longest:
-        stride = 0
-    return Tiling(queries, keys, stride)
+    return Tiling(queries, keys, stride if longest >= max(stride * keys, _SHORT) else 0)
 
 
 def _next_tile(
