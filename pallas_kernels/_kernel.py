@@ -24,6 +24,7 @@ from pallas_kernels._pipeline import (
     TmaPipeline,
 )
 from pallas_kernels._queries import InPlaceQueries, QueryRefs, SlottedQueries
+from pallas_kernels._rules import check_registers
 from pallas_kernels._softmax import Mask, Softmax
 from pallas_kernels._tiles import Ref, by_row, full
 from pallas_kernels._work import Item, for_each_item
@@ -67,8 +68,8 @@ def attention_kernel(config: Config, workers: int, out_type: Any) -> Callable[..
         else:
             compute()
 
-    if config.registers and consumers * config.registers[0] + config.registers[1] > 504:
-        raise ValueError(f"Three warpgroups have 504 registers a thread, not {config.registers}.")
+    if config.registers:
+        check_registers(consumers, *config.registers)
     pieces = pipeline_type, queries_type, matmul_type, Turns
     return plgpu.kernel(
         body,
@@ -143,23 +144,35 @@ class Consumer:
 
     def _in_order(self, item: Item, q: Ref, mask: Mask, acc: jax.Array) -> tuple[Any, Softmax]:
         """Scores, softmax, values. A turn lasts from one step's values to the next one's scores."""
+        matmul, pipeline = self.matmul, self.pipeline
 
         def step(i: jax.Array, state: tuple[jax.Array, Softmax], masked: bool) -> Any:
+            def acquire_next_keys() -> None:
+                @pl.when(i + 1 < item.end if masked else True)
+                def acquire() -> None:
+                    pipeline.acquire(KEYS, item, i + 1)
+
             acc, softmax = state
-            scores = self.matmul.scores(q, self.pipeline.acquire(KEYS, item, i), self.turns.give)
-            self.pipeline.release(KEYS, item, i)
+            scores = matmul.scores(q, pipeline.tile(KEYS, item, i), self.turns.give)
+            pipeline.release(KEYS, item, i)
             scores = mask.apply(scores, i) if masked else scores
             softmax, weights, decay = softmax.update(scores, self.scale)
             acc, weights = acc * by_row(decay, acc), weights.astype(self.config.dtype)
-            if self.config.target.has_wgmma:  # Or LLVM would sink the softmax into the turn.
+            if isinstance(matmul, Wgmma):
+                # Without the barrier, LLVM would sink the softmax into the turn.
                 acc, weights, softmax = lax.optimization_barrier((acc, weights, softmax))
-            v = self.pipeline.acquire(VALUES, item, i)
-            self.turns.take()
-            acc = self.matmul.add_values(acc, weights, v)
-            self.pipeline.release(VALUES, item, i)
+                v = pipeline.acquire(VALUES, item, i)
+                self.turns.take()
+                acc = matmul.add_values(acc, weights, v, meanwhile=acquire_next_keys)
+                pipeline.release(VALUES, item, i)
+            else:
+                acc = matmul.add_values(acc, weights, pipeline.acquire(VALUES, item, i))
+                pipeline.release(VALUES, item, i)
+                acquire_next_keys()
             return acc, softmax
 
-        return self._steps(item.begin, item, mask, step, (acc, Softmax.empty(self.matmul.layout)))
+        pipeline.acquire(KEYS, item, item.begin)
+        return self._steps(item.begin, item, mask, step, (acc, Softmax.empty(matmul.layout)))
 
     def _overlapped(self, item: Item, q: Ref, mask: Mask, acc: jax.Array) -> tuple[Any, Softmax]:
         """Values lag one step behind, and are multiplied while this step's softmax runs."""
@@ -200,13 +213,13 @@ class Consumer:
     def _steps(
         self, begin: jax.Array, item: Item, mask: Mask, step: Callable[..., Any], state: Any
     ) -> Any:
-        """Runs the steps from `begin` on, masking only those at the edges of what is visible."""
+        """Runs the steps from `begin` on, masking the last and those at the edges of the mask."""
         masked, clear = (functools.partial(step, masked=flag) for flag in (True, False))
         if not self.config.split:  # Decode waits for memory anyway, and one loop compiles faster.
             first, last = mask.clear_steps()
             if self.config.visibility.window is not None:
                 first = jnp.minimum(jnp.maximum(first, begin), item.end)
                 state, begin = lax.fori_loop(begin, first, masked, state), first
-            last = jnp.minimum(jnp.maximum(last, begin), item.end)
+            last = jnp.maximum(jnp.minimum(last, item.end - 1), begin)
             state, begin = lax.fori_loop(begin, last, clear, state), last
         return lax.fori_loop(begin, item.end, masked, state)

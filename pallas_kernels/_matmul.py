@@ -34,9 +34,16 @@ class Wgmma:
 
         return pl.run_scoped(product, plgpu.ACC((ROWS, k.shape[0]), jnp.float32))
 
-    def add_values(self, acc: jax.Array, weights: jax.Array, v: Ref) -> jax.Array:
+    def add_values(
+        self, acc: jax.Array, weights: jax.Array, v: Ref, meanwhile: Meanwhile = lambda: None
+    ) -> jax.Array:
         """`acc + weights @ v`."""
-        return pl.run_state(lambda acc: plgpu.wgmma(acc, weights, v))(plgpu.ACC.init(acc))
+
+        def product(acc: Ref) -> None:
+            plgpu.wgmma(acc, weights, v)
+            meanwhile()
+
+        return pl.run_state(product)(plgpu.ACC.init(acc))
 
     def both(
         self,

@@ -3,6 +3,7 @@
 A consumer calls `acquire` for a step's tile, and `release` once it has finished reading it.
 """
 
+import abc
 import functools
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from pallas_kernels._rules import nth_slice, rows_for_tma
 from pallas_kernels._tiles import Ref, copy_layout, div, rem, swizzle_columns, tiled_smem
 from pallas_kernels._work import Item
 from pallas_kernels.config import Config
@@ -28,7 +30,14 @@ class PageRefs(NamedTuple):
     offset: Ref
 
 
-class Pipeline:
+def _swizzle(config: Config, columns: int) -> int:
+    """The width of a ring's tiles. `cp.async` needs a copy's tiles to divide among four warps."""
+    width = swizzle_columns(columns)
+    divides = config.copy_rows // 8 * columns // width % 4 == 0
+    return width if config.target.has_tma or divides else width // 2
+
+
+class Pipeline(abc.ABC):
     """What does not depend on the copy instruction."""
 
     def __init__(self, config: Config, pages: PageRefs, scratch: dict[str, Any]) -> None:
@@ -39,21 +48,24 @@ class Pipeline:
     def scratch_types(cls, config: Config) -> dict[str, Any]:
         ring = config.tuning.stages, config.tuning.keys
         sizes = config.head_dim, config.v_dim
-        return {"rings": [tiled_smem((*ring, size), config.dtype) for size in sizes]}
+        return {"rings": [tiled_smem((*ring, n), config.dtype, _swizzle(config, n)) for n in sizes]}
 
+    @abc.abstractmethod
     def start(self, item: Item) -> None:
         """Called by the consumer before an item's first step."""
 
+    @abc.abstractmethod
     def acquire(self, role: int, item: Item, step: jax.Array) -> Ref:
-        raise NotImplementedError
+        """Waits for a step's keys or values. Unused rows of the values are 0."""
 
+    @abc.abstractmethod
     def release(self, role: int, item: Item, step: jax.Array) -> None:
-        raise NotImplementedError
+        """Lets them be overwritten. Every matmul that reads them must have finished."""
 
     def _stage(self, item: Item, step: jax.Array) -> jax.Array:
         return rem(step + item.lead, self.stages)
 
-    def _tile(self, role: int, item: Item, step: jax.Array) -> Ref:
+    def tile(self, role: int, item: Item, step: jax.Array) -> Ref:
         return self.scratch["rings"][role].at[self._stage(item, step)]
 
     def _page(self, item: Item, key: jax.Array) -> jax.Array:
@@ -67,8 +79,7 @@ class Pipeline:
         rows, whole = self.config.copy_rows, self.pages.planes[role].at[page, item.head]
         if rows == self.config.page_size:
             return whole
-        first = rem(div(key, rows), self.config.page_size // rows) * rows
-        return whole.at[pl.ds(pl.multiple_of(first, rows), rows)]
+        return whole.at[nth_slice(rem(div(key, rows), self.config.page_size // rows), rows)]
 
     def _has_unused_slots(self, item: Item, step: jax.Array) -> jax.Array:
         first = step * self.keys
@@ -76,18 +87,17 @@ class Pipeline:
 
     def _zero_unused_values(self, item: Item, step: jax.Array) -> None:
         """Masking the scores is not enough, since 0 × NaN is NaN."""
-        tile, dtype = self._tile(VALUES, item, step), self.config.dtype
-        shape = 32, swizzle_columns(tile.shape[1])  # Small, for the loader has few registers.
+        tile, dtype = self.tile(VALUES, item, step), self.config.dtype
+        shape = 32, _swizzle(self.config, tile.shape[1])  # Small, for the loader has few registers.
         layout = copy_layout(shape, dtype)
 
         @pl.loop(0, self.keys // shape[0])
         def strip(index: jax.Array) -> None:
-            first = pl.multiple_of(index * shape[0], shape[0])
             key = plgpu.broadcasted_iota(jnp.int32, shape, 0, layout=layout)
-            key += step * self.keys + first
+            key += step * self.keys + index * shape[0]
             used = (key >= item.tile.live_start) & (key < item.tile.kv_len)
             for column in range(0, tile.shape[1], shape[1]):
-                part = tile.at[pl.ds(first, shape[0]), pl.ds(column, shape[1])]
+                part = tile.at[nth_slice(index, shape[0]), pl.ds(column, shape[1])]
                 values = plgpu.load(part, layout=layout, optimized=False)
                 part[...] = jnp.where(used, values, jnp.zeros((), dtype))
 
@@ -134,8 +144,8 @@ class TmaPipeline(Pipeline):
                 pl.when(step + item.lead >= self.stages)(lambda: plgpu.barrier_wait(free))
 
             def copy(role: int, barrier: Ref) -> None:
-                for offset, key, page in zip(offsets, keys, pages, strict=True):
-                    into = self._tile(role, item, step).at[pl.ds(offset, rows)]
+                for index, (key, page) in enumerate(zip(keys, pages, strict=True)):
+                    into = rows_for_tma(self.tile(role, item, step), index, stride=rows, count=rows)
                     plgpu.copy_gmem_to_smem(self._source(role, item, page, key), into, barrier)
 
             def copy_and_clean() -> None:
@@ -156,6 +166,9 @@ class TmaPipeline(Pipeline):
             else:
                 copy_values()
 
+    def start(self, item: Item) -> None:
+        """The loader has started already."""
+
     def acquire(self, role: int, item: Item, step: jax.Array) -> Ref:
         plgpu.barrier_wait(self.scratch["full"][role].at[self._stage(item, step)])
         if role == VALUES and not self._loader_cleans:
@@ -166,7 +179,7 @@ class TmaPipeline(Pipeline):
                 if self.config.target.has_wgmma:
                     plgpu.commit_smem()
 
-        return self._tile(role, item, step)
+        return self.tile(role, item, step)
 
     def release(self, role: int, item: Item, step: jax.Array) -> None:
         if not self.config.target.has_wgmma:
@@ -194,7 +207,7 @@ class AsyncCopyPipeline(Pipeline):
         if role == VALUES:
             clean = functools.partial(self._zero_unused_values, item, step)
             pl.when(self._has_unused_slots(item, step))(clean)
-        return self._tile(role, item, step)
+        return self.tile(role, item, step)
 
     def release(self, role: int, item: Item, step: jax.Array) -> None:
         refill = functools.partial(self._copy, role, item, step + self.stages)
@@ -209,6 +222,6 @@ class AsyncCopyPipeline(Pipeline):
             )
             plgpu.copy_gmem_to_smem(
                 self._source(role, item, self._page(item, key), key),
-                self._tile(role, item, step).at[pl.ds(offset, rows)],
+                self.tile(role, item, step).at[pl.ds(offset, rows)],
                 oob_mode=plgpu.OOBFillMode.PROMISE_IN_BOUNDS,
             )

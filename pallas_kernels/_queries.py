@@ -9,6 +9,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from pallas_kernels._rules import rows_for_tma
 from pallas_kernels._tiles import Ref, copy_layout, div, rem, tiled_smem
 from pallas_kernels._work import Item
 from pallas_kernels.config import ROWS, Config
@@ -112,7 +113,7 @@ class InPlaceQueries(SlottedQueries):
         tokens = pl.ds(self._first_token(item) + token, count)
         return [
             (
-                staging.at[pl.ds(head * self._length + token, count)],
+                rows_for_tma(staging, head * self._length + token, stride=1, count=count),
                 array.at[tokens, item.head * group + head],
             )
             for head in range(group)

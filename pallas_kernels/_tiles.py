@@ -18,9 +18,9 @@ def swizzle_columns(columns: int) -> int:
     return math.gcd(columns, 64)
 
 
-def tiled_smem(shape: tuple[int, ...], dtype: np.dtype) -> Any:
+def tiled_smem(shape: tuple[int, ...], dtype: np.dtype, width: int | None = None) -> Any:
     """A buffer in the form that the tensor cores read without bank conflicts."""
-    width = swizzle_columns(shape[-1])
+    width = width or swizzle_columns(shape[-1])
     tiling = plgpu.TilingTransform((8, width))  # type: ignore[abstract]
     swizzle = plgpu.SwizzleTransform(width * dtype.itemsize)  # type: ignore[abstract]
     return plgpu.SMEM(shape, dtype, transforms=(tiling, swizzle))

@@ -19,7 +19,9 @@ _L2_BYTES = 16 * 2**20
 class Plan(NamedTuple):
     tiles: jax.Array  # int32 [tiles, fields of `Tiles`]
     runs: jax.Array  # int32 [workers, fields of `Runs`]
-    places: jax.Array  # int32 [wanted rows, group]: `tile * tile_rows + row`, or -1 for no tile
+    places: (
+        jax.Array
+    )  # int32 [wanted rows, group]: `(tile * consumers + consumer) * 64 + row` or -1
 
 
 def plan(config: Config, spans: Spans, wanted: jax.Array, *, tokens: int) -> Plan:
@@ -109,7 +111,7 @@ def _heads_together(config: Config, spans: Spans) -> jax.Array:
 
 
 def _places(config: Config, tiles: Tiles, wanted: jax.Array) -> jax.Array:
-    """Where in the slots each row of each wanted token ends up, as `tile * 128 + row`."""
+    """Where in the slots each row of each wanted token ends up, as in `Plan.places`."""
     group = config.group
     row = wanted[:, None] * group + jnp.arange(group, dtype=jnp.int32)[None]
     ends = jnp.where(tiles.rows > 0, tiles.first_row + tiles.rows, jnp.iinfo(jnp.int32).max)

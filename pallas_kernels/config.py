@@ -118,8 +118,9 @@ class Config:
         if self.page_size % rows:
             return f"page_size must be a multiple of {rows}, not {self.page_size}"
         tuning = self.tuning
-        if tuning.keys not in (32, 64, 128, 256) or tuning.stages < 1 + tuning.overlap:
-            return f"{tuning} needs 32, 64, 128 or 256 keys, and a stage for each step in flight"
+        sizes = (64, 128, 256) if self.target.has_wgmma else (32, 64, 128)
+        if tuning.keys not in sizes or tuning.stages < 1 + tuning.overlap:
+            return f"{tuning} needs keys in {sizes}, and a stage for each step in flight"
         if not 1 <= tuning.consumers <= (2 if self.target.has_tma and not self.split else 1):
             return f"{tuning} has too many consumers: only prefill with TMA can have two"
         if (tuning.overlap or tuning.q_in_registers) and not self.target.has_wgmma:
@@ -144,8 +145,8 @@ _override = jax.make_user_context(default_value=None)
 
 
 @contextlib.contextmanager
-def override_tuning(tuning: Tuning) -> Iterator[None]:
-    """Traces every kernel inside with these parameters. For sweeps and tests."""
+def override_tuning(tuning: Tuning | None) -> Iterator[None]:
+    """Traces every kernel inside with these parameters; with `None`, the stored ones."""
     with _override(tuning):
         yield
 

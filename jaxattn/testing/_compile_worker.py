@@ -127,20 +127,30 @@ def _compile(folder: pathlib.Path) -> CompileReport:
 
 
 def _read_dumps(folder: pathlib.Path) -> tuple[KernelReport, ...]:
-    """Each kernel's files are called `<name>_<number>`, numbered in the order lowered."""
-    logs = sorted(folder.glob("*.ptxas"), key=lambda path: int(path.stem.rpartition("_")[2]))
-    return tuple(_read_kernel(path) for path in logs)
+    """Files are called `<name>_<number>`. Lowering and assembling each count in their own order."""
+
+    def name(path: pathlib.Path) -> str:
+        return path.name.partition(".")[0].rpartition("_")[0]
+
+    def in_order(pattern: str) -> list[pathlib.Path]:
+        return sorted(folder.glob(pattern), key=lambda p: int(re.findall(r"_(\d+)\.", p.name)[-1]))
+
+    lowered, reports = in_order("*.resources.txt"), []
+    for log in in_order("*.ptxas"):
+        same_name = [path for path in lowered if name(path) == name(log)]
+        reports.append(_read_kernel(log, resources=same_name[0]))
+        if len(same_name) > 1:
+            lowered.remove(same_name[0])
+    return tuple(reports)
 
 
-def _read_kernel(path: pathlib.Path) -> KernelReport:
+def _read_kernel(path: pathlib.Path, *, resources: pathlib.Path) -> KernelReport:
     log, sass = path.read_text(), path.with_suffix(".sass_ctrl").read_text()
     return KernelReport(
         name=path.stem.rpartition("_")[0],
         registers=_number(r"Used (\d+) registers", log),
         spill_bytes=_number(r"(\d+) bytes spill stores", log),
-        smem_bytes=_number(
-            r"smem_scratch_bytes=(\d+)", path.with_suffix(".resources.txt").read_text()
-        ),
+        smem_bytes=_number(r"smem_scratch_bytes=(\d+)", resources.read_text()),
         serialized="serialized" in log,
         loops=matrix_loops(sass),
         sass=sass,

@@ -1,0 +1,109 @@
+"""What can be measured of the GPU kernels with no GPU: machine code and bytes. None is a timing."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jaxattn as ja
+from jaxattn.testing import GPUS, KernelReport, compile_for, interpret_gpu
+from pallas_kernels import assume_arch
+from pallas_kernels.config import Tuning, override_tuning
+
+DECODE_BATCHES = {
+    "64 x 4k": [4096] * 64,
+    "1 x 128k": [131072],
+    "128k among 63 short": [131072, *range(100, 1045, 15)],
+}
+
+
+def compile_kernels(
+    gpu: str,
+    *,
+    head_dim: int = 128,
+    v_dim: int | None = None,
+    group: int = 4,
+    page_size: int = 16,
+    dtype: str = "bfloat16",
+    seqs: int = 8,
+    tuning: Tuning | None = None,
+    **options: Any,
+) -> dict[str, KernelReport]:
+    """The kernels for a batch of 16k tokens and 8 KV heads, by phase."""
+
+    def attend(*arrays: jax.Array) -> Any:
+        with override_tuning(tuning):
+            return ja.paged_attention(*arrays, return_lse=True, backend="mosaic", **options)
+
+    pool = 4096, 8, page_size
+    floats = (16384, 8 * group, head_dim), (*pool, head_dim), (*pool, v_dim or head_dim)
+    shapes = [jax.ShapeDtypeStruct(shape, dtype) for shape in floats]
+    shapes += [
+        jax.ShapeDtypeStruct(shape, "int32") for shape in ((seqs, 1024), (seqs,), (seqs + 1,))
+    ]
+    kernels = compile_for(gpu, attend, *shapes).kernels
+    return {kernel.name.split("_")[1]: kernel for kernel in kernels}
+
+
+def decode_traffic(
+    kv_lens: list[int], *, sms: int = 132, page_size: int = 16, kv_heads: int = 8
+) -> tuple[float, float]:
+    """Runs Hopper's decode kernel in the interpreter, and counts every byte that it reads.
+
+    Returns them as a multiple of the live keys and values, and the busiest SM's of the mean.
+    """
+    seqs, dim = len(kv_lens), 128
+    q = np.zeros((seqs, 4 * kv_heads, dim), jnp.bfloat16)
+    pages = np.zeros((2, kv_heads, page_size, dim), jnp.bfloat16)
+    table = np.zeros((seqs, max(kv_lens) // page_size + 1), np.int32)
+    arrays: Any = q, pages, pages, table, np.array(kv_lens), np.arange(seqs + 1)
+    with interpret_gpu(timeout=900) as recording, assume_arch("sm_90a", sms=sms):
+        ja.paged_attention(*arrays, max_q_len=1, backend="mosaic")
+    [launch] = recording.launches
+    by_sm = (launch.copied_bytes + launch.loaded_bytes).sum(axis=1)
+    live = sum(kv_lens) * kv_heads * 2 * dim * pages.itemsize
+    return float(by_sm.sum() / live), float(by_sm.max() / by_sm.mean())
+
+
+def _row(group: str, name: str, value: float, unit: str) -> dict[str, Any]:
+    return {"group": f"offline {group}", "name": name, "value": value, "unit": unit}
+
+
+def _main_loop(head_dim: int, page_size: int) -> list[dict[str, Any]]:
+    kernel = compile_kernels("h100", head_dim=head_dim, page_size=page_size, seqs=1)["prefill"]
+    name = f"head size {head_dim}, pages of {page_size}"
+    return [
+        _row(f"Hopper prefill, {kind} 64 x 128 tile", name, loop.total(), "instructions")
+        for kind, loop in zip(("unmasked", "masked"), kernel.loops, strict=True)
+    ]
+
+
+def _resources(gpu: str) -> list[dict[str, Any]]:
+    rows = []
+    for size in 64, 128, 256:
+        for phase, kernel in compile_kernels(gpu, head_dim=size).items():
+            name = f"{GPUS[gpu].arch} {phase} {size}"
+            rows.append(_row("spills", name, kernel.spill_bytes, "bytes"))
+            rows.append(_row("shared memory", name, kernel.smem_bytes / 1024, "KiB"))
+    return rows
+
+
+def _traffic(name: str) -> list[dict[str, Any]]:
+    fetched, busiest = decode_traffic(DECODE_BATCHES[name])
+    return [
+        _row("decode, bytes read", name, fetched, "x live KV"),
+        _row("decode, busiest SM", name, busiest, "x mean"),
+    ]
+
+
+CASES: dict[str, Callable[[], list[dict[str, Any]]]] = {
+    **{
+        f"main loop {size} page {page}": functools.partial(_main_loop, size, page)
+        for size, page in ((128, 16), (128, 64), (64, 16))
+    },
+    **{f"resources {gpu}": functools.partial(_resources, gpu) for gpu in GPUS},
+    **{f"decode traffic {name}": functools.partial(_traffic, name) for name in DECODE_BATCHES},
+}

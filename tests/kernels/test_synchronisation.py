@@ -1,0 +1,129 @@
+"""Removes each barrier, wait and commit from the kernel in turn, and expects a failure.
+
+The calls are found in the source, so a new one is covered as soon as it is written.
+"""
+
+import ast
+import contextlib
+import dataclasses
+import pathlib
+import sys
+
+import jax
+import pytest
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+import pallas_kernels
+from jaxattn.testing import KernelError, RaceError, conformance, interpret_gpu
+from pallas_kernels.config import Config, Tuning, override_tuning
+from tests.support import needs_interpreter
+
+pytestmark = needs_interpreter
+
+SYNCHRONISING = (
+    "barrier_arrive",
+    "barrier_wait",
+    "commit_smem",
+    "wait_gmem_to_smem",
+    "wait_smem_to_gmem",
+    "wgmma_accumulator_load",
+)
+# Long enough to go round every ring, and ending inside a page so that values are cleaned.
+PREFILL = conformance.Case("prefill", ((40, 700),), head_dim=128)
+DECODE = conformance.Case("decode", ((1, 2100),), head_dim=128, max_q_len=1)
+# No cleaning, whose commits would stand in for others.
+WHOLE = conformance.Case("whole", ((40, 128),), head_dim=128)
+SCENES = [("sm_90a", PREFILL), ("sm_90a", DECODE), ("sm_90a", WHOLE)]
+SCENES += [("sm_80", PREFILL), ("sm_120a", PREFILL)]
+SCENES += [("sm_90a", PREFILL, Tuning(128, 2, consumers=2, overlap=True))]
+
+fresh_trace = jax.make_user_context(None)
+
+
+def calls():
+    for path in sorted(pathlib.Path(pallas_kernels.__file__).parent.glob("*.py")):
+        for top in ast.parse(path.read_text()).body:
+            if getattr(top, "name", None) == "Turns":  # It only paces the warpgroups.
+                continue
+            for node in ast.walk(top):
+                if isinstance(node, ast.Call) and getattr(node.func, "attr", "") in SYNCHRONISING:
+                    yield path.name, node.lineno, node.func.attr
+
+
+def run(arch, case, tuning=None):
+    with interpret_gpu(arch), override_tuning(tuning):
+        conformance.check(case, backend="mosaic")
+
+
+@contextlib.contextmanager
+def changed(monkeypatch, name, change, *, where):
+    """Replaces `plgpu.name` by `change(original)` for callers at `where(file, line)`."""
+    original = getattr(plgpu, name)
+
+    def patched(*args, **options):
+        caller = sys._getframe(1)
+        here = where(pathlib.Path(caller.f_code.co_filename).name, caller.f_lineno)
+        return (change(original) if here else original)(*args, **options)
+
+    with monkeypatch.context() as patch, fresh_trace(object()):
+        patch.setattr(plgpu, name, patched)
+        yield
+
+
+def removed(original):
+    if original.__name__ == "wgmma_accumulator_load":
+        return lambda acc, wait_n: original(acc, wait_n=None)
+    return lambda *args, **options: None
+
+
+def test_the_scenes_pass_as_they_stand():
+    assert len([*calls()]) >= 15
+    for scene in SCENES:
+        run(*scene)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(("file", "line", "name"), list(calls()))
+def test_each_one_is_needed(monkeypatch, file, line, name):
+    at_site = changed(monkeypatch, name, removed, where=lambda *site: site == (file, line))
+    with at_site, pytest.raises(KernelError):
+        for scene in SCENES[3:] if name == "wait_gmem_to_smem" else SCENES:
+            run(*scene)
+
+
+@pytest.mark.parametrize(
+    ("name", "weaker", "scene"),
+    [
+        ("wait_gmem_to_smem", lambda wait: lambda n: wait(n + 1), SCENES[3]),
+        ("wgmma_accumulator_load", lambda load: lambda acc, wait_n: load(acc, wait_n=2), SCENES[5]),
+    ],
+)
+def test_counted_waits_are_as_weak_as_they_can_be(monkeypatch, name, weaker, scene):
+    with changed(monkeypatch, name, weaker, where=lambda *_: True), pytest.raises(RaceError):
+        run(*scene)
+
+
+def test_keys_released_while_their_matmul_runs_are_a_race(monkeypatch):
+    from pallas_kernels._pipeline import TmaPipeline
+
+    acquire, release = TmaPipeline.acquire, TmaPipeline.release
+
+    def acquire_and_release(self, *args):
+        tile = acquire(self, *args)
+        release(self, *args)
+        return tile
+
+    monkeypatch.setattr(TmaPipeline, "acquire", acquire_and_release)
+    monkeypatch.setattr(TmaPipeline, "release", lambda *args: None)
+    with fresh_trace(object()), pytest.raises(RaceError):
+        run("sm_90a", PREFILL)
+
+
+@pytest.mark.parametrize(
+    ("field", "value", "message"),
+    [("in_place", True, "aligned to 128 bytes"), ("registers", (240, 40), "504 registers")],
+)
+def test_hardware_rules_are_checked_while_tracing(monkeypatch, field, value, message):
+    monkeypatch.setattr(Config, field, value)
+    with fresh_trace(object()), pytest.raises(ValueError, match=message):
+        run("sm_90a", dataclasses.replace(PREFILL, head_dim=80, group=3))
