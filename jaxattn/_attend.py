@@ -148,29 +148,33 @@ def _attend_shard(
 
     def attend_stack(index: int, job: _Job, planes: Any) -> tuple[jax.Array, jax.Array, Any]:
         stack, own = spec.stacks[index], planes[index]
-        matches = jnp.array(stack.layers) == layer
-        found = jnp.any(matches)
         # A layer that is not here lands past the last page, where writes are dropped.
-        place = jnp.where(found, jnp.argmax(matches), len(stack.layers)).astype(jnp.int32)
+        place = _look_up({n: i for i, n in enumerate(stack.layers)}, layer, len(stack.layers))
         offset = place * (len(own["key"]) // len(stack.layers))
         pages = Pages(own["key"], own["value"], tables[stack.pool], meta.table_rows, offset)
         if k is not None and v is not None:
             pages = pages.append(meta.batch, k, v)
         ready = dict(zip(meta.planned, meta.plans, strict=True)).get(job)
         ready = jax.tree.map(lambda x: x[0], ready)
-        queries = _run.poison(q, ~found)
+        queries = _run.poison(q, place == len(stack.layers))
         out, lse = _run.run_backend(*job, ready, meta.batch, queries, pages, _run.unwrap(scale))
         return out, lse, (*planes[:index], {"key": pages.k, "value": pages.v}, *planes[index + 1 :])
 
-    which = jnp.stack([jnp.any(jnp.array(spec.stacks[i].layers) == layer) for i, _ in jobs])
+    which = {n: i for i, (index, _) in enumerate(jobs) for n in spec.stacks[index].layers}
     branches = [functools.partial(attend_stack, *job) for job in jobs]
-    out, lse, planes = lax.switch(jnp.argmax(which), branches, planes)
+    out, lse, planes = lax.switch(_look_up(which, layer, 0), branches, planes)
     if padding is not None:
         out, lse = (
             _run.poison(x, padding.too_long)[padding.row].reshape(lead + x.shape[1:])
             for x in (out, lse)
         )
     return out, lse, planes
+
+
+def _look_up(values: dict[int, int], key: jax.Array, default: int) -> jax.Array:
+    """`values.get(key, default)` for a traced key, in a form that XLA fuses into its users."""
+    table = jnp.array([values.get(i, default) for i in range(-1, max(values) + 2)], jnp.int32)
+    return table[jnp.clip(key.astype(jnp.int32), -1, max(values) + 1) + 1]
 
 
 def _job(

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from pallas_kernels import schedule
 from pallas_kernels._kernel import attention_kernel
 from pallas_kernels.config import ROWS, Config
-from pallas_kernels.merge import merge_splits
-from pallas_kernels.schedule import Runs, Spans, Tiles, cdiv
+from pallas_kernels.merge import Splits, find_splits, merge_splits, take
+from pallas_kernels.schedule import Spans, Tiles, cdiv
 
 # Keys and values that workers running side by side can expect to find in L2.
 _L2_BYTES = 16 * 2**20
@@ -19,9 +19,8 @@ _L2_BYTES = 16 * 2**20
 class Plan(NamedTuple):
     tiles: jax.Array  # int32 [tiles, fields of `Tiles`]
     runs: jax.Array  # int32 [workers, fields of `Runs`]
-    places: (
-        jax.Array
-    )  # int32 [wanted rows, group]: `(tile * consumers + consumer) * 64 + row` or -1
+    places: jax.Array  # int32 [wanted tokens, heads]: a row among all the slots' rows, or -1
+    splits: Splits | None
 
 
 def plan(config: Config, spans: Spans, wanted: jax.Array, *, tokens: int) -> Plan:
@@ -35,17 +34,20 @@ def plan(config: Config, spans: Spans, wanted: jax.Array, *, tokens: int) -> Pla
     seqs = min(spans.first.size, tokens)
     bound = tokens * group // rows + seqs
     if config.split:
-        bound = min(bound, wanted.size // config.max_q_len * cdiv(config.max_q_len * group, rows))
+        bound = min(bound, seqs * cdiv(config.max_q_len * group, rows))
     tiles = schedule.query_tiles(
         spans, config.visibility, group=group, rows=rows, keys=config.tuning.keys, bound=bound
     )
+    splits = None
     if config.split:
         workers = config.target.sms * config.tuning.blocks_per_sm
         runs = schedule.split_evenly(tiles, kv_heads=config.kv_heads, workers=workers)
+        splits = find_splits(runs, segments=bound * config.kv_heads, kv_heads=config.kv_heads)
     else:
         together = _heads_together(config, spans)
         runs = schedule.longest_first(tiles, kv_heads=config.kv_heads, heads_together=together)
-    return Plan(jnp.stack(tiles, axis=1), jnp.stack(runs, axis=1), _places(config, tiles, wanted))
+    places = _places(config, tiles, wanted)
+    return Plan(jnp.stack(tiles, axis=1), jnp.stack(runs, axis=1), places, splits)
 
 
 def attend(
@@ -91,10 +93,10 @@ def attend(
     lse = lse[..., : config.stored_rows].reshape(slots, -1)
     if not config.in_place:
         out = out.swapaxes(2, 3).reshape(slots, -1, config.v_dim)
-        if config.split:
-            out, lse = merge_splits(out, lse, Runs(*plan.runs.T), kv_heads=kv_heads)
-        out = _collect(config, plan.places, out, 0.0).astype(config.dtype)
-    return out, _collect(config, plan.places, lse, -jnp.inf)
+        if plan.splits is not None:
+            out, lse = merge_splits(out, lse, plan.splits)
+        out = take(out.reshape(-1, config.v_dim), plan.places, 0.0).astype(config.dtype)
+    return out, take(lse.ravel(), plan.places, -jnp.inf)
 
 
 def _heads_together(config: Config, spans: Spans) -> jax.Array:
@@ -111,22 +113,15 @@ def _heads_together(config: Config, spans: Spans) -> jax.Array:
 
 
 def _places(config: Config, tiles: Tiles, wanted: jax.Array) -> jax.Array:
-    """Where in the slots each row of each wanted token ends up, as in `Plan.places`."""
-    group = config.group
-    row = wanted[:, None] * group + jnp.arange(group, dtype=jnp.int32)[None]
+    group, consumers = config.group, config.tuning.consumers
+    row = wanted[:, None, None] * group + jnp.arange(group, dtype=jnp.int32)[None, None]
     ends = jnp.where(tiles.rows > 0, tiles.first_row + tiles.rows, jnp.iinfo(jnp.int32).max)
     tile = jnp.minimum(schedule.bucket_of(ends, row), ends.size - 1)
     offset = row - tiles.first_row[tile]
     consumer, within = jnp.divmod(offset, config.consumer_rows)
     if config.in_place:
         within = within % group * (ROWS // group) + within // group
-    place = (tile * config.tuning.consumers + consumer) * ROWS + within
-    return jnp.where((offset >= 0) & (offset < tiles.rows[tile]), place, -1)
-
-
-def _collect(config: Config, places: jax.Array, slots: jax.Array, fill: float) -> jax.Array:
-    """From `[segments, rows, ...]` to `[wanted tokens, heads, ...]`."""
-    tile, row = jnp.divmod(places[:, None], config.tuning.consumers * ROWS)
     segment = tile * config.kv_heads + jnp.arange(config.kv_heads, dtype=jnp.int32)[None, :, None]
-    found = slots.at[segment, row].get(mode="fill", fill_value=fill, wrap_negative_indices=False)
-    return found.reshape(len(places), -1, *slots.shape[2:])
+    place = (segment * consumers + consumer) * config.stored_rows + within
+    found = (offset >= 0) & (offset < tiles.rows[tile])
+    return jnp.where(found, place, -1).reshape(wanted.size, -1)

@@ -65,7 +65,10 @@ class Config:
         by_size = _stored_tunings()[fields["target"].arch][phase]
         size = max(fields["head_dim"], fields["v_dim"])
         fitting = min((int(most) for most in by_size if int(most) >= size), default=MAX_HEAD_DIM)
-        return cls(**fields, tuning=_override.value or Tuning(**by_size[str(fitting)]))
+        stored = Tuning(**by_size[str(fitting)])
+        # The loader has registers for the ids of eight copies.
+        keys = min(stored.keys, max(8 * math.gcd(fields["page_size"], stored.keys), 64))
+        return cls(**fields, tuning=_override.value or dataclasses.replace(stored, keys=keys))
 
     @property
     def copy_rows(self) -> int:

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from jaxattn._batch import Batch, Pages
 from jaxattn.backends._base import Backend, Problem
-from jaxattn.backends._phases import Phases, no_keys, put_rows
+from jaxattn.backends._phases import Phases, put_rows
 from pallas_kernels.config import ROWS, Config
 from pallas_kernels.schedule import Spans
 from pallas_kernels.target import H100, SMEM_BYTES
@@ -29,14 +29,15 @@ class MosaicBackend(Backend):
 
         phases, configs, tokens = _phases(problem), _configs(problem), problem.tokens
         plan: dict[str, Any] = {}
+        wanted = jnp.arange(tokens, dtype=jnp.int32)
         if "prefill" in configs:
             spans = _with_padding(phases.prefill_spans(batch), batch, tokens)
-            every = jnp.arange(tokens, dtype=jnp.int32)
-            plan["prefill"] = attention.plan(configs["prefill"], spans, every, tokens=tokens)
+            plan["prefill"] = attention.plan(configs["prefill"], spans, wanted, tokens=tokens)
         if "decode" in configs:
-            plan["rows"] = rows = phases.decode_rows(batch, tokens).ravel()
+            if "prefill" in configs:
+                plan["rows"] = wanted = phases.decode_rows(batch, tokens).ravel()
             spans = phases.decode_spans(batch)
-            plan["decode"] = attention.plan(configs["decode"], spans, rows, tokens=tokens)
+            plan["decode"] = attention.plan(configs["decode"], spans, wanted, tokens=tokens)
         return plan
 
     def run(
@@ -55,8 +56,9 @@ class MosaicBackend(Backend):
             phase: attention.attend(config, plan[phase], *arrays)
             for phase, config in _configs(problem).items()
         }
-        result = results.get("prefill") or no_keys(problem)
-        return put_rows(result, plan["rows"], results["decode"]) if "decode" in results else result
+        if len(results) == 1:
+            return results.popitem()[1]
+        return put_rows(results["prefill"], plan["rows"], results["decode"])
 
 
 def _phases(problem: Problem) -> Phases:

@@ -17,7 +17,7 @@ from jaxattn.backends._base import Problem
 from jaxattn.backends._phases import Phases, no_keys, put_rows
 from jaxattn.backends._xla_tile import Tiling, attend_tile, rows_of
 from pallas_kernels import schedule
-from pallas_kernels.merge import Partial, merge_splits
+from pallas_kernels.merge import Partial, find_splits, merge_splits
 from pallas_kernels.schedule import Tiles, cdiv
 
 _PREFILL_LANES = 4
@@ -57,7 +57,8 @@ def run(
         shape = slots.size, problem.heads
         pieces = jnp.zeros((*shape, problem.v_dim), "float32"), jnp.zeros(shape, "float32")
         pieces = _for_each_item(attend(tiling), items, slots[:, None], pieces, _DECODE_LANES)
-        result = put_rows(result, rows[:, 0], merge_splits(*pieces, runs, kv_heads=1))
+        splits = find_splits(runs, segments=len(rows), kv_heads=1)
+        result = put_rows(result, rows[:, 0], merge_splits(*pieces, splits))
     return result
 
 

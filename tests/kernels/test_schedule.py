@@ -9,7 +9,7 @@ import pytest
 
 from bench.offline import DECODE_BATCHES
 from pallas_kernels import schedule
-from pallas_kernels.merge import merge_splits
+from pallas_kernels.merge import find_splits, merge_splits
 
 SEQS = 6
 
@@ -34,7 +34,13 @@ def items(tiles, runs, kv_heads):
 @pytest.mark.parametrize(("kv_heads", "workers"), [(1, 1), (1, 7), (3, 20), (8, 132)])
 def test_split_segments_merge_to_exactly_their_steps(kv_heads, workers):
     """Each step weighs 1 and has its number as its value, so a lost or repeated one shows."""
-    rng, merge = np.random.default_rng(0), jax.jit(merge_splits, static_argnames="kv_heads")
+
+    @jax.jit
+    def merge(out, lse, runs):
+        splits = find_splits(runs, segments=SEQS * kv_heads, kv_heads=kv_heads)
+        return merge_splits(out, lse, splits)
+
+    rng = np.random.default_rng(0)
     lone = [(np.eye(SEQS, dtype=np.int32)[2], np.full(SEQS, 128 * n)) for n in range(1, 40)]
     mixed = [(rng.integers(0, 2, SEQS), 2 ** rng.uniform(0, 14, SEQS)) for _ in range(30)]
     for counts, kv_lens in lone + mixed:
@@ -46,7 +52,7 @@ def test_split_segments_merge_to_exactly_their_steps(kv_heads, workers):
             assert np.isnan(lse[slot]) and begin < end
             out[slot], lse[slot] = np.arange(begin, end).mean(), np.log(end - begin)
         steps = np.repeat(-(-np.int32(kv_lens)[counts > 0] // 128), kv_heads)
-        out, lse = (np.ravel(x)[: len(steps)] for x in merge(out, lse, runs, kv_heads=kv_heads))
+        out, lse = (np.ravel(x)[: len(steps)] for x in merge(out, lse, runs))
         np.testing.assert_allclose(np.exp(lse), steps, rtol=1e-5)
         np.testing.assert_allclose(out, (steps - 1) / 2, rtol=1e-5)
 
