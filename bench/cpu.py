@@ -6,6 +6,7 @@ float64 before it is timed.
 
 import functools
 import importlib.util
+import random
 import statistics
 import sys
 import time
@@ -43,7 +44,7 @@ def decode(dtype: str) -> list[Row]:
     """One new token for each of 16 sequences of 2,048."""
     dense = _dense(LARGE, dtype, seqs=16, new=1, length=2048)
     paged = _paged(*dense)
-    contestants = {
+    contestants: dict[str, Contestant] = {
         OURS: _ours(paged),
         f"{OURS}, pages of 64": _ours(_paged(*dense, page_size=64)),
         "gather + jax.nn.dot_product_attention": functools.partial(_gather_and_attend, *paged),
@@ -56,14 +57,17 @@ def decode(dtype: str) -> list[Row]:
         contestants["torch sdpa, dense"] = lambda: attention(packed, k, v)
         note = f"torch has a group's heads packed as rows, and {torch.get_num_threads()} threads"
     _check(contestants, paged)
-    return _rows(f"cpu decode 16 x 2k, {dtype}", _race(contestants, rounds=15), note)
+    return _rows(f"cpu decode 16 x 2k, {dtype}", _race(contestants, rounds=25), note)
 
 
 def prefill(dtype: str) -> list[Row]:
     """One causal sequence of 2,048 new tokens."""
     dense = _dense(LARGE, dtype, seqs=1, new=2048, length=2048)
     paged = _paged(*dense)
-    contestants = {OURS: _ours(paged), f"{OURS}, pages of 64": _ours(_paged(*dense, page_size=64))}
+    contestants: dict[str, Contestant] = {
+        OURS: _ours(paged),
+        f"{OURS}, pages of 64": _ours(_paged(*dense, page_size=64)),
+    }
     note = _NO_TORCH
     if torch := _torch():
         q, k, v = (_to_torch(x) for x in dense)
@@ -85,7 +89,7 @@ def scaling(dtype: str) -> list[Row]:
     # Ten copies of each key leave the result the same.
     longer = _paged(dense[0], *(np.tile(x, (1, 1, 10, 1)) for x in dense[1:]))
     wider = np.pad(base.page_table, ((0, 0), (0, 9 * base.page_table.shape[1])))
-    contestants = {
+    contestants: dict[str, Contestant] = {
         "4 x 2k": _ours(base),
         "10 x the tokens": _ours(longer),
         "10 x the pool": _ours(_paged(*dense, spread=10)),
@@ -120,7 +124,7 @@ def small_model() -> list[Row]:
 
         return jax.lax.scan(layer, None, q)[1][-1]
 
-    contestants = {}
+    contestants: dict[str, Contestant] = {}
     for length in 64, 512, 2048:
         given = _paged(*_dense(SMALL, "float32", seqs=1, new=1, length=length))
         table = jnp.asarray(np.pad(given.page_table, ((0, 0), (0, (8192 - length) // 16))))
@@ -212,10 +216,11 @@ def _check(contestants: dict[str, Contestant], given: Inputs) -> None:
 
 
 def _race(contestants: dict[str, Contestant], *, rounds: int) -> dict[str, float]:
-    """Each one's median in ms. They take turns, so that noise falls on all alike."""
+    """Each one's median in ms. They take turns in random order, so noise falls on all alike."""
     times: dict[str, list[float]] = {name: [] for name in contestants}
+    shuffle = random.Random(0).sample
     for _ in range(rounds):
-        for name, contestant in contestants.items():
+        for name, contestant in shuffle(list(contestants.items()), len(contestants)):
             time.sleep(_PAUSE_SECONDS)
             start = time.perf_counter()
             jax.block_until_ready(contestant())

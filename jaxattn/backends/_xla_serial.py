@@ -17,7 +17,7 @@ from pallas_kernels.schedule import Spans, Tiles, cdiv
 
 _QUERIES = 128
 _KEYS = 128
-_STRIDE_ELEMENTS = 2**19  # Of keys. Much less does not repay waking the other threads.
+_STRIDE_ELEMENTS = 2**20  # Of keys. Much less does not repay waking the other threads.
 _SHORT = 512  # Keys.
 _FEW_QUERIES = 8  # Up to here, a tile is bound by memory.
 

@@ -58,6 +58,9 @@ def attend_tile(
         per_step = tiling.keys // problem.page_size
         ids = pages.ids(tile.seq, first * per_step + jnp.arange(steps * per_step, dtype=jnp.int32))
         scores = _product("hqd,hkd->hqk", queries, _gather(pages.k, ids))
+        if not masked:
+            # Gathered after the keys are used, the values take over their buffer, still in cache.
+            scores, ids = lax.optimization_barrier((scores, ids))
         values = _gather(pages.v, ids)
         if masked:
             key = first * tiling.keys + jnp.arange(steps * tiling.keys, dtype=jnp.int32)

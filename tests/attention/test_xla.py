@@ -62,7 +62,7 @@ def test_random_ragged_batches(device, mask, max_q_len, page_size, dtype):
             tuple(zip(counts, rng.choice(LENGTHS, seqs), strict=True)),
             mask=mask,
             kv_heads=4,
-            head_dim=256,  # With keys this wide, a stride is 512 of them.
+            head_dim=512,  # With keys this wide, a stride of decode is 512 of them.
             v_dim=16,
             page_size=page_size,
             padding=(trial, 0),
