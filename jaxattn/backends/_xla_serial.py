@@ -18,6 +18,7 @@ from pallas_kernels.schedule import Spans, Tiles, cdiv
 _QUERIES = 128
 _KEYS = 128
 _STRIDE_ELEMENTS = 2**20  # Of keys. Much less does not repay waking the other threads.
+_MOST_STRIDE_KEYS = 4096  # Or a narrow model's stride would outrun its sequences.
 _SHORT = 512  # Keys.
 _FEW_QUERIES = 8  # Up to here, a tile is bound by memory.
 
@@ -53,7 +54,8 @@ def _tiling(problem: Problem, queries: int, *, columns: int) -> Tiling:
     keys = pages * problem.page_size
     # With few queries a step is so brief that starting its kernels is much of its cost, so strides
     # are long. With many, more than two steps at once is no faster.
-    stride = cdiv(_STRIDE_ELEMENTS, keys * problem.kv_heads * problem.head_dim)
+    wanted = min(cdiv(_STRIDE_ELEMENTS, problem.kv_heads * problem.head_dim), _MOST_STRIDE_KEYS)
+    stride = cdiv(wanted, keys)
     if queries > _FEW_QUERIES:
         stride = 2
     # Strides are a second loop to compile, which short sequences would not repay.
