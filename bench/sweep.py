@@ -49,8 +49,6 @@ def candidates(workload: Workload) -> list[Tuning]:
 def _plausible(workload: Workload, tuning: Tuning) -> bool:
     """Whether tiles fit in registers, as ptxas can loop if not, and blocks can share an SM."""
     keys, dim = tuning.keys, workload.head_dim
-    if keys < 64 and (current_target() or H100).has_wgmma:
-        return False  # `wgmma` takes weights from registers in multiples of 64 keys.
     registers = (keys + dim) / 2 + (keys * tuning.overlap + dim * tuning.q_in_registers) / 4
     in_flight = tuning.blocks_per_sm * tuning.stages * keys * dim * 4
     enough = workload.phase == "prefill" or in_flight >= 64 * 1024

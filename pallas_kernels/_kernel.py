@@ -215,7 +215,7 @@ class Consumer:
     ) -> Any:
         """Runs the steps from `begin` on, masking the last and those at the edges of the mask."""
         masked, clear = (functools.partial(step, masked=flag) for flag in (True, False))
-        if not self.config.split:  # Decode waits for memory anyway, and one loop compiles faster.
+        if self.config.has_unmasked_loop:
             first, last = mask.clear_steps()
             if self.config.visibility.window is not None:
                 first = jnp.minimum(jnp.maximum(first, begin), item.end)

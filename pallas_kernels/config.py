@@ -103,11 +103,16 @@ class Config:
         return math.gcd(self.v_dim, 32) if self.stored_rows < ROWS else self.v_dim
 
     @property
+    def has_unmasked_loop(self) -> bool:
+        """Decode waits for memory anyway, and with `mma` a second loop makes large heads spill."""
+        return not self.split and (self.target.has_wgmma or self.v_dim <= 128)
+
+    @property
     def registers(self) -> tuple[int, int] | None:
         """Registers of a computing and of the loading warpgroup, if an even share is too few."""
         if not self.target.has_tma or self.tuning.consumers == 1:
             return None
-        return (240, 24) if self.v_dim > 128 else (232, 40)
+        return 232, 40
 
     def refusal(self) -> str | None:
         """Why no kernel can be built for this, if none can."""
