@@ -36,5 +36,6 @@ def memory_env(workers: int, *, preallocate: bool) -> dict[str, str]:
 SUITES = {
     "gpu": Suite("bench.gpu", gpu=True, timeout=150),
     "cpu": Suite("bench.cpu"),
+    "manager": Suite("bench.manager"),
     "offline": Suite("bench.offline"),
 }

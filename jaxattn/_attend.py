@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -66,6 +67,7 @@ def attend(
     v: jax.Array | None,
     *,
     layer: int | jax.Array,
+    extra: Mapping[str, jax.Array] | None = None,
     mask: Mask = _CAUSAL,
     scale: float | jax.Array | None = None,
     soft_cap: None = None,
@@ -81,6 +83,7 @@ def attend(
         v: Like `k`, with the layer's `v_dim`.
         layer: An index into `spec.layers`. It may be traced, as in a `lax.scan` over layers; then
             one that is out of range, or has another shape, writes nothing and gives NaN.
+        extra: Like `k`, for each of the layer's extra planes, by role.
         mask: `Causal()` or `Full()`. The window comes from the `LayerSpec`.
 
     The other options are those of `paged_attention`.
@@ -93,16 +96,21 @@ def attend(
     check_mask(mask)
     if (k is None) != (v is None):
         raise ValueError("k and v go together. Pass both, or None for both to only read.")
-    lead = "tokens" if meta.padding is None else "batch, tokens"
+    if k is None and extra:
+        raise ValueError("extra is written with k and v. Pass those too, or leave it out.")
+    extra = dict(extra or {})
+    lead = "tokens" if cache.batch is None else "batch, tokens"
+    for role, plane in extra.items():
+        _checks.array(f"extra[{role!r}]", plane, f"{lead}, heads, dim")
     for name, x in [("q", q)] if k is None else [("q", q), ("k", k), ("v", v)]:
         _checks.array(name, x, f"{lead}, heads, dim")
         _checks.same_dtype(name, x, "the cache", cache.spec.dtype)
-    layer, indices = _stacks_for(cache, layer, meta.positions.shape, q, k, v)
+    layer, indices = _stacks_for(cache, layer, meta.positions.shape, q, k, v, extra)
 
     placement = cache.placement.following(q, meta.positions)
     jobs = tuple((i, _job(cache, meta, placement, i, q.shape[-2], mask, backend)) for i in indices)
     scale = _run.hold_static(_checks.scale(scale, q.shape[-1]))
-    arrays = cache.planes, cache.tables, meta, layer, *_run.no_gradient((q, k, v, scale))
+    arrays = cache.planes, cache.tables, meta, layer, *_run.no_gradient((q, k, v, extra, scale))
     with _run.explaining_no_gpu():
         out, lse, planes = _attend(placement, jobs, *arrays)
     return (out, lse) if return_lse else out, dataclasses.replace(cache, planes=planes)
@@ -121,10 +129,10 @@ def _plan(placement: Placement, job: _Job, batch: Any) -> Any:
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _attend(placement: Placement, jobs: tuple[tuple[int, _Job], ...], *arrays: Any) -> Any:
-    *_, meta, _, q, _, _, _ = arrays
+    meta, _, q = arrays[2:5]
     rows, pool = P(placement.batch_axis), P(placement.batch_axis, placement.head_axis)
     new = P(placement.batch_axis, *[None] * (meta.positions.ndim - 1), placement.head_axis)
-    specs = pool, rows, rows, P(), new, new, new, P()
+    specs = pool, rows, rows, P(), new, new, new, new, P()
     shard = functools.partial(_attend_shard, jobs)
     out, lse, planes = placement.map(shard, specs, (new, new, pool))(*arrays)
     like_q = spec_of(q)
@@ -140,25 +148,30 @@ def _attend_shard(
     q: jax.Array,
     k: jax.Array | None,
     v: jax.Array | None,
+    extra: dict[str, jax.Array],
     scale: Any,
 ) -> tuple[jax.Array, jax.Array, Any]:
     lead, padding, spec = meta.positions.shape, meta.padding, meta.spec
     if padding is not None:
-        q, k, v = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[padding.source], (q, k, v))
+        q, k, v, extra = jax.tree.map(
+            lambda x: x.reshape(-1, *x.shape[-2:])[padding.source], (q, k, v, extra)
+        )
 
     def attend_stack(index: int, job: _Job, planes: Any) -> tuple[jax.Array, jax.Array, Any]:
         stack, own = spec.stacks[index], planes[index]
         # A layer that is not here lands past the last page, where writes are dropped.
         place = _look_up({n: i for i, n in enumerate(stack.layers)}, layer, len(stack.layers))
         offset = place * (len(own["key"]) // len(stack.layers))
-        pages = Pages(own["key"], own["value"], tables[stack.pool], meta.table_rows, offset)
+        others = {plane.role: own[plane.role] for plane in stack.planes[2:]}
+        pages = Pages(own["key"], own["value"], tables[stack.pool], meta.table_rows, offset, others)
         if k is not None and v is not None:
-            pages = pages.append(meta.batch, k, v)
+            pages = pages.append(meta.batch, k, v, extra)
         ready = dict(zip(meta.planned, meta.plans, strict=True)).get(job)
         ready = jax.tree.map(lambda x: x[0], ready)
         queries = _run.poison(q, place == len(stack.layers))
         out, lse = _run.run_backend(*job, ready, meta.batch, queries, pages, _run.unwrap(scale))
-        return out, lse, (*planes[:index], {"key": pages.k, "value": pages.v}, *planes[index + 1 :])
+        own = {"key": pages.k, "value": pages.v, **pages.extra}
+        return out, lse, (*planes[:index], own, *planes[index + 1 :])
 
     which = {n: i for i, (index, _) in enumerate(jobs) for n in spec.stacks[index].layers}
     branches = [functools.partial(attend_stack, *job) for job in jobs]
@@ -205,12 +218,13 @@ def _job(
         max_q_len=meta.max_q_len,
         heads=heads // head_shards,
         kv_heads=kv_heads // head_shards,
-        head_dim=stack.shape[1],
-        v_dim=stack.shape[2],
+        head_dim=stack.planes[0].dim,
+        v_dim=stack.planes[1].dim,
         page_size=cache.spec.page_size,
         dtype=cache.spec.dtype,
         mask=mask,
         pools=cache.spec.pools,
+        extra=stack.planes[2:],
     )
     return _Job(backends.select(backend, problem), problem)
 
@@ -221,13 +235,13 @@ def _check_step(cache: KVCache, meta: AttentionMetadata) -> None:
         raise TypeError(
             f"meta must come from ja.metadata or manager.prepare, got {type(meta).__name__}."
         )
-    same_kind = (meta.padding is None) == (cache.batch is None)
-    if meta.spec != cache.spec or not same_kind or len(meta.table_rows) != len(cache.tables[0]):
+    fixed_rows = None if meta.positions.ndim == 1 else len(meta.positions)
+    if meta.spec != cache.spec or fixed_rows != (cache.batch and len(cache.tables[0])):
         raise ValueError("meta was made for another cache. Make it from this one.")
 
 
 def _stacks_for(
-    cache: KVCache, layer: Any, lead: tuple[int, ...], q: Any, k: Any, v: Any
+    cache: KVCache, layer: Any, lead: tuple[int, ...], q: Any, k: Any, v: Any, extra: Any
 ) -> tuple[Any, list[int]]:
     """The layer as an int32 scalar, and the stacks that it may be in."""
     if jnp.ndim(layer) != 0 or not jnp.issubdtype(jnp.result_type(layer), jnp.integer):
@@ -249,13 +263,21 @@ def _stacks_for(
             v_dim = planes["value"].shape[3]
             _checks.same_shape("k", k, (*lead, kv_heads, dim), f"{why} kv_heads and head_dim")
             _checks.same_shape("v", v, (*lead, kv_heads, v_dim), f"{why} kv_heads and v_dim")
+            if extra.keys() != (roles := planes.keys() - {"key", "value"}):
+                raise ValueError(
+                    f"extra must have the layer's roles {sorted(roles)}, got {[*extra]}."
+                )
+            for role, x in extra.items():
+                name, (_, heads, _, dim) = f"extra[{role!r}]", planes[role].shape
+                _checks.same_shape(name, x, (*lead, heads, dim), f"{why} PlaneSpec")
+                _checks.same_dtype(name, x, "its plane", planes[role].dtype)
 
     fitting, errors = [], []
     for index in indices:
         try:
             check_shapes(cache.planes[index])
             fitting.append(index)
-        except ValueError as error:
+        except (ValueError, TypeError) as error:
             errors.append(error)
     if not fitting:
         raise errors[0]

@@ -1,6 +1,7 @@
 """The arrays that describe a step: a ragged batch, and the pages that it reads and writes."""
 
 import dataclasses
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import jax
@@ -49,22 +50,28 @@ class Pages:
     table: jax.Array  # int32 [table rows, max_pages]
     rows: jax.Array  # int32 [seqs]: each sequence's row of the table
     offset: jax.Array  # int32 []: added to every entry of the table
+    extra: dict[str, jax.Array] = dataclasses.field(default_factory=dict)  # Other planes, by role
 
     def ids(self, seq: jax.Array, columns: jax.Array) -> jax.Array:
         """Indices into `k` and `v`. Those of unused columns may be anything, even out of range."""
         return self.table.at[self.rows[seq], columns].get(mode="clip") + self.offset
 
-    def append(self, batch: Batch, k: jax.Array, v: jax.Array) -> "Pages":
-        """Writes each real row of `k` and `v` [tokens, kv_heads, dim] at its position."""
-        pages, kv_heads, page_size, _ = self.k.shape
+    def append(
+        self, batch: Batch, k: jax.Array, v: jax.Array, extra: Mapping[str, jax.Array] | None = None
+    ) -> "Pages":
+        """Writes each real row of the new arrays, all `[tokens, heads, dim]`, at its position."""
+        pages, _, page_size, _ = self.k.shape
         seq, position, real = batch.locate(k.shape[0])
         column, slot = jnp.divmod(position, page_size)
         page = self.ids(seq, column)
         writes = real & (position >= 0) & (column < self.table.shape[1]) & (page >= 0)
-        # A negative index would wrap around; one past the end is dropped. Indexing the heads too
-        # keeps the scattered axes in front, or XLA would transpose the whole pool.
-        page = jnp.where(writes, page, pages)
-        where = page[:, None], jnp.arange(kv_heads)[None], slot[:, None]
-        return dataclasses.replace(
-            self, k=self.k.at[where].set(k, mode="drop"), v=self.v.at[where].set(v, mode="drop")
-        )
+        page = jnp.where(writes, page, pages)  # Dropped, where a negative index would wrap around.
+
+        def write(plane: jax.Array, new: jax.Array) -> jax.Array:
+            # Indexing the heads too keeps the scattered axes in front, or XLA would transpose
+            # the whole pool.
+            head = jnp.arange(plane.shape[1])[None]
+            return plane.at[page[:, None], head, slot[:, None]].set(new, mode="drop")
+
+        planes = jax.tree.map(write, (self.k, self.v, self.extra), (k, v, dict(extra or {})))
+        return dataclasses.replace(self, k=planes[0], v=planes[1], extra=planes[2])

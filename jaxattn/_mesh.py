@@ -4,16 +4,14 @@ Under plain `jit` XLA would gather a sharded pool to run a kernel on it, and Exp
 most gathers and scatters. So attention always runs inside `shard_map`.
 """
 
-import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 
 
-@dataclasses.dataclass(frozen=True)
-class Placement:
+class Placement(NamedTuple):
     """A mesh, and its axes that split KV heads and a fixed batch's rows. The others replicate."""
 
     mesh: Mesh | AbstractMesh | None = None
@@ -27,8 +25,10 @@ class Placement:
             free = set(ambient.axis_names) - set(ambient.manual_axes)
             axes = (axis if axis in free else None for axis in (self.head_axis, self.batch_axis))
             return Placement(ambient if free else None, *axes)
-        meshes = (self.mesh, *map(_mesh_of, arrays))
-        return dataclasses.replace(self, mesh=next((m for m in meshes if m is not None), None))
+        for mesh in map(_mesh_of, () if isinstance(self.mesh, Mesh) else arrays):
+            if mesh is not None:
+                return self._replace(mesh=mesh)
+        return self
 
     def shards(self, axis: str | None) -> int:
         return 1 if self.mesh is None or axis is None else self.mesh.shape[axis]

@@ -1,6 +1,5 @@
 """Stateless paged attention, for callers who have their own page allocator."""
 
-import dataclasses
 import functools
 from typing import Any
 
@@ -168,7 +167,7 @@ def _placement(k_pages: jax.Array, new: jax.Array) -> Placement:
     placement = Placement().following(k_pages, new)
     if placement.mesh is None:
         return placement
-    return dataclasses.replace(placement, head_axis=(*spec_of(k_pages), None, None)[1])
+    return placement._replace(head_axis=(*spec_of(k_pages), None, None)[1])
 
 
 def _check_pages(

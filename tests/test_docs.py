@@ -6,7 +6,7 @@ import re
 import pytest
 
 ROOT = pathlib.Path(__file__).parent.parent
-PAGES = ["README.md", "docs/attention.md", "docs/cache.md", "docs/backends.md"]
+PAGES = ["README.md", "docs/attention.md", "docs/cache.md", "docs/manager.md", "docs/backends.md"]
 
 
 @pytest.mark.parametrize("page", PAGES)

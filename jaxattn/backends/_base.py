@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxattn._batch import Batch, Pages
 from jaxattn._masks import Mask
-from jaxattn.cache import PoolSpec
+from jaxattn.cache import PlaneSpec, PoolSpec
 from pallas_kernels import Target, current_target
 
 
@@ -21,6 +21,7 @@ class Problem:
         tokens: Rows of `q`, padding included.
         max_q_len: No sequence has more new tokens than this. 1 is a pure decode step.
         pools: All pools of the cache being read; empty for `paged_attention`.
+        extra: The layer's planes beyond key and value, which `run` finds in `pages.extra`.
         gpu: The NVIDIA GPU to trace for, or `None` on any other device.
     """
 
@@ -35,6 +36,7 @@ class Problem:
     dtype: np.dtype
     mask: Mask
     pools: tuple[PoolSpec, ...] = ()
+    extra: tuple[PlaneSpec, ...] = ()
     gpu: Target | None = dataclasses.field(default_factory=current_target)
 
     @property
@@ -45,6 +47,9 @@ class Problem:
 
 class Backend(abc.ABC):
     """One way to compute paged attention. `plan` and `run` are traced, so they must be pure."""
+
+    single_pool: bool = False
+    """Set it to refuse a cache whose layers do not all share one page table."""
 
     def supports(self, problem: Problem) -> str | None:
         """`None` if this backend can run `problem`, else the reason why not."""

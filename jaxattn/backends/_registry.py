@@ -84,6 +84,11 @@ def select(name: str, problem: Problem) -> Choice:
 
 
 def refusal(backend: Backend, problem: Problem) -> str | None:
+    if backend.single_pool and len(problem.pools) > 1:
+        windows = (
+            f"layers {list(pool.layers)} keep {pool.window} tokens" for pool in problem.pools
+        )
+        return f"it needs a single pool, but {' and '.join(windows)}"
     answer = backend.supports(problem)
     if answer is not None and not (isinstance(answer, str) and answer):
         raise TypeError(

@@ -1,16 +1,22 @@
-"""The KV cache: its description, its arrays, and the two sources of a step's metadata."""
+"""The KV cache: its description, its arrays, and the sources of a step's metadata."""
 
+from jaxattn.cache._ahead import advance
 from jaxattn.cache._fixed import metadata
 from jaxattn.cache._manager import CacheManager
 from jaxattn.cache._pytrees import AttentionMetadata, KVCache
-from jaxattn.cache._spec import CacheSpec, LayerSpec, PoolSpec
+from jaxattn.cache._spec import CacheSpec, LayerSpec, PlaneSpec, PoolSpec
+from jaxattn.cache._stats import CacheStats, PoolStats
 
 __all__ = [
     "AttentionMetadata",
     "CacheManager",
     "CacheSpec",
+    "CacheStats",
     "KVCache",
     "LayerSpec",
+    "PlaneSpec",
     "PoolSpec",
+    "PoolStats",
+    "advance",
     "metadata",
 ]

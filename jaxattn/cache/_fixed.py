@@ -71,28 +71,36 @@ def _describe(
     spec: CacheSpec, placement: Placement, cached_lens: jax.Array, valid: jax.Array
 ) -> AttentionMetadata:
     def shard(cached_lens: jax.Array, valid: jax.Array) -> tuple[Any, ...]:
-        rows, width = valid.shape
-        row, column = jnp.indices(valid.shape, jnp.int32)
-        rank = jnp.cumsum(valid, axis=1, dtype=jnp.int32) - 1
-        counts = rank[:, -1] + 1
-        q_starts = jnp.pad(running_total(counts), (1, 0))
-        fits = (cached_lens >= 0) & (cached_lens <= spec.max_seq_len - counts)
-
-        # Real tokens go first and padding last, so the map is a permutation.
-        token = (row * width + column).ravel()
-        real_before = (q_starts[:-1, None] + rank).ravel()
-        packed = jnp.where(valid.ravel(), real_before, q_starts[-1] + token - real_before - 1)
-        source = jnp.zeros_like(token).at[packed].set(token, unique_indices=True)
-        padding = Padding(source, packed, (valid & ~fits[:, None]).ravel()[source])
-
-        last_rows = row[:, 0] * width + jnp.max(jnp.where(valid, column, 0), axis=1)
+        positions, last_rows, batch, padding = lay_out(cached_lens, valid, spec.max_seq_len)
         if placement.batch_axis is not None:
-            last_rows += lax.axis_index(placement.batch_axis) * rows * width
-        positions = jnp.where(valid, cached_lens[:, None] + rank, 0)
-        batch = Batch(jnp.where(fits, cached_lens + counts, 0), q_starts)
-        return positions, last_rows, batch, row[:, 0], padding
+            last_rows += lax.axis_index(placement.batch_axis) * valid.size
+        return positions, last_rows, batch, jnp.arange(len(valid), dtype=jnp.int32), padding
 
     rows = P(placement.batch_axis)
     fields = placement.map(shard, (rows, rows), rows)(cached_lens, valid)
     positions, last_rows, batch, table_rows, padding = fields
     return AttentionMetadata(positions, last_rows, batch, table_rows, padding, spec, valid.shape[1])
+
+
+def lay_out(
+    cached_lens: jax.Array, valid: jax.Array, limits: jax.Array | int
+) -> tuple[jax.Array, jax.Array, Batch, Padding]:
+    """Positions, last rows, and the packing of `[B, T]` tokens whose rows may grow to `limits`."""
+    width = valid.shape[1]
+    row, column = jnp.indices(valid.shape, jnp.int32)
+    rank = jnp.cumsum(valid, axis=1, dtype=jnp.int32) - 1
+    counts = rank[:, -1] + 1
+    q_starts = jnp.pad(running_total(counts), (1, 0))
+    fits = (cached_lens >= 0) & (cached_lens <= limits - counts)
+
+    # Real tokens go first and padding last, so the map is a permutation.
+    token = (row * width + column).ravel()
+    real_before = (q_starts[:-1, None] + rank).ravel()
+    packed = jnp.where(valid.ravel(), real_before, q_starts[-1] + token - real_before - 1)
+    source = jnp.zeros_like(token).at[packed].set(token, unique_indices=True)
+    padding = Padding(source, packed, (valid & ~fits[:, None]).ravel()[source])
+
+    last_rows = row[:, 0] * width + jnp.max(jnp.where(valid, column, 0), axis=1)
+    positions = jnp.where(valid, cached_lens[:, None] + rank, 0)
+    batch = Batch(jnp.where(fits, cached_lens + counts, 0), q_starts)
+    return positions, last_rows, batch, padding

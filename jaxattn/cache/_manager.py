@@ -1,73 +1,105 @@
 """Hands pages to sequences as they come, grow and go. Runs on the host, never in a trace."""
 
-import collections
-import dataclasses
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from jaxattn import _checks
-from jaxattn._errors import CacheFull
-from jaxattn.cache._pytrees import AttentionMetadata, KVCache, check_cache
+from jaxattn.cache._ahead import reserved_metadata, tokens_written
+from jaxattn.cache._blocks import BlockPool
+from jaxattn.cache._prefix import Label, encode_ids, root_key
+from jaxattn.cache._pytrees import AttentionMetadata, KVCache, check_managed, is_new
+from jaxattn.cache._reuse import NEVER, Reuse, Trail
+from jaxattn.cache._sequences import Sequences
 from jaxattn.cache._spec import CacheSpec
+from jaxattn.cache._stats import CacheStats, PoolStats
 from jaxattn.cache._step import send_step
-from pallas_kernels.schedule import cdiv
+from jaxattn.cache._tables import Holding, Tables
+from jaxattn.cache._transfers import Transfers
 
-
-@dataclasses.dataclass(eq=False)
-class _Sequence:
-    row: int
-    pages: list[collections.deque[int]]  # For each pool, the pages held, up to the newest.
-    length: int = 0
+Tokens = Sequence[int] | np.ndarray
 
 
 class CacheManager:
-    """Shares a cache's pages among sequences. A call that raises has changed nothing."""
+    """Shares a cache's pages among sequences. A call that raises has changed nothing.
 
-    def __init__(self, spec: CacheSpec) -> None:
+    Only `prepare` and `reserve` touch the device. Page copies and transfers that other calls make
+    necessary wait for them.
+
+    Args:
+        host_bytes: The size of a tier in host memory, to which evicted pages and those of
+            suspended sequences move. It is divided among the pools as the cache's bytes are.
+    """
+
+    def __init__(self, spec: CacheSpec, *, host_bytes: int = 0) -> None:
         if not isinstance(spec, CacheSpec):
             raise TypeError(f"spec must be a ja.CacheSpec, got {type(spec).__name__}.")
+        host_bytes = _checks.count("host_bytes", host_bytes, least=0)
+        host_pages = [pool.pages * host_bytes // spec.nbytes for pool in spec.pools]
+        if host_bytes and not min(host_pages):
+            least = -(-spec.nbytes // min(pool.pages for pool in spec.pools))
+            raise ValueError(
+                f"host_bytes={host_bytes} is too few for a page. Pass {least} or more."
+            )
         self.spec = spec
-        self._sequences: dict[Hashable, _Sequence] = {}
-        self._free_rows = list(reversed(range(spec.max_seqs)))
-        self._free_pages = [list(reversed(range(pool.pages))) for pool in spec.pools]
-        self._last_step: list[_Sequence] = []
+        self._pools = [BlockPool(p.pages, n) for p, n in zip(spec.pools, host_pages, strict=True)]
+        self._transfers = [Transfers(spec, pool, n) for pool, n in enumerate(host_pages)]
+        self._reuse = Reuse(spec, self._pools)
+        self._tables = Tables(spec, self._pools, self._reuse.withdraw)
+        self._seqs = Sequences(spec.max_seqs)
+        self._unsettled: list[np.ndarray] = []  # Rows that have grown since the last call.
+        self._offer_at = np.full(spec.max_seqs, NEVER)  # The length at which a row has an offer.
+        # Steps make their offers a few pages at a time, which is cheaper, but before any page
+        # falls behind a window. Every other call catches up first.
+        self._lag = min(4 * spec.page_size, *(pool.window - 1 for pool in spec.pools))
+        self._prompt_tokens = self._reused_tokens = self._reservations = 0
 
     def add(
         self,
         seq_id: Hashable,
-        tokens: Sequence[int] | np.ndarray,
+        tokens: Tokens,
         *,
-        adapter: Hashable = None,
-        salt: Hashable = None,
+        adapter: Label = None,
+        salt: Label = None,
         max_reuse: int | None = None,
+        priority: int = 35,
     ) -> int:
         """Admits a sequence, and returns how many of its prompt's `tokens` are cached already.
 
-        That is always 0: no pages are shared between sequences. `adapter`, `salt` and `max_reuse`
-        restrict sharing, so every value of them is honoured. Pages are taken by `prepare`.
+        The last token is always left to compute. New pages are taken by `prepare`.
+
+        Args:
+            adapter, salt: Pages are shared only where both are equal. Together they must name
+                all that changes keys and values, other than the tokens.
+            max_reuse: Reuse at most this many tokens.
+            priority: 0 to 100. Cached pages of lower priority are evicted first.
         """
-        if seq_id in self._sequences:
-            raise ValueError(f"seq_id={seq_id!r} is in use. Release it first, or pick another.")
-        if max_reuse is not None:
-            _checks.count("max_reuse", max_reuse, least=0)
-        prompt = np.asarray(tokens)
-        if prompt.ndim != 1 or (prompt.size and prompt.dtype.kind not in "iu"):
-            raise TypeError("tokens must be a flat list of integer token ids.")
-        if prompt.size > self.spec.max_seq_len:
+        ids = encode_ids("tokens", tokens)
+        trail = Trail(bytearray(ids), [root_key(adapter=adapter, salt=salt)], len(tokens))
+        if trail.prompt > self.spec.max_seq_len:
             raise ValueError(
-                f"tokens has {prompt.size} ids, past max_seq_len={self.spec.max_seq_len}. "
+                f"tokens has {trail.prompt} ids, past max_seq_len={self.spec.max_seq_len}. "
                 "Shorten the prompt, or raise max_seq_len."
             )
-        if not self._free_rows:
-            raise CacheFull(
-                f"The cache holds max_seqs={self.spec.max_seqs} sequences already. "
-                "Release one, or raise max_seqs."
-            )
-        pages: list[collections.deque[int]] = [collections.deque() for _ in self.spec.pools]
-        self._sequences[seq_id] = _Sequence(self._free_rows.pop(), pages)
-        return 0
+        limit = max(trail.prompt - 1, 0)
+        if max_reuse is not None:
+            limit = min(limit, _checks.count("max_reuse", max_reuse, least=0))
+        if _checks.count("priority", priority, least=0) > 100:
+            raise ValueError(f"priority must be at most 100, got {priority}.")
+        self._seqs.check_new(seq_id)
+
+        self._settle()
+        if self._reuse.lost_stand_in:
+            self._reuse.lost_stand_in = False
+            for other, its_trail in self._seqs.trails.items():
+                if its_trail.twins:
+                    self._reuse.offer_twins(its_trail, self._holding(other))
+        reused, blocks = self._reuse.match(trail, limit)
+        self._start(seq_id, trail, Holding(reused, priority, blocks))
+        self._prompt_tokens += trail.prompt
+        self._reused_tokens += reused
+        return reused
 
     def prepare(
         self, cache: KVCache, new_tokens: Mapping[Any, int]
@@ -75,103 +107,215 @@ class CacheManager:
         """Makes room for each sequence's number of new tokens, and describes the step.
 
         The rows of `q`, `k` and `v` are those tokens in the order given, padded to
-        `meta.padded_tokens`. Run the step through every layer before the next `prepare`.
-        `cache` is consumed: use the one returned.
+        `meta.padded_tokens`. Run the step through every layer before the next call on the manager,
+        or take it back with `truncate`. `cache` is consumed: use the one returned.
 
         Raises:
-            CacheFull: There are too few free pages. `cache` is still good.
+            CacheFull: There are too few pages. `cache` is still good.
         """
         self._check_cache(cache)
-        step = self._check_step(new_tokens)
-        self._free_stale_pages()
-        page_size = self.spec.page_size
-        slots = [
-            (seq, column)
-            for seq, count in step
-            for column in range(cdiv(seq.length, page_size), cdiv(seq.length + count, page_size))
-        ]
-        free = min(map(len, self._free_pages))
-        if len(slots) > free:
-            raise CacheFull(
-                f"The step needs {len(slots)} more pages of {page_size} tokens, and {free} are "
-                "free. Release a sequence, ask for fewer tokens, or raise max_tokens."
-            )
-
-        rows, columns = [seq.row for seq, _ in slots], [column for _, column in slots]
-        taken = [pool[len(pool) - len(slots) :][::-1] for pool in self._free_pages]
-        result = send_step(
-            cache,
-            np.array([seq.row for seq, _ in step]),
-            np.array([seq.length + count for seq, count in step]),
-            np.array([count for _, count in step]),
-            [np.array([rows, columns, pages]) for pages in taken],
-        )
-        for pool, free_pages in enumerate(self._free_pages):
-            for seq, _ in slots:
-                seq.pages[pool].append(free_pages.pop())
-        for seq, count in step:
-            seq.length += count
-        self._last_step = [seq for seq, _ in step]
-        return result
-
-    def release(self, seq_id: Hashable) -> None:
-        """Forgets a sequence and frees its pages."""
-        seq = self._find(seq_id)
-        del self._sequences[seq_id]
-        self._free_rows.append(seq.row)
-        for free, held in zip(self._free_pages, seq.pages, strict=True):
-            free.extend(reversed(held))
-            held.clear()
-
-    def _find(self, seq_id: Hashable) -> _Sequence:
-        if seq_id not in self._sequences:
-            raise ValueError(
-                f"seq_id={seq_id!r} is unknown: it was never added, or was released already. "
-                "Call manager.add first."
-            )
-        return self._sequences[seq_id]
-
-    def _check_cache(self, cache: KVCache) -> None:
-        check_cache(cache)
-        if cache.batch is not None:
-            raise ValueError("cache is for a fixed batch. Make it with ja.KVCache.create(spec).")
-        if cache.spec != self.spec:
-            raise ValueError("cache was made from another spec. Use KVCache.create(manager.spec).")
-        if not _checks.known(*cache.tables):
-            raise TypeError("prepare runs on the host. Call it outside jit, and pass meta in.")
-        arrays = [*cache.tables, *(a for planes in cache.planes for a in planes.values())]
-        if any(array.is_deleted() for array in arrays):
-            raise ValueError(
-                "cache was consumed by an earlier prepare or step. Use the one that it returned."
-            )
-
-    def _check_step(self, new_tokens: Mapping[Any, int]) -> list[tuple[_Sequence, int]]:
         if not isinstance(new_tokens, Mapping):
             raise TypeError("new_tokens must map each seq_id to its number of new tokens.")
-        step = []
-        for seq_id, value in new_tokens.items():
-            seq = self._find(seq_id)
-            count = _checks.count(f"new_tokens[{seq_id!r}]", value, least=0)
-            if seq.length + count > self.spec.max_seq_len:
-                raise ValueError(
-                    f"new_tokens[{seq_id!r}]={count} takes the sequence to {seq.length + count} "
-                    f"tokens, past max_seq_len={self.spec.max_seq_len}. Stop it, or raise that."
-                )
-            step.append((seq, count))
-        total = sum(count for _, count in step)
+        rows, (counts, total, most) = self._seqs.rows(new_tokens), _counts(new_tokens)
+        lengths = self._grown(new_tokens, rows, counts)
         if total > self.spec.max_step_tokens:
             raise ValueError(
                 f"new_tokens asks for {total} tokens, past max_step_tokens="
                 f"{self.spec.max_step_tokens}. Prefill in smaller chunks, or raise that."
             )
-        return step
+        cache, edits = self._make_room(cache, rows, counts, lengths)
+        result = send_step(cache, rows, lengths, counts, edits, total=total, decode=most <= 1)
+        self._tables.length[rows] = lengths
+        self._unsettled.append(rows)
+        return result
 
-    def _free_stale_pages(self) -> None:
-        """Takes back the pages that the last step left behind every later query's window."""
-        spec = self.spec
-        for index, (pool, free) in enumerate(zip(spec.pools, self._free_pages, strict=True)):
-            for seq in self._last_step if pool.window < spec.max_seq_len else ():
-                stale = max(seq.length - spec.max_rollback + 1 - pool.window, 0) // spec.page_size
-                while len(seq.pages[index]) > cdiv(seq.length, spec.page_size) - stale:
-                    free.append(seq.pages[index].popleft())
-        self._last_step = []
+    def extend(self, seq_id: Hashable, tokens: Tokens, *, start: int | None = None) -> None:
+        """Tells the ids that follow those known, so that their pages can be reused.
+
+        It may come late. `start` is the position of the first one. With it, a gap is refused, and
+        ids that are known already may be repeated.
+        """
+        ids = encode_ids("tokens", tokens)
+        start = None if start is None else _checks.count("start", start, least=0)
+        self._seqs.trail(seq_id).extend(ids, start)
+        if (row := self._seqs.running.get(seq_id)) is not None:
+            self._schedule_offer(row)
+
+    def release(self, seq_id: Hashable) -> None:
+        """Forgets a sequence. Its written pages with known ids stay reusable until needed."""
+        trail = self._seqs.trail(seq_id)
+        self._settle()
+        holding, suspended = self._holding(seq_id), seq_id in self._seqs.suspended
+        if (row := self._seqs.running.get(seq_id)) is not None:
+            self._tables.vacate(row)
+        self._reuse.offer(trail, holding, last_page=True)
+        stand_ins = self._reuse.offer_twins(trail, holding)
+        for pool, own, others in zip(self._pools, holding.blocks, stand_ins, strict=True):
+            pool.release(own, suspended=suspended)
+            pool.touch(
+                others, holding.priority
+            )  # They are its pages' parents, so must outlive them.
+        self._seqs.remove(seq_id)
+
+    def fork(self, seq_id: Hashable, new_id: Hashable) -> None:
+        """Starts `new_id` as a copy of `seq_id`. A shared page is copied when one writes to it."""
+        self._seqs.rows([seq_id])
+        self._seqs.check_new(new_id)
+        self._settle()
+        holding = self._holding(seq_id)
+        self._start(new_id, self._seqs.trail(seq_id).fork(holding.length), holding)
+
+    def truncate(self, seq_id: Hashable, length: int) -> None:
+        """Keeps a sequence's first `length` tokens, and forgets the rest with their ids.
+
+        Use it for rejected drafts, or straight after `prepare` for a step that will not run.
+        """
+        [row], length = self._seqs.rows([seq_id]), _checks.count("length", length, least=0)
+        if length > (now := self._tables.length[row]):
+            raise ValueError(f"length={length} is more than the {now} tokens of {seq_id!r}.")
+        if not self._tables.can_cut(row, length):
+            raise ValueError(
+                f"length={length} needs tokens that a window pool has given back, with "
+                f"max_rollback={self.spec.max_rollback}. Raise that to {now - length}."
+            )
+        self._reuse.truncate(self._seqs.trail(seq_id), self._holding(seq_id), length)
+        self._tables.cut(row, length)
+        self._schedule_offer(row)
+
+    def suspend(self, seq_id: Hashable) -> None:
+        """Frees a sequence's row, and lets its pages move to the host tier. None is ever lost."""
+        [row] = self._seqs.rows([seq_id])
+        self._settle()
+        holding = self._holding(seq_id)
+        self._tables.vacate(row)
+        for pool, blocks in zip(self._pools, holding.blocks, strict=True):
+            pool.suspend(blocks)
+        self._seqs.suspend(seq_id, holding)
+
+    def resume(self, seq_id: Hashable) -> None:
+        """Lets a suspended sequence run again. Its next `prepare` brings its pages back."""
+        row, holding = self._seqs.resume(seq_id)
+        for pool, blocks in zip(self._pools, holding.blocks, strict=True):
+            pool.resume(blocks)
+        self._tables.write(row, holding)
+        self._schedule_offer(row)
+
+    def reserve(
+        self, cache: KVCache, seq_ids: Sequence[Hashable], steps: int
+    ) -> tuple[KVCache, AttentionMetadata]:
+        """Makes room for `steps` decode steps that run with no host in the loop.
+
+        Returns the first step's metadata, in which row `i` is `seq_ids[i]`. `ja.advance` gives
+        each later one. Afterwards, pass the last to `commit`. `cache` is consumed.
+        """
+        self._check_cache(cache)
+        rows = self._seqs.rows_to_reserve(seq_ids)
+        counts = np.full(rows.size, min(_checks.count("steps", steps), _checks.INT32_MAX))
+        limits = self._grown(seq_ids, rows, counts)
+        cache, edits = self._make_room(cache, rows, counts, limits)
+        self._reservations += 1
+        result = reserved_metadata(cache, self._reservations, rows, limits - counts, limits, edits)
+        self._seqs.reserve(seq_ids)
+        return result
+
+    def commit(self, meta: AttentionMetadata) -> list[int]:
+        """Ends a reservation, and returns how many tokens each of its sequences wrote.
+
+        `meta` is the one for the first step that did not run. This waits for the device.
+        """
+        if not self._seqs.reservation:
+            raise ValueError("There is nothing to commit. Call manager.reserve first.")
+        written = tokens_written(meta, self._reservations)[: len(self._seqs.reservation)]
+        for seq_id, count in zip(self._seqs.reservation, written, strict=True):
+            if seq_id in self._seqs.reserved:  # Not released meanwhile.
+                row = self._seqs.running[seq_id]
+                self._tables.cut(row, self._tables.length[row] + count)
+                self._unsettled.append(np.array([row]))
+        self._seqs.reserve(())
+        return written
+
+    def drop_reusable(self) -> None:
+        """Frees every cached page, as is needed after the weights change.
+
+        Sequences keep their pages. One that has any, or has reserved some, offers no more.
+        """
+        self._settle()
+        self._reuse.withdraw_all()
+        for seq_id, trail in self._seqs.trails.items():
+            trail.closed |= self.length(seq_id) > 0 or seq_id in self._seqs.reserved
+
+    def length(self, seq_id: Hashable) -> int:
+        """A sequence's tokens in the cache, those of the step last prepared included."""
+        self._seqs.trail(seq_id)
+        if seq_id in self._seqs.suspended:
+            return self._seqs.suspended[seq_id].length
+        return int(self._tables.length[self._seqs.running[seq_id]])
+
+    def stats(self) -> CacheStats:
+        """The pools' pages now, and totals since the manager was made."""
+        self._settle()
+        pools = tuple(map(PoolStats.of, self._pools))
+        return CacheStats(pools, self._prompt_tokens, self._reused_tokens)
+
+    def _check_cache(self, cache: KVCache) -> None:
+        check_managed(cache, self.spec)
+        if is_new(cache) and any(pool.free < pool.pages for pool in self._pools):
+            raise ValueError(
+                "cache is new, but this manager has pages in another. Pass that one, or start "
+                "again with a new CacheManager too."
+            )
+
+    def _start(self, seq_id: Hashable, trail: Trail, holding: Holding) -> None:
+        row = self._seqs.add(seq_id, trail)
+        for pool, blocks in zip(self._pools, holding.blocks, strict=True):
+            pool.hold(blocks, holding.priority)
+        self._tables.write(row, holding)
+        self._schedule_offer(row)
+
+    def _holding(self, seq_id: Hashable) -> Holding:
+        return self._seqs.suspended.get(seq_id) or self._tables.read(self._seqs.running[seq_id])
+
+    def _grown(self, seq_ids: Any, rows: np.ndarray, counts: np.ndarray) -> np.ndarray:
+        lengths = self._tables.length[rows] + counts
+        if np.count_nonzero(lengths > self.spec.max_seq_len):
+            raise ValueError(
+                f"The step takes seq_id={list(seq_ids)[lengths.argmax()]!r} to {lengths.max()} "
+                f"tokens, past max_seq_len={self.spec.max_seq_len}. Stop it, or raise that."
+            )
+        return lengths
+
+    def _make_room(
+        self, cache: KVCache, rows: np.ndarray, counts: np.ndarray, lengths: np.ndarray
+    ) -> tuple[KVCache, list[np.ndarray]]:
+        self._settle(lag=self._lag)
+        changes = self._tables.grow(rows, counts, lengths)
+        for transfers, change in zip(self._transfers, changes, strict=True):
+            cache = transfers.apply(cache, change.moves)
+        return cache, [change.edits for change in changes]
+
+    def _settle(self, *, lag: int = 0) -> None:
+        """Counts the last step as written: offers its pages, then frees those behind a window.
+
+        Offers may wait until a row is `lag` tokens past them.
+        """
+        for row in np.flatnonzero(self._tables.length >= self._offer_at + lag).tolist():
+            if row in self._seqs.trail_at:
+                self._reuse.offer(self._seqs.trail_at[row], self._tables.view(row))
+            self._schedule_offer(row)
+        for rows in self._unsettled:
+            self._tables.release_stale(rows)
+        self._unsettled.clear()
+
+    def _schedule_offer(self, row: int) -> None:
+        trail = self._seqs.trail_at.get(row)
+        self._offer_at[row] = NEVER if trail is None else self._reuse.next_offer(trail)
+
+
+def _counts(new_tokens: Mapping[Any, int]) -> tuple[np.ndarray, int, int]:
+    """The counts, their sum and the largest."""
+    values = list(new_tokens.values())
+    if set(map(type, values)) != {int} or min(distinct := set(values)) < 0 or max(distinct) > 2**31:
+        checked = (_checks.count(f"new_tokens[{k!r}]", v, least=0) for k, v in new_tokens.items())
+        values = [min(value, 2**31) for value in checked]
+        distinct = {0, *values}
+    return np.fromiter(values, np.int64, len(values)), sum(values), max(distinct)

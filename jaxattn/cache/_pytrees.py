@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+import weakref
 from collections.abc import Hashable
 from typing import Any, NamedTuple
 
@@ -18,6 +19,7 @@ from jaxattn.cache._spec import CacheSpec, PoolSpec
 from pallas_kernels.schedule import cdiv
 
 _STATIC = {"static": True}
+_new_tables: weakref.WeakValueDictionary[int, jax.Array] = weakref.WeakValueDictionary()
 
 
 @jax.tree_util.register_dataclass
@@ -26,8 +28,8 @@ class KVCache:
     """Every layer's pages, and the page tables. Donate it to the step that updates it.
 
     Attributes:
-        planes: For each of `spec.stacks`, its arrays by role ("key", "value"), each
-            `[layers * pages, kv_heads, page_size, dim]`.
+        planes: For each of `spec.stacks`, its arrays by role ("key", "value" and any others),
+            each `[layers * pages, heads, page_size, dim]`.
         tables: For each of `spec.pools`, int32 `[sequences, spec.max_pages]`.
         batch: The number of rows of a fixed batch; `None` if a `CacheManager` hands out the pages.
     """
@@ -68,6 +70,8 @@ class KVCache:
         placement = Placement(mesh, head_axis, batch_axis)
         _check_placement(spec, batch, placement)
         planes, tables = _allocate(spec, batch, placement.following())
+        if batch is None and not isinstance(tables[0], jax.core.Tracer):
+            _new_tables[id(tables[0])] = tables[0]
         return cls(planes, tables, spec, batch, placement)
 
 
@@ -77,6 +81,16 @@ class Padding(NamedTuple):
     source: jax.Array  # int32 [B * T]: the token in each packed row
     row: jax.Array  # int32 [B * T]: each token's packed row
     too_long: jax.Array  # bool [B * T]: the packed row's sequence has outgrown the cache
+
+
+class Reservation(NamedTuple):
+    """The state of a reserved decode loop: one entry for each row."""
+
+    serial: jax.Array  # int32: which of the manager's reservations this is
+    start: jax.Array  # int32: its length when the pages were reserved
+    length: jax.Array  # int32: its length before this step
+    limit: jax.Array  # int32: the length that its pages allow
+    active: jax.Array  # bool: whether it takes part in this step
 
 
 @jax.tree_util.register_dataclass
@@ -90,6 +104,7 @@ class AttentionMetadata:
             (flattened, for a fixed batch). Meaningless for a sequence with no new token.
         max_q_len: A static bound on one sequence's new tokens; 1 in a pure decode step.
         table_rows: Each sequence's row in the cache's tables.
+        reservation: The state of a loop that `CacheManager.reserve` began.
         plans: What `ja.plan` worked out, for the matching entries of `planned`.
     """
 
@@ -100,6 +115,7 @@ class AttentionMetadata:
     padding: Padding | None
     spec: CacheSpec = dataclasses.field(metadata=_STATIC)
     max_q_len: int = dataclasses.field(metadata=_STATIC)
+    reservation: Reservation | None = None
     plans: tuple[Any, ...] = ()
     planned: tuple[Hashable, ...] = dataclasses.field(default=(), metadata=_STATIC)
 
@@ -129,11 +145,16 @@ def _allocate(spec: CacheSpec, batch: int | None, placement: Placement) -> tuple
             tables = [row * ring + column % ring for ring in rings]
         planes = []
         for stack in spec.stacks:
-            kv_heads, dim, v_dim = stack.shape
-            kv_heads //= placement.shards(placement.head_axis)
-            shape = len(stack.layers) * pages[stack.pool], kv_heads, spec.page_size
-            sizes = {"key": dim, "value": v_dim}
-            planes.append({role: jnp.zeros((*shape, n), spec.dtype) for role, n in sizes.items()})
+            count, shards = (
+                len(stack.layers) * pages[stack.pool],
+                placement.shards(placement.head_axis),
+            )
+            planes.append(
+                {
+                    role: jnp.zeros((count, heads // shards, spec.page_size, dim), dtype)
+                    for role, heads, dim, dtype in stack.planes
+                }
+            )
         return tuple(planes), tuple(tables)
 
     out_specs = P(placement.batch_axis, placement.head_axis), P(placement.batch_axis)
@@ -159,8 +180,12 @@ def _check_placement(spec: CacheSpec, batch: int | None, placement: Placement) -
     if placement.batch_axis is not None and placement.batch_axis == placement.head_axis:
         raise ValueError("head_axis and batch_axis must be different axes of the mesh.")
     names = placement.mesh.axis_names if placement.mesh is not None else ()
-    splits = [("head_axis", placement.head_axis, "kv_heads", s.shape[0]) for s in spec.stacks]
-    for name, axis, what, size in [*splits, ("batch_axis", placement.batch_axis, "batch", batch)]:
+    planes = (plane for stack in spec.stacks for plane in stack.planes)
+    splits = [("head_axis", placement.head_axis, f"the {p.role} heads", p.heads) for p in planes]
+    for name, axis, what, size in [
+        *splits,
+        ("batch_axis", placement.batch_axis, "the batch", batch),
+    ]:
         if axis is not None and axis not in names:
             raise ValueError(
                 f"{name}={axis!r} is not among the mesh's axes {names}. Pass mesh=, or create the "
@@ -169,10 +194,36 @@ def _check_placement(spec: CacheSpec, batch: int | None, placement: Placement) -
         if size is not None and size % placement.shards(axis):
             raise ValueError(
                 f"{name}={axis!r} has {placement.shards(axis)} devices, which does not divide "
-                f"{what}={size}. Use a smaller axis, or leave {name} out to replicate."
+                f"{what}, {size}. Use a smaller axis, or leave {name} out to replicate."
             )
 
 
 def check_cache(cache: object) -> None:
     if not isinstance(cache, KVCache):
         raise TypeError(f"cache must be a ja.KVCache, got {type(cache).__name__}.")
+
+
+def check_managed(cache: KVCache, spec: CacheSpec) -> None:
+    """Checks that a manager for `spec` can consume `cache`."""
+    check_cache(cache)
+    if cache.batch is not None:
+        raise ValueError("cache is for a fixed batch. Make it with ja.KVCache.create(spec).")
+    if cache.spec is not spec and cache.spec != spec:
+        raise ValueError("cache was made from another spec. Use KVCache.create(manager.spec).")
+    if isinstance(cache.tables[0], jax.core.Tracer):
+        raise TypeError("The manager runs on the host. Call it outside jit, and pass meta in.")
+    if cache.tables[0].is_deleted() or cache.planes[0]["key"].is_deleted():
+        raise ValueError(
+            "cache was consumed by an earlier prepare or step. Use the one that it returned."
+        )
+    mesh, table = jax.sharding.get_abstract_mesh(), cache.tables[0]
+    if not mesh.empty and table.committed and len(table.devices()) != mesh.size:
+        raise ValueError(
+            f"cache is on {len(table.devices())} device(s), but the current mesh has {mesh.size}. "
+            "Create the cache under that mesh."
+        )
+
+
+def is_new(cache: KVCache) -> bool:
+    """Whether `cache` comes straight from `KVCache.create`."""
+    return id(cache.tables[0]) in _new_tables

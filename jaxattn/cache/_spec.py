@@ -4,15 +4,30 @@ import bisect
 import dataclasses
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxattn import _checks
 from jaxattn._errors import Unsupported
 from pallas_kernels.schedule import cdiv
 
 MAX_SEQ_LEN = 2**30
+
+
+class PlaneSpec(NamedTuple):
+    """An array of `[heads, dim]` that a layer stores for each token, under the name `role`.
+
+    A page is all its planes together: they are shared, copied, offloaded and freed as one.
+    `dtype` is by default the cache's.
+    """
+
+    role: str
+    heads: int
+    dim: int
+    dtype: Any = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,20 +37,29 @@ class LayerSpec:
     Attributes:
         window: Each query sees this many keys, its own included. `None` is no limit.
         v_dim: The values' head size; by default the keys'.
+        extra: Planes beyond key and value, such as scales or index keys.
     """
 
     kv_heads: int
     head_dim: int
     window: int | None = None
     v_dim: int | None = None
+    extra: Sequence[PlaneSpec] = ()
 
     def __post_init__(self) -> None:
         _normalise_counts(self, "kv_heads", "head_dim", optional=("window", "v_dim"))
+        object.__setattr__(self, "extra", tuple(map(_checked_plane, self.extra)))
+        roles = ["key", "value", *(plane.role for plane in self.extra)]
+        if len(set(roles)) < len(roles):
+            raise ValueError(f"extra repeats a role among {roles}. Give each plane its own.")
 
-    @property
-    def shape(self) -> tuple[int, int, int]:
-        """KV heads, key size and value size."""
-        return self.kv_heads, self.head_dim, self.v_dim or self.head_dim
+    def planes(self, dtype: np.dtype) -> tuple[PlaneSpec, ...]:
+        """Every plane, in a cache of `dtype`."""
+        return (
+            PlaneSpec("key", self.kv_heads, self.head_dim, dtype),
+            PlaneSpec("value", self.kv_heads, self.v_dim or self.head_dim, dtype),
+            *(p._replace(dtype=dtype) if p.dtype is None else p for p in self.extra),
+        )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,11 +80,11 @@ class PoolSpec:
 
 @dataclasses.dataclass(frozen=True)
 class Stack:
-    """Layers of one pool and one shape. They share arrays, one layer's pages after another's."""
+    """Layers of one pool with equal planes. They share arrays, one layer after another."""
 
     pool: int
     layers: tuple[int, ...]
-    shape: tuple[int, int, int]
+    planes: tuple[PlaneSpec, ...]
     window: int | None  # None if it never hides a key.
 
 
@@ -116,6 +140,30 @@ class CacheSpec:
         if any(pool.pages * len(pool.layers) >= _checks.INT32_MAX for pool in self.pools):
             raise ValueError("The cache would have more than 2**31 pages. Lower max_tokens.")
 
+    def __str__(self) -> str:
+        lines = [
+            f"CacheSpec: {len(self.layers)} layers in {self.dtype}, {self.max_seqs} sequences of "
+            f"up to {self.max_seq_len} tokens, {_readable(self.nbytes)}"
+        ]
+        for index, pool in enumerate(self.pools):
+            reach = "full" if pool.window == self.max_seq_len else f"window {pool.window}"
+            lines.append(
+                f"  pool {index} ({reach}): {pool.pages} pages of {self.page_size} tokens, "
+                f"{_readable(pool.pages * pool.page_bytes)}, layers {list(pool.layers)}"
+            )
+        return "\n".join(lines)
+
+    def pages_for(self, tokens: Any) -> Any:
+        """How many pages hold this many tokens, for an int or an array."""
+        return (tokens + (self.page_size - 1)) // self.page_size
+
+    def first_page(self, pool: PoolSpec, cached: Any, *, rollback: int | None = None) -> Any:
+        """The first page that a sequence still needs in `pool`, once it has `cached` tokens."""
+        if pool.window == self.max_seq_len:
+            return cached * 0
+        behind = pool.window - 1 + (self.max_rollback if rollback is None else rollback)
+        return np.maximum(cached - behind, 0) // self.page_size
+
     @property
     def max_pages(self) -> int:
         """Pages in a sequence of `max_seq_len`: the width of a page table."""
@@ -146,9 +194,10 @@ class CacheSpec:
         stacks = []
         for index, pool in enumerate(self.pools):
             window = pool.window if pool.window < self.max_seq_len else None
-            for shape in dict.fromkeys(self.layers[i].shape for i in pool.layers):
-                layers = tuple(i for i in pool.layers if self.layers[i].shape == shape)
-                stacks.append(Stack(index, layers, shape, window))
+            planes = {i: self.layers[i].planes(self.dtype) for i in pool.layers}
+            for kind in dict.fromkeys(planes.values()):
+                layers = tuple(i for i in pool.layers if planes[i] == kind)
+                stacks.append(Stack(index, layers, kind, window))
         return tuple(stacks)
 
     @functools.cached_property
@@ -167,10 +216,28 @@ class CacheSpec:
             if window < self.max_seq_len:
                 held = self.max_seqs * (window + self.max_rollback + 2 * self.page_size)
                 pages = min(pages, cdiv(held + self.max_step_tokens, self.page_size))
-            shapes = (self.layers[i].shape for i in layers)
-            token_bytes = sum(heads * (k + v) for heads, k, v in shapes) * self.dtype.itemsize
+            planes = (plane for i in layers for plane in self.layers[i].planes(self.dtype))
+            token_bytes = sum(plane.heads * plane.dim * plane.dtype.itemsize for plane in planes)
             pools.append(PoolSpec(window, layers, pages, token_bytes * self.page_size))
         return tuple(pools)
+
+
+def _checked_plane(plane: PlaneSpec) -> PlaneSpec:
+    if not isinstance(plane, PlaneSpec) or not isinstance(plane.role, str):
+        raise TypeError(f"extra must be a list of ja.PlaneSpec(role, heads, dim), got {plane!r}.")
+    sizes = (
+        _checks.count(f"{name} of {plane.role!r}", getattr(plane, name))
+        for name in ("heads", "dim")
+    )
+    dtype = None if plane.dtype is None else jnp.dtype(plane.dtype)
+    if dtype is not None and dtype != jax.dtypes.canonicalize_dtype(dtype):
+        raise TypeError(f"dtype of {plane.role!r} is {dtype}, which needs jax_enable_x64.")
+    return PlaneSpec(plane.role, next(sizes), next(sizes), dtype)
+
+
+def _readable(nbytes: int) -> str:
+    power = min(max(nbytes.bit_length() - 1, 10) // 10, 4)
+    return f"{nbytes} bytes ({nbytes / 1024**power:.1f} {' KMGT'[power]}iB)"
 
 
 def _total_bytes(pools: Sequence[PoolSpec]) -> int:

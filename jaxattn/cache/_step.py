@@ -1,4 +1,7 @@
-"""Sends a managed step to the device: one packed array in, updated tables and metadata out."""
+"""Sends a managed step to the device: one packed array in, updated tables and metadata out.
+
+Each array handed to JAX is new. On the CPU it is read in place, after the call has returned.
+"""
 
 import bisect
 import dataclasses
@@ -16,6 +19,9 @@ from jaxattn._mesh import Placement
 from jaxattn.cache._pytrees import AttentionMetadata, KVCache
 from jaxattn.cache._spec import CacheSpec
 
+_EDITS_AT_ONCE = 4096
+Tables = tuple[jax.Array, ...]
+
 
 def send_step(
     cache: KVCache,
@@ -23,47 +29,74 @@ def send_step(
     kv_lens: np.ndarray,
     counts: np.ndarray,
     edits: Sequence[np.ndarray],
+    *,
+    total: int,
+    decode: bool,
 ) -> tuple[KVCache, AttentionMetadata]:
-    """Consumes `cache`. Each pool's `edits` are `[3, n]`: table rows, columns and page ids."""
-    spec, seqs = cache.spec, len(counts)
-    tokens = spec.buckets[bisect.bisect_left(spec.buckets, counts.sum())]
-    room = _most_edits(spec, tokens)
-    # A new buffer every time: on the CPU, JAX reads it in place, after this call has returned.
-    packed = np.zeros((3, spec.max_seqs + len(edits) * room), np.int32)
-    packed[:, :seqs] = table_rows, kv_lens, counts
-    packed[0, spec.max_seqs :] = spec.max_seqs  # An edit outside the table is dropped.
-    for start, edit in zip(range(spec.max_seqs, packed.shape[1], room), edits, strict=True):
-        packed[:, start : start + edit.shape[1]] = edit
+    """Consumes `cache`. Each pool's `edits` are `[3, n]`: table rows, columns and page ids.
+
+    The packed array holds the table rows, `kv_lens`, last rows, `q_starts`, positions and edits.
+    """
+    spec = cache.spec
+    tokens = spec.buckets[bisect.bisect_left(spec.buckets, total)]
+    room = tokens // spec.page_size + min(tokens, spec.max_seqs)
+    if any(edit.shape[1] > room for edit in edits):  # A row that came with pages.
+        cache = send_edits(cache, [edit[:, room:] for edit in edits])
+    seqs, ends = spec.max_seqs, counts.cumsum()
+    packed = _pack(spec, edits, 0, room, header=4 * seqs + 1 + tokens)
+    by_seq, q_ends = packed[: 3 * seqs].reshape(3, seqs), packed[3 * seqs + 1 : 4 * seqs + 1]
+    by_seq[:, : counts.size] = table_rows, kv_lens, np.maximum(ends - 1, 0)
+    q_ends[: counts.size], q_ends[counts.size :] = ends, total
+    packed[4 * seqs + 1 :][:total] = (kv_lens - ends).repeat(counts) + np.arange(total)
     placement = cache.placement.following(cache.tables[0])
-    tables, fields = _unpack(cache.tables, packed, spec, placement, tokens)
-    positions, last_rows, batch, rows = fields
-    max_q_len = 1 if counts.max(initial=0) <= 1 else tokens
-    meta = AttentionMetadata(positions, last_rows, batch, rows, None, spec, max_q_len)
-    return dataclasses.replace(cache, tables=tables), meta
+    tables, (rows, lens, last_rows, q_starts, positions) = _unpack(
+        cache.tables, packed, placement, tokens
+    )
+    batch = Batch(lens, q_starts)
+    meta = AttentionMetadata(positions, last_rows, batch, rows, None, spec, 1 if decode else tokens)
+    return KVCache(cache.planes, tables, spec, None, cache.placement), meta
 
 
-def _most_edits(spec: CacheSpec, tokens: int) -> int:
-    return tokens // spec.page_size + min(tokens, spec.max_seqs)
+def send_edits(cache: KVCache, edits: Sequence[np.ndarray]) -> KVCache:
+    """Consumes `cache`, and applies any number of edits to its tables, with one compilation."""
+    tables, placement = cache.tables, cache.placement.following(cache.tables[0])
+    for start in range(0, max(1, *(edit.shape[1] for edit in edits)), _EDITS_AT_ONCE):
+        tables = _edit(tables, _pack(cache.spec, edits, start, _EDITS_AT_ONCE), placement)
+    return dataclasses.replace(cache, tables=tables)
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3, 4), donate_argnums=0)
-def _unpack(
-    tables: tuple[jax.Array, ...],
-    packed: jax.Array,
-    spec: CacheSpec,
-    placement: Placement,
-    tokens: int,
-) -> tuple[Any, Any]:
-    def shard(tables: tuple[jax.Array, ...], packed: jax.Array) -> tuple[Any, Any]:
-        table_rows, kv_lens, counts = packed[:, : spec.max_seqs]
-        edits = jnp.split(packed[:, spec.max_seqs :], len(tables), axis=1)
-        tables = tuple(
-            table.at[rows, columns].set(pages, mode="drop")
-            for table, (rows, columns, pages) in zip(tables, edits, strict=True)
+def _pack(
+    spec: CacheSpec, edits: Sequence[np.ndarray], start: int, room: int, *, header: int = 0
+) -> np.ndarray:
+    """A header of zeros, and then each pool's edits from `start` on, padded to `room`."""
+    packed = np.zeros(header + len(edits) * 3 * room, np.int32)
+    padded = packed[header:].reshape(len(edits), 3, room)
+    padded[:, 0] = spec.max_seqs  # An edit outside the table is dropped.
+    for pool, edit in enumerate(edits):
+        part = edit[:, start : start + room]
+        padded[pool, :, : part.shape[1]] = part
+    return packed
+
+
+def _edited(tables: Tables, packed: jax.Array) -> Tables:
+    return tuple(
+        table.at[rows, columns].set(pages, mode="drop", wrap_negative_indices=False)
+        for table, (rows, columns, pages) in zip(
+            tables, packed.reshape(len(tables), 3, -1), strict=True
         )
-        batch = Batch(kv_lens, jnp.pad(jnp.cumsum(counts, dtype=jnp.int32), (1, 0)))
-        _, positions, real = batch.locate(tokens)
-        last_rows = jnp.where(counts > 0, batch.q_starts[1:] - 1, 0)
-        return tables, (jnp.where(real, positions, 0), last_rows, batch, table_rows)
+    )
+
+
+@functools.partial(jax.jit, static_argnums=2, donate_argnums=0)
+def _edit(tables: Tables, packed: jax.Array, placement: Placement) -> Tables:
+    return placement.map(_edited, (P(), P()), P())(tables, packed)
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3), donate_argnums=0)
+def _unpack(tables: Tables, packed: jax.Array, placement: Placement, tokens: int) -> Any:
+    def shard(tables: Tables, packed: jax.Array) -> Any:
+        seqs = len(tables[0])
+        *fields, edits = jnp.split(packed, np.cumsum([seqs, seqs, seqs, seqs + 1, tokens]))
+        return _edited(tables, edits), fields
 
     return placement.map(shard, (P(), P()), P())(tables, packed)

@@ -22,8 +22,8 @@ def start(spec=SPEC):
 
 
 def qkv(layer=0):
-    rng, (kv_heads, dim, v_dim) = np.random.default_rng(layer), LAYERS[layer].shape
-    shapes = (4, 4, dim), (4, kv_heads, dim), (4, kv_heads, v_dim)
+    rng, (key, value) = np.random.default_rng(layer), LAYERS[layer].planes(SPEC.dtype)
+    shapes = (4, 4, key.dim), (4, key.heads, key.dim), (4, value.heads, value.dim)
     return [rng.standard_normal(shape, np.float32) for shape in shapes]
 
 

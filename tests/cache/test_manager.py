@@ -1,3 +1,5 @@
+import dataclasses
+
 import chex
 import jax
 import jax.numpy as jnp
@@ -36,7 +38,7 @@ def run_steps(cache, manager, steps, backend="xla"):
             del history[counts]
             continue
         for name in counts.keys() - history.keys():
-            assert manager.add(name, [1] * counts[name]) == 0
+            assert manager.add(name, [ord(name)] * counts[name]) == 0
             history[name] = np.zeros((2, 0, 1, 64), jnp.bfloat16)
         cache, meta = manager.prepare(cache, counts)
         q, k, v = (
@@ -93,6 +95,19 @@ def test_metadata_follows_the_order_given():
         (lambda m, c: m.add("c", [1]), ja.CacheFull, "max_seqs=2"),
         (lambda m, c: m.add("c", [1] * 65), ValueError, "past max_seq_len=64"),
         (lambda m, c: m.add("c", "text"), TypeError, "tokens must be"),
+        (lambda m, c: m.add("c", [1], salt=1.5), TypeError, "salt must be a str"),
+        (lambda m, c: m.add("c", [1], priority=101), ValueError, "priority must be at most"),
+        (lambda m, c: m.extend("a", 7), TypeError, "tokens must be"),
+        (lambda m, c: m.extend("c", [7]), ValueError, "seq_id='c' is unknown"),
+        (lambda m, c: m.fork("a", "b"), ValueError, "seq_id='b' is in use"),
+        (lambda m, c: m.fork("a", "c"), ja.CacheFull, "max_seqs=2"),
+        (lambda m, c: m.truncate("a", 17), ValueError, "more than the 16 tokens"),
+        (lambda m, c: m.resume("a"), ValueError, "is running"),
+        (lambda m, c: m.suspend("c"), ValueError, "seq_id='c' is unknown"),
+        (lambda m, c: m.reserve(c, ["a", "a"], 1), ValueError, "each only once"),
+        (lambda m, c: m.reserve(c, ["a", "b"], 32), ja.CacheFull, "raise max_tokens"),
+        (lambda m, c: m.reserve(c, ["a"], 10**30), ValueError, "past max_seq_len=64"),
+        (lambda m, c: m.prepare(ja.KVCache.create(m.spec), {"a": 1}), ValueError, "cache is new"),
         (lambda m, c: m.release("c"), ValueError, "seq_id='c' is unknown"),
         (lambda m, c: m.prepare(c, {"a": 1, "c": 1}), ValueError, "seq_id='c' is unknown"),
         (lambda m, c: m.prepare(c, {"a": 1, "b": 33}), ja.CacheFull, "raise max_tokens"),
@@ -111,7 +126,7 @@ def test_a_failed_call_changes_nothing(call, error, message):
         cache, _ = manager.prepare(cache, {"a": 16})
         disturb(manager, cache)
         cache, meta = manager.prepare(cache, {"b": 32, "a": 16})
-        return cache.tables, meta
+        return cache.tables, meta, *dataclasses.astuple(manager.stats())
 
     def fail(manager, cache):
         with pytest.raises(error, match=message):
@@ -138,3 +153,13 @@ def test_a_consumed_cache_is_refused():
     manager.prepare(cache, {"a": 1})
     with pytest.raises(ValueError, match="cache was consumed"):
         manager.prepare(cache, {"a": 1})
+
+
+@pytest.mark.skipif(jax.device_count() < 2, reason="needs two devices")
+def test_a_cache_on_other_devices_than_the_mesh_is_refused_with_nothing_changed():
+    cache, manager = make()
+    cache = jax.device_put(cache, jax.devices()[0])
+    manager.add("a", [1] * 40)
+    with jax.set_mesh(jax.make_mesh((2,), ("x",))), pytest.raises(ValueError, match="mesh has 2"):
+        manager.prepare(cache, {"a": 40})
+    assert manager.length("a") == manager.add("b", [1] * 40) == 0

@@ -1,4 +1,5 @@
 import jax
+import numpy as np
 import pytest
 
 import jaxattn as ja
@@ -58,3 +59,52 @@ def test_a_bad_spec_is_refused(options, error, message):
 def test_create_refuses(options, message):
     with pytest.raises(ValueError, match=message):
         ja.KVCache.create(spec(max_tokens=600), **options)
+
+
+def test_printing_shows_pools_pages_and_bytes():
+    assert str(spec([None, 64, None], max_step_tokens=128)).splitlines() == [
+        "CacheSpec: 3 layers in bfloat16, 4 sequences of up to 512 tokens, "
+        "294912 bytes (288.0 KiB)",
+        "  pool 0 (full): 128 pages of 16 tokens, 262144 bytes (256.0 KiB), layers [0, 2]",
+        "  pool 1 (window 64): 32 pages of 16 tokens, 32768 bytes (32.0 KiB), layers [1]",
+    ]
+
+
+def test_a_backend_that_demands_one_pool():
+    class OnePool(type(ja.backends.get("reference"))):
+        single_pool = True
+
+    def attend(windows):
+        cache = ja.KVCache.create(spec(windows, dtype="float32"), batch=1)
+        meta = ja.metadata(cache, [0], np.ones((1, 1), bool))
+        x = np.ones((1, 1, 2, 8), np.float32)
+        return ja.attend(cache, meta, x, x, 3 * x, layer=0, backend="one pool")[0]
+
+    ja.backends.register("one pool", OnePool())
+    try:
+        assert (attend([32768, None, 32768]) == 3).all()
+        with pytest.raises(ja.Unsupported, match=r"layers \[0, 2\] keep 64 .* \[1\] keep 512"):
+            attend([64, None, 64])
+    finally:
+        ja.backends.unregister("one pool")
+
+
+def test_extra_planes_are_counted_checked_and_written():
+    with pytest.raises(ValueError, match="repeats a role"):
+        ja.LayerSpec(2, 8, extra=[ja.PlaneSpec("key", 1, 1)])
+    layer = ja.LayerSpec(2, 8, extra=[ja.PlaneSpec("scale", 2, 1, "int8")])
+    sized = ja.CacheSpec([layer], max_seq_len=16, max_seqs=1, dtype="float32")
+    assert sized.nbytes == 16 * (2 * 2 * 8 * 4 + 2)
+
+    cache = ja.KVCache.create(sized, batch=1)
+    meta = ja.metadata(cache, [3], np.array([[False, True]]))
+    x, scale = np.ones((1, 2, 2, 8), np.float32), np.int8([[[[1], [2]], [[3], [4]]]])
+    for extra, error, message in [
+        (None, ValueError, r"must have the layer's roles \['scale'\]"),
+        ({"scale": scale[:, :, :1]}, ValueError, r"extra\['scale'\] has shape"),
+        ({"scale": scale.astype("int32")}, TypeError, r"extra\['scale'\] has dtype"),
+    ]:
+        with pytest.raises(error, match=message):
+            ja.attend(cache, meta, x, x, x, layer=0, extra=extra)
+    _, cache = ja.attend(cache, meta, x, x, x, layer=0, extra={"scale": scale})
+    assert cache.planes[0]["scale"][0, :, 2:5, 0].tolist() == [[0, 3, 0], [0, 4, 0]]

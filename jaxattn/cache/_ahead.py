@@ -1,0 +1,98 @@
+"""Decode steps in pages reserved ahead, with metadata that advances on the device."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import PartitionSpec as P
+
+from jaxattn import _checks
+from jaxattn._mesh import Placement
+from jaxattn.cache._fixed import lay_out
+from jaxattn.cache._pytrees import AttentionMetadata, KVCache, Reservation
+from jaxattn.cache._spec import CacheSpec
+from jaxattn.cache._step import send_edits
+
+
+def advance(meta: AttentionMetadata, active: jax.Array | None = None) -> AttentionMetadata:
+    """The metadata for the step after `meta`'s, in a reservation. Pure, so it runs in a loop.
+
+    Args:
+        meta: From `manager.reserve`, or from here. Its step counts as run.
+        active: bool `[meta.padded_tokens]`: the rows that go on. One that has stopped stays
+            stopped: it writes nothing, and its output is 0. By default all go on.
+
+    A row that goes on past its reservation writes nothing, and its output is NaN.
+    """
+    reservation = _reservation(meta)
+    if active is not None:
+        _checks.array("active", active, "rows")
+        _checks.same_shape("active", active, meta.positions.shape, "one for each row of q")
+        if active.dtype != bool:
+            raise TypeError(f"active must be bool, got {active.dtype}. Pass active.astype(bool).")
+    placement = Placement().following(meta.positions)
+    return _describe(meta.spec, placement, meta.table_rows, reservation, active, ran=True)
+
+
+def reserved_metadata(
+    cache: KVCache,
+    serial: int,
+    rows: np.ndarray,
+    lengths: np.ndarray,
+    limits: np.ndarray,
+    edits: Sequence[np.ndarray],
+) -> tuple[KVCache, AttentionMetadata]:
+    """Consumes `cache`, and describes the first step."""
+    spec = cache.spec
+    size = min(next((n for n in spec.buckets if n >= rows.size), spec.max_seqs), spec.max_seqs)
+    fields = np.zeros((3, size), np.int32)
+    fields[:, : rows.size] = rows, lengths, limits
+    serials = np.full(size, serial % 2**31, np.int32)
+    state: Any = serials, fields[1], fields[1], fields[2], fields[2] > 0
+    placement = cache.placement.following(cache.tables[0])
+    meta = _describe(spec, placement, fields[0], Reservation(*state), None, ran=False)
+    return send_edits(cache, edits), meta
+
+
+def tokens_written(meta: AttentionMetadata, serial: int) -> list[int]:
+    """For each row of the reservation with this serial number."""
+    reservation = _reservation(meta)
+    if not _checks.known(*reservation):
+        raise TypeError("commit runs on the host. Return meta from the loop, and call it outside.")
+    reservation = jax.device_get(reservation)
+    if reservation.serial[0] != serial % 2**31:
+        raise ValueError("meta is from another reservation. Pass the one that the loop returned.")
+    return (reservation.length - reservation.start).tolist()
+
+
+def _reservation(meta: Any) -> Reservation:
+    if not isinstance(meta, AttentionMetadata) or meta.reservation is None:
+        raise TypeError("meta must come from manager.reserve, or from ja.advance.")
+    return meta.reservation
+
+
+@functools.partial(jax.jit, static_argnames=("spec", "placement", "ran"))
+def _describe(
+    spec: CacheSpec,
+    placement: Placement,
+    table_rows: jax.Array,
+    before: Reservation,
+    active: jax.Array | None,
+    *,
+    ran: bool,
+) -> AttentionMetadata:
+    def shard(table_rows: jax.Array, before: Reservation, active: jax.Array | None) -> Any:
+        wrote = before.active & (before.length < before.limit) & ran
+        now = before._replace(
+            length=before.length + wrote.astype(jnp.int32),
+            active=before.active if active is None else before.active & active,
+        )
+        positions, last_rows, batch, padding = lay_out(now.length, now.active[:, None], now.limit)
+        return positions[:, 0], last_rows, batch, table_rows, padding, now
+
+    fields = placement.map(shard, (P(), P(), P()), P())(table_rows, before, active)
+    positions, last_rows, batch, table_rows, padding, now = fields
+    return AttentionMetadata(positions, last_rows, batch, table_rows, padding, spec, 1, now)

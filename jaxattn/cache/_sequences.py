@@ -1,0 +1,93 @@
+"""Which sequences exist, what state each is in, and which table row a running one has."""
+
+from collections.abc import Collection, Hashable, Sequence
+
+import numpy as np
+
+from jaxattn._errors import CacheFull
+from jaxattn.cache._reuse import Trail
+from jaxattn.cache._tables import Holding
+
+
+class Sequences:
+    """Each method either raises at once, saying what to do, or does all of its work."""
+
+    def __init__(self, max_seqs: int) -> None:
+        self.trails: dict[Hashable, Trail] = {}
+        self.trail_at: dict[int, Trail] = {}  # By row.
+        self.running: dict[Hashable, int] = {}
+        self.suspended: dict[Hashable, Holding] = {}
+        self.reservation: tuple[Hashable, ...] = ()  # The open one's sequences, in order.
+        self.reserved: set[Hashable] = set()  # Those of them that have not been released.
+        self._free_rows = list(reversed(range(max_seqs)))
+
+    def trail(self, seq_id: Hashable) -> Trail:
+        if seq_id not in self.trails:
+            raise ValueError(
+                f"seq_id={seq_id!r} is unknown: it was never added, or was released already. "
+                "Call manager.add first."
+            )
+        return self.trails[seq_id]
+
+    def rows(self, seq_ids: Collection[Hashable]) -> np.ndarray:
+        """The rows of sequences that can take a step."""
+        rows = list(map(self.running.get, seq_ids))
+        for seq_id in seq_ids if self.reserved or None in rows else ():
+            self.trail(seq_id)
+            if seq_id in self.suspended:
+                raise ValueError(f"seq_id={seq_id!r} is suspended. Call manager.resume first.")
+            if seq_id in self.reserved:
+                raise ValueError(
+                    f"seq_id={seq_id!r} has steps reserved. Call manager.commit first."
+                )
+        return np.fromiter(rows, np.int64, len(rows))
+
+    def rows_to_reserve(self, seq_ids: Sequence[Hashable]) -> np.ndarray:
+        if self.reservation:
+            raise ValueError("A reservation is open already. Call manager.commit first.")
+        if not isinstance(seq_ids, list | tuple | range):
+            raise TypeError(f"seq_ids must be a list of ids, got {type(seq_ids).__name__}.")
+        if not seq_ids or len(set(seq_ids)) < len(seq_ids):
+            raise ValueError("seq_ids must list at least one sequence, and each only once.")
+        return self.rows(seq_ids)
+
+    def reserve(self, seq_ids: Sequence[Hashable]) -> None:
+        self.reservation, self.reserved = tuple(seq_ids), set(seq_ids)
+
+    def check_new(self, seq_id: Hashable) -> None:
+        if seq_id in self.trails:
+            raise ValueError(f"seq_id={seq_id!r} is in use. Release it first, or pick another.")
+        self._check_free_row()
+
+    def add(self, seq_id: Hashable, trail: Trail) -> int:
+        self.running[seq_id] = row = self._free_rows.pop()
+        self.trails[seq_id] = self.trail_at[row] = trail
+        return row
+
+    def remove(self, seq_id: Hashable) -> None:
+        if self.suspended.pop(seq_id, None) is None:
+            self._vacate(seq_id)
+        self.reserved.discard(seq_id)
+        del self.trails[seq_id]
+
+    def suspend(self, seq_id: Hashable, holding: Holding) -> None:
+        self._vacate(seq_id)
+        self.suspended[seq_id] = holding
+
+    def resume(self, seq_id: Hashable) -> tuple[int, Holding]:
+        trail = self.trail(seq_id)
+        if seq_id not in self.suspended:
+            raise ValueError(f"seq_id={seq_id!r} is running. Only a suspended one can be resumed.")
+        self._check_free_row()
+        return self.add(seq_id, trail), self.suspended.pop(seq_id)
+
+    def _vacate(self, seq_id: Hashable) -> None:
+        self._free_rows.append(row := self.running.pop(seq_id))
+        del self.trail_at[row]
+
+    def _check_free_row(self) -> None:
+        if not self._free_rows:
+            raise CacheFull(
+                f"The cache runs max_seqs={len(self.running)} sequences already. "
+                "Release or suspend one, or raise max_seqs."
+            )

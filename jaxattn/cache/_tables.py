@@ -1,0 +1,197 @@
+"""The host's copy of the page tables: which blocks each row holds, and how a step extends them."""
+
+import collections
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxattn._errors import CacheFull
+from jaxattn.cache._blocks import NOTHING, BlockPool, Moves
+from jaxattn.cache._spec import CacheSpec
+
+
+class Holding(NamedTuple):
+    """All that a sequence holds: its length, and each pool's blocks up to its newest."""
+
+    length: int
+    priority: int
+    blocks: Sequence[np.ndarray]
+
+
+class Changes(NamedTuple):
+    """What the device must do for one pool before a step."""
+
+    moves: Moves
+    edits: np.ndarray  # [3, n]: table rows, columns and page ids
+
+
+class _Needs(NamedTuple):
+    """One pool's part of a step, other than pages for new tokens."""
+
+    restore: np.ndarray  # Blocks that are on the host.
+    copy: np.ndarray  # Rows whose last page must be copied before it is written to.
+    take_over: np.ndarray  # Offered blocks that are written to in place, for lack of room.
+
+
+class Tables:
+    """Row `r` holds `blocks[pool][r, first[pool, r] : end[r]]`."""
+
+    def __init__(
+        self,
+        spec: CacheSpec,
+        pools: Sequence[BlockPool],
+        withdraw: Callable[[int, np.ndarray], None],
+    ) -> None:
+        self.spec, self.pools, self._withdraw = spec, pools, withdraw
+        self.blocks = [np.zeros((spec.max_seqs, spec.max_pages), np.int32) for _ in pools]
+        self.first = np.zeros((len(pools), spec.max_seqs), np.int64)
+        self.length, self.end, self.priority = np.zeros((3, spec.max_seqs), np.int64)
+        self._unsent: set[int] = set()  # Rows whose blocks the device has not seen.
+        # Rows that have not written since they were filled or cut. Any other is the one writer of
+        # its last page, and appends past all that the page's other holders read.
+        self._unchecked: set[int] = set()
+
+    def held(self, pool: int, row: int) -> np.ndarray:
+        return self.blocks[pool][row, self.first[pool, row] : self.end[row]]
+
+    def view(self, row: int) -> Holding:
+        """Good until the row changes. Pages that are only reserved are left out."""
+        length = self.length.item(row)
+        end = self.spec.pages_for(length)
+        blocks = [table[row, self.first.item(i, row) : end] for i, table in enumerate(self.blocks)]
+        return Holding(length, self.priority.item(row), blocks)
+
+    def read(self, row: int) -> Holding:
+        holding = self.view(row)
+        return holding._replace(blocks=[blocks.copy() for blocks in holding.blocks])
+
+    def write(self, row: int, holding: Holding) -> None:
+        """Fills a row. The caller counts the holders."""
+        self.length[row], self.priority[row] = holding.length, holding.priority
+        self.end[row] = end = self.spec.pages_for(holding.length)
+        self._unsent.add(row)
+        self._unchecked.add(row)
+        for pool, blocks in enumerate(holding.blocks):
+            self.first[pool, row] = end - blocks.size
+            self.held(pool, row)[:] = blocks
+
+    def can_cut(self, row: int, length: int) -> bool:
+        """Whether every pool still has what the token after the first `length` would see."""
+        end = self.spec.pages_for(length)
+        needed = (self.spec.first_page(pool, length, rollback=0) for pool in self.spec.pools)
+        return all(
+            n >= min(first, end) for n, first in zip(needed, self.first[:, row], strict=True)
+        )
+
+    def cut(self, row: int, length: int) -> None:
+        """Sets a row's length, within the pages that it holds, and releases those past it."""
+        end = self.spec.pages_for(length)
+        for index, pool in enumerate(self.pools):
+            pool.release(self.held(index, row)[max(end - self.first[index, row], 0) :])
+        self.first[:, row] = np.minimum(self.first[:, row], end)
+        self.length[row], self.end[row] = length, end
+        self._unchecked.add(row)
+
+    def vacate(self, row: int) -> None:
+        """Releases a row's reserved pages. The caller takes over the others."""
+        if self.end[row] > self.spec.pages_for(self.length[row]):
+            self.cut(row, self.length[row])
+        self._unsent.discard(row)
+        self._unchecked.discard(row)
+
+    def release_stale(self, rows: np.ndarray) -> None:
+        """Gives back the pages that have fallen behind these rows' windows."""
+        for index, pool in enumerate(self.spec.pools):
+            if pool.window == self.spec.max_seq_len:
+                continue
+            first = self.first[index, rows]
+            counts = np.maximum(self.spec.first_page(pool, self.length[rows]) - first, 0)
+            if np.count_nonzero(counts):
+                # Reversed, so that the pages furthest behind are evicted first.
+                self.pools[index].release(self.blocks[index][_runs(rows, first, counts)][::-1])
+                self.first[index, rows] += counts
+
+    def grow(self, rows: np.ndarray, counts: np.ndarray, lengths: np.ndarray) -> list[Changes]:
+        """Makes `counts` more tokens of each row writable, up to `lengths`.
+
+        Raises `CacheFull` with nothing changed.
+        """
+        end, new_end = self.end[rows], self.spec.pages_for(lengths)
+        new = _runs(rows, end, new_end - end)
+        unsent, writers = [], NOTHING
+        if self._unchecked:  # In a steady run of decode steps there is none.
+            unsent = [row for row in rows.tolist() if row in self._unsent]
+            writing = [row for row in rows[counts > 0].tolist() if row in self._unchecked]
+            writers = np.array(writing, np.int64)
+        needs = [self._needs(i, new[0].size, unsent, writers) for i in range(len(self.pools))]
+
+        changes = [self._extend(i, need, new, unsent) for i, need in enumerate(needs)]
+        self.end[rows] = new_end
+        self._unsent.difference_update(unsent)
+        self._unchecked.difference_update(writers.tolist())
+        return changes
+
+    def _needs(self, index: int, new: int, unsent: list[int], writers: np.ndarray) -> _Needs:
+        pool, restore, shared, offered = self.pools[index], NOTHING, NOTHING, NOTHING
+        if unsent:
+            blocks = np.concatenate([self.held(index, row) for row in unsent])
+            restore = np.unique(blocks[pool.page[blocks] < 0])
+        if writers.size:
+            shared, offered = self._last_pages_to_copy(index, writers)
+        needed, available = new + restore.size + shared.size, pool.available(restore.size)
+        if needed > available:
+            raise CacheFull(
+                f"The step needs {needed} more pages of {self.spec.page_size} tokens in pool "
+                f"{index}, and {available} can be had. Release a sequence, ask for fewer tokens, "
+                "or raise max_tokens."
+            )
+        if needed + offered.size > available:
+            return _Needs(restore, shared, self.blocks[index][offered, self.end[offered] - 1])
+        return _Needs(restore, np.append(shared, offered) if offered.size else shared, NOTHING)
+
+    def _last_pages_to_copy(self, index: int, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Rows whose next token would land in a page that another holds, or on an offered token."""
+        pool, shared, offered = self.pools[index], [], []
+        copies: collections.Counter[int] = collections.Counter()
+        for row in rows.tolist():
+            column, filled = divmod(int(self.length[row]), self.spec.page_size)
+            if not filled:
+                continue
+            block = self.blocks[index][row, column]
+            if pool.holders[block] - copies[block] > 1:
+                copies[block] += 1
+                shared.append(row)
+            elif pool.offered[block] > filled:
+                offered.append(row)
+        return np.array(shared, np.int64), np.array(offered, np.int64)
+
+    def _extend(
+        self, index: int, needs: _Needs, new: tuple[np.ndarray, np.ndarray], unsent: list[int]
+    ) -> Changes:
+        pool, table, (rows, columns) = self.pools[index], self.blocks[index], new
+        if needs.take_over.size:
+            self._withdraw(index, needs.take_over)
+        if needs.copy.size:
+            last = self.end[needs.copy] - 1
+            sources = table[needs.copy, last]
+            rows, columns = np.append(needs.copy, rows), np.append(last, columns)
+        blocks, moves = pool.allocate(self.priority[rows], needs.restore)
+        table[rows, columns] = blocks
+        if needs.copy.size:
+            moves = moves._replace(copies=(pool.page[sources], pool.page[table[needs.copy, last]]))
+            pool.release(sources)
+        if unsent:
+            first = self.first[index, unsent]
+            old = _runs(np.array(unsent), first, self.end[unsent] - first)
+            rows, columns = np.append(rows, old[0]), np.append(columns, old[1])
+            blocks = table[rows, columns]
+        return Changes(moves, np.array([rows, columns, pool.page[blocks]]))
+
+
+def _runs(rows: np.ndarray, first: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Indices of `counts` consecutive table entries from column `first` of each row."""
+    every, columns = rows.repeat(counts), first.repeat(counts)
+    if every.size > np.count_nonzero(counts):
+        columns += np.arange(every.size) - (counts.cumsum() - counts).repeat(counts)
+    return every, columns

@@ -1,0 +1,275 @@
+"""Drives every operation of the manager against a plain dense model.
+
+A token's key and value follow from the weights' version, the adapter, the salt and every token up
+to it, as in a real model. So a page that is wrongly shared, stale or unwritten changes the output.
+"""
+
+import dataclasses
+import hashlib
+
+import jax
+import numpy as np
+import pytest
+from hypothesis import HealthCheck, settings
+from hypothesis import strategies as st
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    invariant,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
+
+import jaxattn as ja
+from tests.support import fill_with_nan
+
+DIM, WINDOW, ROLLBACK, MAX_LEN = 2, 5, 2, 40
+TAG = ja.PlaneSpec("tag", 1, DIM)
+SPEC = ja.CacheSpec(
+    [ja.LayerSpec(1, DIM, extra=[TAG]), ja.LayerSpec(1, DIM, window=WINDOW), ja.LayerSpec(1, DIM)],
+    page_size=4,
+    max_seq_len=MAX_LEN,
+    max_seqs=3,
+    max_tokens=48,
+    max_step_tokens=16,
+    max_rollback=ROLLBACK,
+    dtype="float32",
+)
+tokens = st.lists(st.integers(0, 1), max_size=12)
+pick = st.integers(0, 99)
+
+
+class TagAsValue(ja.backends.Backend):
+    """Reads the extra plane, so that it is checked through every copy and transfer too."""
+
+    def run(self, problem, plan, batch, q, pages, scale):
+        pages = dataclasses.replace(pages, v=pages.extra.get("tag", pages.v))
+        return ja.backends.get("reference").run(problem, plan, batch, q, pages, scale)
+
+
+def step(cache, meta, x):
+    outs = []
+    for layer, spec in enumerate(SPEC.layers):
+        extra = {"tag": -x} if spec.extra else None
+        out, cache = ja.attend(
+            cache, meta, x, x, x + layer, layer=layer, extra=extra, backend="tag"
+        )
+        outs.append(out[:, 0])
+    return outs, cache
+
+
+@dataclasses.dataclass
+class Dense:
+    labels: tuple
+    ids: list  # Of the tokens in the cache, and then of the prompt's rest.
+    rows: list  # One for each token in the cache.
+    told: int
+    suspended: bool = False
+
+
+class Machine(RuleBasedStateMachine):
+    def __init__(self, host_bytes, run_step, seen):
+        super().__init__()
+        self.cache = fill_with_nan(ja.KVCache.create(SPEC))
+        self.manager = ja.CacheManager(SPEC, host_bytes=host_bytes)
+        self.run_step, self.seen, self.settle_first = run_step, seen, False
+        self.seqs, self.past, self.version, self.names = {}, [[]], 0, iter(range(10**6))
+
+    def row(self, seq, position):
+        text = repr((self.version, seq.labels, seq.ids[: position + 1], seq.rows[:position][-1:]))
+        return [byte / 128 - 1 for byte in hashlib.sha256(text.encode()).digest()[:DIM]]
+
+    def choose(self, index, suspended=False):
+        names = [name for name, seq in self.seqs.items() if seq.suspended == suspended]
+        return names[index % len(names)] if names else None
+
+    def running(self):
+        return [name for name, seq in self.seqs.items() if not seq.suspended]
+
+    def stats(self):
+        """Read from the pools, since `manager.stats` would count the last step as written."""
+        return ja.CacheStats(tuple(map(ja.PoolStats.of, self.manager._pools)), 0, 0)
+
+    def attempt(self, call, *args, error=ja.CacheFull, **options):
+        """Returns `None` if the call is refused, which must change nothing."""
+        if self.settle_first:
+            self.manager.stats()
+        before = self.stats(), [self.manager.length(name) for name in self.seqs]
+        try:
+            return [call(*args, **options)]
+        except error:
+            assert not self.settle_first or before == (
+                self.stats(),
+                [self.manager.length(n) for n in self.seqs],
+            )
+            self.seen.add(f"{call.__name__} refused")
+            return None
+
+    def run(self, meta, places, filler):
+        """Runs a step in which row `i` is the next token of `places[i]`, and checks it."""
+        x = np.zeros((meta.padded_tokens, 1, DIM), np.float32)
+        expected = {}
+        for i, name in places.items():
+            seq = self.seqs[name]
+            assert meta.positions[i] == len(seq.rows)
+            seq.ids += [filler] * (len(seq.rows) + 1 - len(seq.ids))
+            seq.rows.append(self.row(seq, len(seq.rows)))
+            x[i], expected[i] = seq.rows[-1], np.array(seq.rows)
+        outs, self.cache = self.run_step(self.cache, meta, x)
+        for layer, out in enumerate(map(np.asarray, outs)):
+            for i, rows in expected.items():
+                rows = rows[-WINDOW:] if layer == 1 else rows
+                weights = np.exp(rows @ rows[-1] / DIM**0.5)
+                want = weights @ (rows + layer if layer else -rows) / weights.sum()
+                np.testing.assert_allclose(out[i], want, atol=1e-5)
+
+    @rule(
+        base=pick,
+        cut=st.integers(0, 3),
+        more=tokens,
+        labels=st.sampled_from([(None, None)] * 4 + [("x", None), (None, "x")]),
+        max_reuse=st.sampled_from([None, 4, None, 0, 8, 6]),
+        priority=st.sampled_from([10, 35, 35, 90]),
+        then=st.sampled_from(["serve", "prefill", "wait"]),
+    )
+    def add(self, base, cut, more, labels, max_reuse, priority, then):
+        known = [*self.past, *(seq.ids for seq in self.seqs.values())]
+        start = known[-1 - base % len(known)]
+        prompt, name = (start[: len(start) - cut] + more + [0])[:24], next(self.names)
+        options = {"adapter": labels[0], "salt": labels[1], "priority": priority}
+        if done := self.attempt(self.manager.add, name, prompt, max_reuse=max_reuse, **options):
+            assert done[0] <= min(len(prompt) - 1, MAX_LEN if max_reuse is None else max_reuse)
+            self.seqs[name] = seq = Dense(labels, prompt, [], len(prompt))
+            for position in range(done[0]):
+                seq.rows.append(self.row(seq, position))
+            self.seen.add("partial hit" if done[0] % 4 else "hit" if done[0] else "miss")
+            if then != "wait":  # Left to chance, few prompts would ever be finished.
+                self.step({name: min(len(prompt) - done[0], SPEC.max_step_tokens)}, filler=0)
+            if then == "serve":
+                self.release(len(self.seqs) - 1)
+
+    def counts(self, wanted):
+        counts, budget = {}, SPEC.max_step_tokens
+        for name, count in zip(self.running(), wanted, strict=False):
+            counts[name] = min(count, budget, MAX_LEN - len(self.seqs[name].rows))
+            budget -= counts[name]
+        return counts
+
+    @precondition(running)
+    @rule(wanted=st.lists(st.integers(0, 12), min_size=3), filler=st.integers(0, 1))
+    def prepare(self, wanted, filler):
+        self.step(dict(reversed(self.counts(wanted).items())), filler)
+
+    def step(self, counts, filler):
+        if done := self.attempt(self.manager.prepare, self.cache, counts):
+            self.cache, meta = done[0]
+            self.run(meta, dict(enumerate(n for n, c in counts.items() for _ in range(c))), filler)
+
+    @precondition(running)
+    @rule(wanted=st.lists(st.integers(0, 9), min_size=3))
+    def prepare_and_take_back(self, wanted):
+        if done := self.attempt(self.manager.prepare, self.cache, self.counts(wanted)):
+            self.cache = done[0][0]
+            for name in self.running():
+                self.manager.truncate(name, len(self.seqs[name].rows))
+                self.cut(name, len(self.seqs[name].rows))
+
+    @precondition(running)
+    @rule(stops=st.lists(st.integers(1, 6), min_size=3, max_size=3), steps=st.integers(1, 5))
+    def decode_ahead(self, stops, steps):
+        names = [n for n in self.running() if len(self.seqs[n].rows) + steps <= MAX_LEN]
+        if names and (done := self.attempt(self.manager.reserve, self.cache, names, steps)):
+            self.cache, meta = done[0]
+            for i in range(steps):
+                self.run(meta, {j: n for j, n in enumerate(names) if i < stops[j]}, i % 2)
+                meta = ja.advance(meta, (i + 1 < np.array(stops))[: meta.padded_tokens])
+            assert self.manager.commit(meta) == [min(steps, n) for n in stops[: len(names)]]
+
+    @precondition(lambda self: self.seqs)
+    @rule()
+    def extend(self):
+        for name, seq in self.seqs.items():
+            self.manager.extend(name, seq.ids[seq.told :])
+            seq.told = len(seq.ids)
+
+    @precondition(running)
+    @rule(index=pick)
+    def fork(self, index):
+        name, new = self.choose(index), next(self.names)
+        if self.attempt(self.manager.fork, name, new):
+            seq = self.seqs[name]
+            self.seqs[new] = dataclasses.replace(seq, ids=seq.ids.copy(), rows=seq.rows.copy())
+
+    def cut(self, name, length):
+        seq = self.seqs[name]
+        seq.ids, seq.rows, seq.told = seq.ids[:length], seq.rows[:length], min(seq.told, length)
+
+    @precondition(running)
+    @rule(index=pick, back=st.integers(0, 9))
+    def truncate(self, index, back):
+        name = self.choose(index)
+        length = max(len(self.seqs[name].rows) - back, 0)
+        if self.attempt(self.manager.truncate, name, length, error=ValueError):
+            self.cut(name, length)
+
+    @rule(index=pick, suspended=st.booleans())
+    def suspend_or_resume(self, index, suspended):
+        call = self.manager.resume if suspended else self.manager.suspend
+        if (name := self.choose(index, suspended)) is not None and self.attempt(call, name):
+            self.seqs[name].suspended = not suspended
+
+    @precondition(lambda self: self.seqs)
+    @rule(index=pick)
+    def release(self, index):
+        name = list(self.seqs)[index % len(self.seqs)]
+        self.manager.release(name)
+        self.past.append(self.seqs.pop(name).ids)
+
+    @rule(chance=st.integers(0, 5))
+    def update_weights(self, chance):
+        if chance == 5:
+            self.version += 1
+            self.manager.drop_reusable()
+            assert all(pool.cached == 0 for pool in self.manager.stats().pools)
+
+    @rule()
+    def switch_between_settling_and_not(self):
+        self.settle_first = not self.settle_first
+
+    @invariant()
+    def pages_add_up(self):
+        for pool, spec in zip(self.stats().pools, SPEC.pools, strict=True):
+            assert pool.free + pool.cached + pool.used == spec.pages
+            self.seen.update(n for n in ("evictions", "offloads", "restores") if getattr(pool, n))
+        assert all(self.manager.length(n) == len(seq.rows) for n, seq in self.seqs.items())
+
+    def teardown(self):
+        for name in self.seqs:
+            self.manager.release(name)
+        self.manager.drop_reusable()
+        for pool, spec in zip(self.manager.stats().pools, SPEC.pools, strict=True):
+            assert (pool.free, pool.on_host) == (spec.pages, 0)
+
+
+@pytest.fixture(scope="module")
+def run_step():
+    ja.backends.register("tag", TagAsValue())
+    yield jax.jit(step, donate_argnums=0)
+    ja.backends.unregister("tag")
+
+
+@pytest.mark.parametrize("host_bytes", [0, SPEC.nbytes // 2])
+@pytest.mark.parametrize("examples", [60, pytest.param(300, marks=pytest.mark.exhaustive)])
+def test_against_a_dense_model(run_step, host_bytes, examples):
+    seen = set()
+    options = settings(
+        max_examples=examples,
+        stateful_step_count=120,
+        derandomize=True,
+        deadline=None,
+        database=None,
+        suppress_health_check=list(HealthCheck),
+    )
+    run_state_machine_as_test(lambda: Machine(host_bytes, run_step, seen), settings=options)
+    reached = {"hit", "partial hit", "evictions", "prepare refused", "truncate refused"}
+    assert seen >= reached | ({"offloads", "restores"} if host_bytes else set())
