@@ -13,10 +13,6 @@ import pytest
 jax.config.update("jax_num_cpu_devices", 4)
 
 
-def pytest_configure(config):
-    config.addinivalue_line("markers", "strict: implicit rank and dtype promotion are errors")
-
-
 @pytest.fixture(autouse=True)
 def _strict_promotion(request):
     with contextlib.ExitStack() as stack:

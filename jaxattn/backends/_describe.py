@@ -64,7 +64,7 @@ def _variations() -> Iterator[tuple[str, dict[str, Any]]]:
     yield "sliding window", {"mask": Causal(window=1024)}
     yield "full mask", {"mask": Full()}
     for group in 1, 7, 128:
-        yield f"{group} heads per KV head", {"heads": 8 * group}
+        yield f"GQA group of {group}", {"heads": 8 * group}
     for size in 64, 72, 80, 96, 256, 512:
         yield f"head size {size}", {"head_dim": size, "v_dim": size}
     yield "keys 192, values 128", {"head_dim": 192}

@@ -3,6 +3,7 @@
 import argparse
 import importlib.metadata
 import io
+import logging
 import os
 import sys
 from collections.abc import Sequence
@@ -57,7 +58,17 @@ def _version() -> str:
         return "(not installed)"
 
 
+def _shorten_plugin_error(record: logging.LogRecord) -> bool:
+    """With a CUDA plugin installed and no driver, JAX logs a traceback and goes on with the CPU."""
+    if record.exc_info and "plugin configuration error" in record.getMessage():
+        record.msg = "jaxattn: JAX's GPU plugin did not start. JAXATTN_TRACEBACK=1 shows why."
+        record.args, record.exc_info = (), None
+    return True
+
+
 def _set_up_process() -> None:
+    if not os.environ.get("JAXATTN_TRACEBACK"):
+        logging.lastResort.addFilter(_shorten_plugin_error)  # type: ignore[union-attr]
     if "transformers" not in sys.modules:
         # transformers imports torch if it can, which takes seconds, and only tokenizers are used.
         sys.modules.setdefault("torch", None)  # type: ignore[arg-type]

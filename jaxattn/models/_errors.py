@@ -15,6 +15,6 @@ def import_extra(name: str) -> ModuleType:
     except ModuleNotFoundError as error:
         raise ModuleNotFoundError(
             f"Loading a model needs the `models` extra ({error}). "
-            "Install it with: pip install 'jaxattn[models]'",
+            "In a clone of jaxattn, run: pip install '.[models]'",
             name=error.name,
         ) from error

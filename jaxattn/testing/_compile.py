@@ -18,7 +18,7 @@ from jaxattn.testing._failures import CompileError
 from jaxattn.testing._gpus import GPUS
 from jaxattn.testing._reports import CompileReport
 
-_INSTALL = "Install the `compile` extra (Linux only): pip install 'jaxattn[compile]'"
+_INSTALL = "Install the `compile` extra (Linux only). In a clone: pip install '.[compile]'"
 
 # Settings that change what a function traces to.
 _INHERITED_OPTIONS = (

@@ -126,3 +126,10 @@ def test_ctrl_c_is_quiet(tiny):
         child.send_signal(signal.SIGINT)
         assert only_progress(child.stderr.read())
     assert child.returncode in (130, -signal.SIGINT)
+
+
+def test_a_gpu_plugin_with_no_driver_prints_no_traceback():
+    environment = {name: value for name, value in os.environ.items() if name != "JAX_PLATFORMS"}
+    command = [sys.executable, "-m", "jaxattn", "backends"]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, check=True)
+    assert "mosaic" in done.stdout and "Traceback" not in done.stderr

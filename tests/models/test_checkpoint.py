@@ -171,5 +171,5 @@ def test_missing_tokenizer(tmp_path):
 def test_missing_extra_is_named(tmp_path, monkeypatch):
     checkpoint = Checkpoint(write_tiny(tmp_path))
     monkeypatch.setitem(sys.modules, "safetensors", None)
-    with pytest.raises(ImportError, match=r"jaxattn\[models\]"):
+    with pytest.raises(ImportError, match=r"pip install .\.\[models\]"):
         checkpoint.load_model()

@@ -158,7 +158,7 @@ def test_bad_calls_are_refused_before_compiling():
 
 def test_a_missing_extra_is_named(monkeypatch):
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
-    with pytest.raises(ImportError, match=r"jaxattn\[compile\]"):
+    with pytest.raises(ImportError, match=r"pip install .\.\[compile\]"):
         compile_for("h100", jnp.sin, bf16(8))
 
 
