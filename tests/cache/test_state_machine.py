@@ -130,7 +130,7 @@ class Machine(RuleBasedStateMachine):
         labels=st.sampled_from([(None, None)] * 4 + [("x", None), (None, "x")]),
         max_reuse=st.sampled_from([None, 4, None, 0, 8, 6]),
         priority=st.sampled_from([10, 35, 35, 90]),
-        then=st.sampled_from(["serve", "prefill", "wait"]),
+        then=st.sampled_from(["serve", "abandon", "prefill", "wait"]),
     )
     def add(self, base, cut, more, labels, max_reuse, priority, then):
         known = [*self.past, *(seq.ids for seq in self.seqs.values())]
@@ -144,8 +144,9 @@ class Machine(RuleBasedStateMachine):
                 seq.rows.append(self.row(seq, position))
             self.seen.add("partial hit" if done[0] % 4 else "hit" if done[0] else "miss")
             if then != "wait":  # Left to chance, few prompts would ever be finished.
-                self.step({name: min(len(prompt) - done[0], SPEC.max_step_tokens)}, filler=0)
-            if then == "serve":
+                left = (len(prompt) - done[0]) // (2 if then == "abandon" else 1)
+                self.step({name: min(left, SPEC.max_step_tokens)}, filler=0)
+            if then in ("serve", "abandon"):
                 self.release(len(self.seqs) - 1)
 
     def counts(self, wanted):
