@@ -14,6 +14,9 @@ BACKENDS = "reference", "xla", "mosaic"
 needs_interpreter = pytest.mark.skipif(
     jax.__version_info__ < (0, 12), reason="the interpreter needs JAX 0.12"
 )
+old_xla_copies = pytest.mark.xfail(
+    jax.__version_info__ < (0, 11), reason="on the CPU, JAX 0.10 copies a pool to update it"
+)
 
 
 def able_to_run(backend):

@@ -212,11 +212,14 @@ def check_managed(cache: KVCache, spec: CacheSpec) -> None:
         raise ValueError("cache was made from another spec. Use KVCache.create(manager.spec).")
     if isinstance(cache.tables[0], jax.core.Tracer):
         raise TypeError("The manager runs on the host. Call it outside jit, and pass meta in.")
-    if cache.tables[0].is_deleted() or cache.planes[0]["key"].is_deleted():
+    table, keys = cache.tables[0], cache.planes[0]["key"]
+    if not isinstance(table, jax.Array):
+        raise TypeError("cache is not on a device. Pass jax.device_put(cache).")
+    if table.is_deleted() or (isinstance(keys, jax.Array) and keys.is_deleted()):
         raise ValueError(
             "cache was consumed by an earlier prepare or step. Use the one that it returned."
         )
-    mesh, table = jax.sharding.get_abstract_mesh(), cache.tables[0]
+    mesh = jax.sharding.get_abstract_mesh()
     if not mesh.empty and table.committed and len(table.devices()) != mesh.size:
         raise ValueError(
             f"cache is on {len(table.devices())} device(s), but the current mesh has {mesh.size}. "

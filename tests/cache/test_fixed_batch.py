@@ -12,7 +12,8 @@ from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
 import jaxattn as ja
-from tests.support import BACKENDS, able_to_run, assert_attends, fill_with_nan
+from jaxattn.testing import compile_for
+from tests.support import BACKENDS, able_to_run, assert_attends, fill_with_nan, old_xla_copies
 
 pytestmark = pytest.mark.strict
 
@@ -158,6 +159,7 @@ def test_a_row_past_max_seq_len_is_an_error_or_inside_jit_nan():
     assert not np.asarray(cache.planes[0]["key"][4:8], np.float32).any()
 
 
+@old_xla_copies
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_a_donated_cache_in_a_scan_is_never_copied(dtype):
     def temporaries(max_seq_len):
@@ -173,3 +175,16 @@ def test_a_donated_cache_in_a_scan_is_never_copied(dtype):
         return run.lower(*args).compile().memory_analysis().temp_size_in_bytes
 
     assert temporaries(2**20) < temporaries(2**12) + 2**21  # The larger pool takes gigabytes.
+
+
+@pytest.mark.exhaustive
+@pytest.mark.skipif(jax.__version_info__ < (0, 11, 2), reason="needs JAX 0.11.2")
+def test_switching_between_pools_copies_neither_on_an_h100():
+    layers = [ja.LayerSpec(2, 64, window=window) for window in (None, 2**19)]
+    spec = ja.CacheSpec(layers, max_seq_len=2**20)
+    cache = jax.eval_shape(lambda: ja.KVCache.create(spec, batch=B))
+    args = cache, np.zeros(B, np.int32), np.ones((B, 1), bool), random_qkv(1)
+    report = compile_for("h100", step, *args, donate_argnums=0)
+    planes = [x.size * x.dtype.itemsize for x in jax.tree.leaves(cache.planes)]
+    assert len(report.kernels) == 2
+    assert report.temp_bytes < min(planes) / 20 and report.alias_bytes >= sum(planes)

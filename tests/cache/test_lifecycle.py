@@ -10,6 +10,7 @@ import pytest
 import jaxattn as ja
 from jaxattn.cache import _transfers
 from tests.cache.toy import Toy, text
+from tests.support import old_xla_copies
 
 
 def test_forks_share_pages_until_they_write():
@@ -136,6 +137,7 @@ def test_a_row_with_more_pages_than_one_upload_holds():
     assert (a[:9000] == b[:9000]).all() and len(set(b[:9001])) == 9001
 
 
+@old_xla_copies
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "int8"])
 def test_moving_pages_does_not_copy_the_pool(dtype):
     plane = jax.ShapeDtypeStruct((2 * 4096, 2, 16, 64), dtype)

@@ -108,6 +108,7 @@ def test_metadata_follows_the_order_given():
         (lambda m, c: m.reserve(c, ["a", "b"], 32), ja.CacheFull, "raise max_tokens"),
         (lambda m, c: m.reserve(c, ["a"], 10**30), ValueError, "past max_seq_len=64"),
         (lambda m, c: m.prepare(ja.KVCache.create(m.spec), {"a": 1}), ValueError, "cache is new"),
+        (lambda m, c: m.prepare(jax.device_get(c), {"a": 1}), TypeError, "not on a device"),
         (lambda m, c: m.release("c"), ValueError, "seq_id='c' is unknown"),
         (lambda m, c: m.prepare(c, {"a": 1, "c": 1}), ValueError, "seq_id='c' is unknown"),
         (lambda m, c: m.prepare(c, {"a": 1, "b": 33}), ja.CacheFull, "raise max_tokens"),
