@@ -1,5 +1,6 @@
 """Every case on every backend, eager and jitted, against float64."""
 
+import contextlib
 import dataclasses
 import itertools
 
@@ -35,7 +36,8 @@ def matrix():
 def test_matches_float64(backend, one, dtype, transform):
     chex.clear_trace_counter()
     refuses = backend == "mosaic" and one.head_dim == 512
-    with pytest.raises(ja.Unsupported, match="512") if refuses else able_to_run(backend):
+    refusal = pytest.raises(ja.Unsupported, match="512") if refuses else contextlib.nullcontext()
+    with able_to_run(backend), refusal:
         conformance.check(one, backend=backend, dtype=dtype, transform=TRANSFORMS[transform])
 
 

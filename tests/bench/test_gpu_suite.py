@@ -65,6 +65,7 @@ def test_a_sweep_runs_its_candidate_and_an_interpreted_one_never_wins():
 
 @pytest.mark.parametrize("head_dim", [64, 128, 256])
 @pytest.mark.parametrize("workload", [gpu.FULL.long_prefill, gpu.FULL.batch_decode])
+@pytest.mark.skipif(jax.__version_info__ < (0, 11, 2), reason="the kernels need JAX 0.11.2")
 def test_a_sweep_starts_from_the_stored_tuning(workload, head_dim):
     first, *rest = sweep.candidates(dataclasses.replace(workload, head_dim=head_dim))
     assert first == Tuning(**tunings.stored()["sm_90a"][workload.phase][str(head_dim)])

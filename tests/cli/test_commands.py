@@ -3,6 +3,7 @@
 import importlib.metadata
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -106,7 +107,10 @@ def start(tiny, *program):
 
 
 def only_progress(err):
-    return all(line.startswith(("Loading", "Compiling")) for line in err.splitlines())
+    # Before 0.12, JAX's CUDA plugin writes two lines of its own when there is no driver.
+    plugin = re.compile(r"WARNING: All log messages before|.*Could not find cuda drivers")
+    lines = (line for line in err.splitlines() if not plugin.match(line))
+    return all(line.startswith(("Loading", "Compiling")) for line in lines)
 
 
 def test_a_closed_pipe_is_quiet_and_torch_is_never_imported(tiny):
