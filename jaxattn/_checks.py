@@ -9,6 +9,7 @@ import numpy as np
 
 FLOAT_DTYPES = tuple(jnp.dtype(dtype) for dtype in (jnp.float32, jnp.bfloat16, jnp.float16))
 INT32_MAX = 2**31 - 1
+MAX_SEQ_LEN = 2**30  # So that a position plus or minus a length stays inside int32.
 
 
 def count(name: str, value: Any, *, least: int = 1) -> int:

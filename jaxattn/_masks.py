@@ -32,8 +32,7 @@ class Causal:
 
     @property
     def visibility(self) -> Visibility:
-        # No sequence is this long, and the limit keeps positions minus the window inside int32.
-        return Visibility(True, self.window and min(self.window, 2**30))
+        return Visibility(True, self.window and min(self.window, _checks.MAX_SEQ_LEN))
 
 
 @jax.tree_util.register_static

@@ -159,7 +159,7 @@ def _whole_table(k_pages: jax.Array, v_pages: jax.Array, table: jax.Array) -> Pa
 
 
 def _table_tokens(table: Any, k_pages: Any) -> int:
-    return min(table.shape[1] * k_pages.shape[2], 2**30)
+    return min(table.shape[1] * k_pages.shape[2], _checks.MAX_SEQ_LEN)
 
 
 def _placement(k_pages: jax.Array, new: jax.Array) -> Placement:

@@ -34,8 +34,8 @@ class MosaicBackend(Backend):
             spans = _with_padding(phases.prefill_spans(batch), batch, tokens)
             plan["prefill"] = attention.plan(configs["prefill"], spans, wanted, tokens=tokens)
         if "decode" in configs:
-            if "prefill" in configs:
-                plan["rows"] = wanted = phases.decode_rows(batch, tokens).ravel()
+            if "prefill" in configs:  # Then decode takes only sequences of one new token.
+                plan["rows"] = wanted = phases.decode_rows(batch, tokens)
             spans = phases.decode_spans(batch)
             plan["decode"] = attention.plan(configs["decode"], spans, wanted, tokens=tokens)
         return plan

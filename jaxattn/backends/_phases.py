@@ -37,13 +37,10 @@ class Phases(NamedTuple):
         return spans._replace(tokens=jnp.where(spans.tokens > self.short, spans.tokens, 0))
 
     def decode_rows(self, batch: Batch, tokens: int) -> jax.Array:
-        """int32 `[decode_seqs, short]`: the decode sequences' rows in order, then `tokens`."""
+        """int32 `[decode_seqs]`: each decode sequence's first row in order, then `tokens`."""
         _, first, count, _ = self.decode_spans(batch)
         place = jnp.where(count > 0, running_total(count > 0) - 1, self.decode_seqs)
-        token = jnp.arange(self.short, dtype=jnp.int32)[None]
-        rows = jnp.where(token < count[:, None], first[:, None] + token, tokens)
-        empty = jnp.full((self.decode_seqs, self.short), tokens, jnp.int32)
-        return empty.at[place].set(rows, mode="drop")
+        return jnp.full(self.decode_seqs, tokens, jnp.int32).at[place].set(first, mode="drop")
 
 
 def no_keys(problem: Problem) -> tuple[jax.Array, jax.Array]:

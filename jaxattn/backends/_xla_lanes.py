@@ -37,7 +37,8 @@ def plan(problem: Problem, batch: Batch) -> dict[str, Any]:
         tiles = _tiles(problem, phases.decode_spans(batch), tiling, phases.decode_seqs)
         runs = schedule.split_evenly(tiles, kv_heads=1, workers=_DECODE_LANES)
         rows = phases.decode_rows(batch, problem.tokens)
-        work["decode"] = *_longest_first(_pieces(tiles, runs)), runs, rows
+        splits = find_splits(runs, segments=len(rows), kv_heads=1)
+        work["decode"] = *_longest_first(_pieces(tiles, runs)), splits, rows
     return work
 
 
@@ -53,12 +54,11 @@ def run(
         rows = jax.vmap(functools.partial(rows_of, problem, tiling))(items)
         result = _for_each_item(attend(tiling), items, rows, result, _PREFILL_LANES)
     if "decode" in work:
-        tiling, (items, slots, runs, rows) = _tiling(problem, decode=True), work["decode"]
+        tiling, (items, slots, splits, rows) = _tiling(problem, decode=True), work["decode"]
         shape = slots.size, problem.heads
         pieces = jnp.zeros((*shape, problem.v_dim), "float32"), jnp.zeros(shape, "float32")
         pieces = _for_each_item(attend(tiling), items, slots[:, None], pieces, _DECODE_LANES)
-        splits = find_splits(runs, segments=len(rows), kv_heads=1)
-        result = put_rows(result, rows[:, 0], merge_splits(*pieces, splits))
+        result = put_rows(result, rows, merge_splits(*pieces, splits))
     return result
 
 

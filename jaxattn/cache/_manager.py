@@ -152,9 +152,8 @@ class CacheManager:
         stand_ins = self._reuse.offer_twins(trail, holding)
         for pool, own, others in zip(self._pools, holding.blocks, stand_ins, strict=True):
             pool.release(own, suspended=suspended)
-            pool.touch(
-                others, holding.priority
-            )  # They are its pages' parents, so must outlive them.
+            # The stand-ins are its pages' parents, so they must outlive them.
+            pool.touch(others, holding.priority)
         self._seqs.remove(seq_id)
 
     def fork(self, seq_id: Hashable, new_id: Hashable) -> None:

@@ -16,7 +16,6 @@ from jaxattn import _checks
 from jaxattn._batch import Batch
 from jaxattn._mesh import Placement
 from jaxattn.cache._spec import CacheSpec, PoolSpec
-from pallas_kernels.schedule import cdiv
 
 _STATIC = {"static": True}
 _new_tables: weakref.WeakValueDictionary[int, jax.Array] = weakref.WeakValueDictionary()
@@ -128,7 +127,7 @@ class AttentionMetadata:
 def pages_per_row(spec: CacheSpec, pool: PoolSpec) -> int:
     """Pages that a fixed batch's row owns. A window pool reuses them in a ring."""
     tokens = pool.window + spec.max_rollback + spec.max_step_tokens
-    return min(spec.max_pages, cdiv(tokens, spec.page_size) + 1)
+    return min(spec.max_pages, spec.pages_for(tokens) + 1)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))

@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from jaxattn._checks import MAX_SEQ_LEN
 from jaxattn.cache._blocks import BlockPool
 from jaxattn.cache._prefix import ID_BYTES, Node, PrefixTree, next_key
-from jaxattn.cache._spec import MAX_SEQ_LEN, CacheSpec
+from jaxattn.cache._spec import CacheSpec
 from jaxattn.cache._tables import Holding
 
 NEVER = MAX_SEQ_LEN + 1  # A length that no sequence reaches.

@@ -11,10 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxattn import _checks
+from jaxattn._checks import MAX_SEQ_LEN
 from jaxattn._errors import Unsupported
-from pallas_kernels.schedule import cdiv
-
-MAX_SEQ_LEN = 2**30
 
 
 class PlaneSpec(NamedTuple):
@@ -167,7 +165,7 @@ class CacheSpec:
     @property
     def max_pages(self) -> int:
         """Pages in a sequence of `max_seq_len`: the width of a page table."""
-        return cdiv(self.max_seq_len, self.page_size)
+        return self.pages_for(self.max_seq_len)
 
     @property
     def nbytes(self) -> int:
@@ -178,7 +176,7 @@ class CacheSpec:
     def pools(self) -> tuple[PoolSpec, ...]:
         """One pool per effective window, in the order of their first layers."""
         if self.max_tokens is not None:
-            return self._pools_of(cdiv(self.max_tokens, self.page_size))
+            return self._pools_of(self.pages_for(self.max_tokens))
         if self.max_bytes is None:
             return self._pools_of(self.max_seqs * self.max_pages)
         least = _total_bytes(self._pools_of(1))
@@ -215,7 +213,7 @@ class CacheSpec:
             pages = full_pages
             if window < self.max_seq_len:
                 held = self.max_seqs * (window + self.max_rollback + 2 * self.page_size)
-                pages = min(pages, cdiv(held + self.max_step_tokens, self.page_size))
+                pages = min(pages, self.pages_for(held + self.max_step_tokens))
             planes = (plane for i in layers for plane in self.layers[i].planes(self.dtype))
             token_bytes = sum(plane.heads * plane.dim * plane.dtype.itemsize for plane in planes)
             pools.append(PoolSpec(window, layers, pages, token_bytes * self.page_size))
