@@ -2,9 +2,10 @@
 
 from jaxattn.cache._ahead import advance
 from jaxattn.cache._fixed import metadata
+from jaxattn.cache._layers import LayerSpec, PlaneSpec
 from jaxattn.cache._manager import CacheManager
 from jaxattn.cache._pytrees import AttentionMetadata, KVCache
-from jaxattn.cache._spec import CacheSpec, LayerSpec, PlaneSpec, PoolSpec
+from jaxattn.cache._spec import CacheSpec, PoolSpec
 from jaxattn.cache._stats import CacheStats, PoolStats
 
 __all__ = [

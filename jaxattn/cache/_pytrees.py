@@ -9,12 +9,15 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax import lax
 from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
 from jaxattn import _checks
 from jaxattn._batch import Batch
 from jaxattn._mesh import Placement
+from jaxattn.cache._layers import FP8
 from jaxattn.cache._spec import CacheSpec, PoolSpec
 
 _STATIC = {"static": True}
@@ -28,13 +31,16 @@ class KVCache:
 
     Attributes:
         planes: For each of `spec.stacks`, its arrays by role ("key", "value" and any others),
-            each `[layers * pages, heads, page_size, dim]`.
-        tables: For each of `spec.pools`, int32 `[sequences, spec.max_pages]`.
+            each `[layers * pages, heads, page_size, dim]`. fp8 is held as its bits, in uint8.
+        tables: For each of `spec.pools`, int32 `[sequences, spec.table_width(pool)]`.
+        scales: For each of `spec.stacks`, float32 `[2, layers, kv_heads]`: the scales of its fp8
+            keys and values. `None` in any other cache.
         batch: The number of rows of a fixed batch; `None` if a `CacheManager` hands out the pages.
     """
 
     planes: tuple[dict[str, jax.Array], ...]
     tables: tuple[jax.Array, ...]
+    scales: tuple[jax.Array | None, ...]
     spec: CacheSpec = dataclasses.field(metadata=_STATIC)
     batch: int | None = dataclasses.field(metadata=_STATIC)
     placement: Placement = dataclasses.field(metadata=_STATIC)
@@ -68,10 +74,10 @@ class KVCache:
             mesh = jax.sharding.get_abstract_mesh()  # type: ignore[assignment]
         placement = Placement(mesh, head_axis, batch_axis)
         _check_placement(spec, batch, placement)
-        planes, tables = _allocate(spec, batch, placement.following())
+        planes, tables, scales = _allocate(spec, batch, placement.following())
         if batch is None and not isinstance(tables[0], jax.core.Tracer):
             _new_tables[id(tables[0])] = tables[0]
-        return cls(planes, tables, spec, batch, placement)
+        return cls(planes, tables, scales, spec, batch, placement)
 
 
 class Padding(NamedTuple):
@@ -104,6 +110,9 @@ class AttentionMetadata:
         max_q_len: A static bound on one sequence's new tokens; 1 in a pure decode step.
         table_rows: Each sequence's row in the cache's tables.
         reservation: The state of a loop that `CacheManager.reserve` began.
+        cross_lens: int32, one per sequence: the length of its encoder input. `None` with no cross
+            layers.
+        encoding: Whether this is an encoder step, whose tokens go to the cross layers.
         plans: What `ja.plan` worked out, for the matching entries of `planned`.
     """
 
@@ -117,6 +126,8 @@ class AttentionMetadata:
     reservation: Reservation | None = None
     plans: tuple[Any, ...] = ()
     planned: tuple[Hashable, ...] = dataclasses.field(default=(), metadata=_STATIC)
+    cross_lens: jax.Array | None = None
+    encoding: bool = dataclasses.field(default=False, metadata=_STATIC)
 
     @property
     def padded_tokens(self) -> int:
@@ -126,22 +137,35 @@ class AttentionMetadata:
 
 def pages_per_row(spec: CacheSpec, pool: PoolSpec) -> int:
     """Pages that a fixed batch's row owns. A window pool reuses them in a ring."""
+    if pool.cross:
+        return spec.table_width(pool)
     tokens = pool.window + spec.max_rollback + spec.max_step_tokens
     return min(spec.max_pages, spec.pages_for(tokens) + 1)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
-def _allocate(spec: CacheSpec, batch: int | None, placement: Placement) -> tuple[Any, Any]:
-    def shard() -> tuple[Any, Any]:
+def _allocate(spec: CacheSpec, batch: int | None, placement: Placement) -> tuple[Any, ...]:
+    def own_scales(layers: tuple[int, ...]) -> jax.Array | None:
+        if spec.kv_dtype != FP8:
+            return None
+        scales = jnp.asarray(np.stack([spec.layers[i].scales() for i in layers], axis=1))
+        if placement.head_axis is None:
+            return scales
+        heads = scales.shape[2] // placement.shards(placement.head_axis)
+        first = lax.axis_index(placement.head_axis) * heads
+        return lax.dynamic_slice_in_dim(scales, first, heads, axis=2)
+
+    def shard() -> tuple[Any, ...]:
+        widths = list(map(spec.table_width, spec.pools))
         if batch is None:
             pages = [pool.pages for pool in spec.pools]
-            tables = [jnp.zeros((spec.max_seqs, spec.max_pages), jnp.int32) for _ in pages]
+            tables = [jnp.zeros((spec.max_seqs, width), jnp.int32) for width in widths]
         else:
             rows = batch // placement.shards(placement.batch_axis)
             rings = [pages_per_row(spec, pool) for pool in spec.pools]
             pages = [rows * ring for ring in rings]
-            row, column = jnp.indices((rows, spec.max_pages), jnp.int32)
-            tables = [row * ring + column % ring for ring in rings]
+            grids = (jnp.indices((rows, width), jnp.int32) for width in widths)
+            tables = [row * n + column % n for (row, column), n in zip(grids, rings, strict=True)]
         planes = []
         for stack in spec.stacks:
             count, shards = (
@@ -154,9 +178,10 @@ def _allocate(spec: CacheSpec, batch: int | None, placement: Placement) -> tuple
                     for role, heads, dim, dtype in stack.planes
                 }
             )
-        return tuple(planes), tuple(tables)
+        return tuple(planes), tuple(tables), tuple(own_scales(s.layers) for s in spec.stacks)
 
-    out_specs = P(placement.batch_axis, placement.head_axis), P(placement.batch_axis)
+    _, heads, rows = placement
+    out_specs = P(rows, heads), P(rows), P(None, None, heads)
     return placement.map(shard, (), out_specs)()
 
 

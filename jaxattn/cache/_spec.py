@@ -1,63 +1,20 @@
 """What a cache holds, and how that divides into pools and arrays. Static and hashable."""
 
 import bisect
+import contextlib
 import dataclasses
 import functools
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+import numbers
+from collections.abc import Callable, Sequence
+from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxattn import _checks
 from jaxattn._checks import MAX_SEQ_LEN
 from jaxattn._errors import Unsupported
-
-
-class PlaneSpec(NamedTuple):
-    """An array of `[heads, dim]` that a layer stores for each token, under the name `role`.
-
-    A page is all its planes together: they are shared, copied, offloaded and freed as one.
-    `dtype` is by default the cache's.
-    """
-
-    role: str
-    heads: int
-    dim: int
-    dtype: Any = None
-
-
-@dataclasses.dataclass(frozen=True)
-class LayerSpec:
-    """One attention layer's keys and values.
-
-    Attributes:
-        window: Each query sees this many keys, its own included. `None` is no limit.
-        v_dim: The values' head size; by default the keys'.
-        extra: Planes beyond key and value, such as scales or index keys.
-    """
-
-    kv_heads: int
-    head_dim: int
-    window: int | None = None
-    v_dim: int | None = None
-    extra: Sequence[PlaneSpec] = ()
-
-    def __post_init__(self) -> None:
-        _normalise_counts(self, "kv_heads", "head_dim", optional=("window", "v_dim"))
-        object.__setattr__(self, "extra", tuple(map(_checked_plane, self.extra)))
-        roles = ["key", "value", *(plane.role for plane in self.extra)]
-        if len(set(roles)) < len(roles):
-            raise ValueError(f"extra repeats a role among {roles}. Give each plane its own.")
-
-    def planes(self, dtype: np.dtype) -> tuple[PlaneSpec, ...]:
-        """Every plane, in a cache of `dtype`."""
-        return (
-            PlaneSpec("key", self.kv_heads, self.head_dim, dtype),
-            PlaneSpec("value", self.kv_heads, self.v_dim or self.head_dim, dtype),
-            *(p._replace(dtype=dtype) if p.dtype is None else p for p in self.extra),
-        )
+from jaxattn.cache._layers import FP8, INT8, LayerSpec, PlaneSpec, normalise_counts
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,25 +22,33 @@ class PoolSpec:
     """Layers that share a page table, because they need the same tokens.
 
     Attributes:
-        window: The layers' effective window; `max_seq_len` if they have none.
+        window: The layers' effective window; `max_seq_len` if they have none, and
+            `max_encoder_len` for cross layers.
         pages: How many pages each layer has.
         page_bytes: The size of one page, over all these layers.
+        cross: Whether it holds an encoder's tokens.
     """
 
     window: int
     layers: tuple[int, ...]
     pages: int
     page_bytes: int
+    cross: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
 class Stack:
-    """Layers of one pool with equal planes. They share arrays, one layer after another."""
+    """Layers of one pool with equal planes and masks. They share arrays, layer after layer."""
 
     pool: int
     layers: tuple[int, ...]
     planes: tuple[PlaneSpec, ...]
     window: int | None  # None if it never hides a key.
+    chunk: int | None  # Likewise.
+    v_dim: int
+    extra: tuple[PlaneSpec, ...]  # Those of `planes` that the `LayerSpec` added.
+    latent: bool
+    cross: bool
 
 
 @dataclasses.dataclass(frozen=True)
@@ -99,7 +64,11 @@ class CacheSpec:
         max_bytes: Capacity as the size of the pages, in place of `max_tokens`.
         max_step_tokens: The most new tokens in one step.
         max_rollback: Tokens that a window pool keeps behind its window.
-        dtype: float32, bfloat16 or float16.
+        dtype: Of `q`, `k` and `v`: float32, bfloat16 or float16.
+        kv_dtype: float8_e4m3fn or int8, to store keys and values in 8 bits.
+        max_encoder_len: The most tokens in one encoder input. Cross layers need it.
+        cross_kv_cache_fraction: The cross pool's share of `max_bytes` (half by default), or of the
+            bytes that `max_tokens` tokens take in every pool.
         sparse: Must be `None`: no sparse algorithm is implemented.
     """
 
@@ -113,6 +82,9 @@ class CacheSpec:
     max_step_tokens: int = 2048
     max_rollback: int = 0
     dtype: Any = jnp.bfloat16
+    kv_dtype: Any = None
+    max_encoder_len: int | None = None
+    cross_kv_cache_fraction: float | None = None
     sparse: None = None
 
     def __post_init__(self) -> None:
@@ -120,31 +92,42 @@ class CacheSpec:
         if not layers or not all(isinstance(layer, LayerSpec) for layer in layers):
             raise ValueError("layers must be a list with one ja.LayerSpec for each layer.")
         object.__setattr__(self, "layers", layers)
-        object.__setattr__(self, "dtype", _checks.float_dtype("dtype", self.dtype))
+        dtype, kv_dtype = _checked_dtypes(self.dtype, self.kv_dtype)
+        object.__setattr__(self, "dtype", dtype)
+        object.__setattr__(self, "kv_dtype", kv_dtype)
+        if kv_dtype != FP8 and any((x.k_scale, x.v_scale) != (1, 1) for x in layers):
+            raise ValueError(
+                "k_scale and v_scale are for kv_dtype=jnp.float8_e4m3fn. Pass that, or leave them "
+                "out: int8 works out its own."
+            )
         sizes = "page_size", "max_seq_len", "max_seqs", "max_step_tokens"
-        _normalise_counts(self, *sizes, optional=("max_tokens", "max_bytes"))
-        _normalise_counts(self, "max_rollback", least=0)
+        normalise_counts(self, *sizes, optional=("max_tokens", "max_bytes", "max_encoder_len"))
+        normalise_counts(self, "max_rollback", least=0)
         if self.sparse is not None:
             raise Unsupported("sparse attention is not implemented. Leave sparse=None.")
         if self.max_tokens is not None and self.max_bytes is not None:
             raise ValueError("max_tokens and max_bytes both set the capacity. Pass only one.")
-        if self.max_seq_len > MAX_SEQ_LEN:
-            raise ValueError(f"max_seq_len={self.max_seq_len} is past the limit of {MAX_SEQ_LEN}.")
-        if self.max_seqs * self.max_pages > _checks.INT32_MAX:
-            raise ValueError(
-                f"max_seqs={self.max_seqs} sequences of max_seq_len={self.max_seq_len} need a page "
-                "table of more than 2**31 entries. Lower one of them, or raise page_size."
-            )
+        self._check_cross()
+        for name in "max_seq_len", "max_encoder_len":
+            if (longest := getattr(self, name) or 0) > MAX_SEQ_LEN:
+                raise ValueError(f"{name}={longest} is past the limit of {MAX_SEQ_LEN}.")
+            if self.max_seqs * self.pages_for(longest) > _checks.INT32_MAX:
+                raise ValueError(
+                    f"max_seqs={self.max_seqs} sequences of {name}={longest} need a page table of "
+                    "more than 2**31 entries. Lower one of them, or raise page_size."
+                )
         if any(pool.pages * len(pool.layers) >= _checks.INT32_MAX for pool in self.pools):
             raise ValueError("The cache would have more than 2**31 pages. Lower max_tokens.")
 
     def __str__(self) -> str:
+        stored = self.dtype if self.kv_dtype is None else self.kv_dtype
         lines = [
-            f"CacheSpec: {len(self.layers)} layers in {self.dtype}, {self.max_seqs} sequences of "
+            f"CacheSpec: {len(self.layers)} layers in {stored}, {self.max_seqs} sequences of "
             f"up to {self.max_seq_len} tokens, {_readable(self.nbytes)}"
         ]
         for index, pool in enumerate(self.pools):
             reach = "full" if pool.window == self.max_seq_len else f"window {pool.window}"
+            reach = f"cross, up to {pool.window}" if pool.cross else reach
             lines.append(
                 f"  pool {index} ({reach}): {pool.pages} pages of {self.page_size} tokens, "
                 f"{_readable(pool.pages * pool.page_bytes)}, layers {list(pool.layers)}"
@@ -157,14 +140,18 @@ class CacheSpec:
 
     def first_page(self, pool: PoolSpec, cached: Any, *, rollback: int | None = None) -> Any:
         """The first page that a sequence still needs in `pool`, once it has `cached` tokens."""
-        if pool.window == self.max_seq_len:
+        if pool.window == self.max_seq_len or pool.cross:
             return cached * 0
         behind = pool.window - 1 + (self.max_rollback if rollback is None else rollback)
         return np.maximum(cached - behind, 0) // self.page_size
 
+    def table_width(self, pool: PoolSpec) -> int:
+        """Pages in the longest sequence that `pool` serves."""
+        return self.pages_for(pool.window) if pool.cross else self.max_pages
+
     @property
     def max_pages(self) -> int:
-        """Pages in a sequence of `max_seq_len`: the width of a page table."""
+        """Pages in a sequence of `max_seq_len`: the width of a self-attention page table."""
         return self.pages_for(self.max_seq_len)
 
     @property
@@ -174,29 +161,32 @@ class CacheSpec:
 
     @functools.cached_property
     def pools(self) -> tuple[PoolSpec, ...]:
-        """One pool per effective window, in the order of their first layers."""
-        if self.max_tokens is not None:
-            return self._pools_of(self.pages_for(self.max_tokens))
-        if self.max_bytes is None:
-            return self._pools_of(self.max_seqs * self.max_pages)
-        least = _total_bytes(self._pools_of(1))
-        if self.max_bytes < least:
-            raise ValueError(f"max_bytes={self.max_bytes} holds no page. One takes {least} bytes.")
-        sizes = range(1, self.max_bytes + 1)
-        fit = bisect.bisect(sizes, self.max_bytes, key=lambda n: _total_bytes(self._pools_of(n)))
-        return self._pools_of(fit)
+        """One pool per effective window, in the order of their first layers; a cross pool last."""
+        fraction, budget = self.cross_kv_cache_fraction, self.max_bytes
+        if budget is None:
+            own, cross = (
+                self.pages_for(self.max_tokens or 0) or self.max_seqs * self.pages_for(longest)
+                for longest in (self.max_seq_len, self.max_encoder_len or 0)
+            )
+            pools = self._self_pools(own) + self._cross_pools(cross)
+            if fraction is None:
+                return pools
+            budget = _total_bytes(pools)
+        given = f"max_bytes={budget}" if self.max_bytes else f"max_tokens={self.max_tokens}"
+        if not self.max_encoder_len:
+            return _fit(self._self_pools, budget, given)
+        cross = int(budget * (fraction or 0.5))
+        given += f" with cross_kv_cache_fraction={fraction or 0.5}"
+        return _fit(self._self_pools, budget - cross, given) + _fit(self._cross_pools, cross, given)
 
     @functools.cached_property
     def stacks(self) -> tuple[Stack, ...]:
         """How the layers share arrays."""
-        stacks = []
+        members: dict[Stack, list[int]] = {}
         for index, pool in enumerate(self.pools):
-            window = pool.window if pool.window < self.max_seq_len else None
-            planes = {i: self.layers[i].planes(self.dtype) for i in pool.layers}
-            for kind in dict.fromkeys(planes.values()):
-                layers = tuple(i for i in pool.layers if planes[i] == kind)
-                stacks.append(Stack(index, layers, kind, window))
-        return tuple(stacks)
+            for i in pool.layers:
+                members.setdefault(self._stack_for(self.layers[i], index), []).append(i)
+        return tuple(dataclasses.replace(s, layers=tuple(own)) for s, own in members.items())
 
     @functools.cached_property
     def buckets(self) -> tuple[int, ...]:
@@ -205,32 +195,81 @@ class CacheSpec:
         smaller = (size for size in (1, 4, *doubling) if size < self.max_step_tokens)
         return (*smaller, self.max_step_tokens)
 
-    def _pools_of(self, full_pages: int) -> tuple[PoolSpec, ...]:
-        windows = [min(layer.window or MAX_SEQ_LEN, self.max_seq_len) for layer in self.layers]
+    def _check_cross(self) -> None:
+        crosses, fraction = [layer.cross for layer in self.layers], self.cross_kv_cache_fraction
+        if all(crosses):
+            raise ValueError("layers are all cross layers. Add the decoder's self-attention ones.")
+        if any(crosses) and self.max_encoder_len is None:
+            raise ValueError("Cross layers need max_encoder_len, the longest input. Pass it.")
+        for name in "max_encoder_len", "cross_kv_cache_fraction":
+            if not any(crosses) and getattr(self, name) is not None:
+                raise ValueError(f"{name} needs a ja.LayerSpec(cross=True). Leave it out.")
+        if fraction is None:
+            return
+        if not isinstance(fraction, numbers.Real) or not 0 < float(fraction) < 1:
+            raise ValueError(f"cross_kv_cache_fraction must be between 0 and 1, got {fraction!r}.")
+        if self.max_tokens is None and self.max_bytes is None:
+            raise ValueError("cross_kv_cache_fraction splits max_bytes or max_tokens. Pass one.")
+        object.__setattr__(self, "cross_kv_cache_fraction", float(fraction))
+
+    def _reach(self, layer: LayerSpec) -> int:
+        """The effective window."""
+        return min(layer.window or MAX_SEQ_LEN, layer.chunk or MAX_SEQ_LEN, self.max_seq_len)
+
+    def _stack_for(self, layer: LayerSpec, pool: int) -> Stack:
+        """The stack that `layer` belongs in, with no layers yet."""
+        chunk = layer.chunk if layer.chunk and layer.chunk < self.max_seq_len else None
+        window = self._reach(layer) if self._reach(layer) < (chunk or self.max_seq_len) else None
+        planes, v_dim = layer.planes(self.dtype, self.kv_dtype), layer.v_dim or layer.head_dim
+        extra = planes[len(planes) - len(layer.extra) :]
+        return Stack(pool, (), planes, window, chunk, v_dim, extra, layer.latent, layer.cross)
+
+    def _self_pools(self, full_pages: int) -> tuple[PoolSpec, ...]:
+        windows = {i: self._reach(layer) for i, layer in enumerate(self.layers) if not layer.cross}
         pools = []
-        for window in dict.fromkeys(windows):
-            layers = tuple(i for i, other in enumerate(windows) if other == window)
+        for window in dict.fromkeys(windows.values()):
+            layers = tuple(i for i, other in windows.items() if other == window)
             pages = full_pages
             if window < self.max_seq_len:
                 held = self.max_seqs * (window + self.max_rollback + 2 * self.page_size)
                 pages = min(pages, self.pages_for(held + self.max_step_tokens))
-            planes = (plane for i in layers for plane in self.layers[i].planes(self.dtype))
-            token_bytes = sum(plane.heads * plane.dim * plane.dtype.itemsize for plane in planes)
-            pools.append(PoolSpec(window, layers, pages, token_bytes * self.page_size))
+            pools.append(PoolSpec(window, layers, pages, self._page_bytes(layers)))
         return tuple(pools)
 
+    def _cross_pools(self, pages: int) -> tuple[PoolSpec, ...]:
+        if self.max_encoder_len is None:
+            return ()
+        layers = tuple(i for i, layer in enumerate(self.layers) if layer.cross)
+        return (PoolSpec(self.max_encoder_len, layers, pages, self._page_bytes(layers), True),)
 
-def _checked_plane(plane: PlaneSpec) -> PlaneSpec:
-    if not isinstance(plane, PlaneSpec) or not isinstance(plane.role, str):
-        raise TypeError(f"extra must be a list of ja.PlaneSpec(role, heads, dim), got {plane!r}.")
-    sizes = (
-        _checks.count(f"{name} of {plane.role!r}", getattr(plane, name))
-        for name in ("heads", "dim")
+    def _page_bytes(self, layers: Sequence[int]) -> int:
+        planes = (p for i in layers for p in self.layers[i].planes(self.dtype, self.kv_dtype))
+        return self.page_size * sum(p.heads * p.dim * p.dtype.itemsize for p in planes)
+
+
+def _fit(
+    make: Callable[[int], tuple[PoolSpec, ...]], budget: int, given: str
+) -> tuple[PoolSpec, ...]:
+    """The largest pools within `budget` bytes."""
+    if budget < (least := _total_bytes(make(1))):
+        raise ValueError(f"{given} holds no page. One takes {least} bytes, and {budget} are left.")
+    return make(bisect.bisect(range(1, budget + 1), budget, key=lambda n: _total_bytes(make(n))))
+
+
+def _checked_dtypes(dtype: Any, kv_dtype: Any) -> tuple[np.dtype, np.dtype | None]:
+    if jnp.dtype(dtype).itemsize == 1:
+        raise TypeError(
+            f"dtype must be float32, bfloat16 or float16, as q, k and v are; got "
+            f"{jnp.dtype(dtype)}. To store 8 bits, pass kv_dtype=jnp.float8_e4m3fn or jnp.int8."
+        )
+    dtype = _checks.float_dtype("dtype", dtype)
+    with contextlib.suppress(TypeError):  # It names no dtype.
+        if kv_dtype is None or jnp.dtype(kv_dtype) in (FP8, INT8):
+            return dtype, None if kv_dtype is None else jnp.dtype(kv_dtype)
+    raise TypeError(
+        f"kv_dtype must be jnp.float8_e4m3fn or jnp.int8, got {kv_dtype!r}. Leave it out to store "
+        "keys and values in dtype."
     )
-    dtype = None if plane.dtype is None else jnp.dtype(plane.dtype)
-    if dtype is not None and dtype != jax.dtypes.canonicalize_dtype(dtype):
-        raise TypeError(f"dtype of {plane.role!r} is {dtype}, which needs jax_enable_x64.")
-    return PlaneSpec(plane.role, next(sizes), next(sizes), dtype)
 
 
 def _readable(nbytes: int) -> str:
@@ -240,10 +279,3 @@ def _readable(nbytes: int) -> str:
 
 def _total_bytes(pools: Sequence[PoolSpec]) -> int:
     return sum(pool.pages * pool.page_bytes for pool in pools)
-
-
-def _normalise_counts(
-    spec: object, *required: str, optional: Sequence[str] = (), least: int = 1
-) -> None:
-    for name in (*required, *(name for name in optional if getattr(spec, name) is not None)):
-        object.__setattr__(spec, name, _checks.count(name, getattr(spec, name), least=least))

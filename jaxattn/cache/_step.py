@@ -54,7 +54,7 @@ def send_step(
     )
     batch = Batch(lens, q_starts)
     meta = AttentionMetadata(positions, last_rows, batch, rows, None, spec, 1 if decode else tokens)
-    return KVCache(cache.planes, tables, spec, None, cache.placement), meta
+    return KVCache(cache.planes, tables, cache.scales, spec, None, cache.placement), meta
 
 
 def send_edits(cache: KVCache, edits: Sequence[np.ndarray]) -> KVCache:

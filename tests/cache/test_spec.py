@@ -108,3 +108,98 @@ def test_extra_planes_are_counted_checked_and_written():
             ja.attend(cache, meta, x, x, x, layer=0, extra=extra)
     _, cache = ja.attend(cache, meta, x, x, x, layer=0, extra={"scale": scale})
     assert cache.planes[0]["scale"][0, :, 2:5, 0].tolist() == [[0, 3, 0], [0, 4, 0]]
+
+
+def layered(*layers, **options):
+    layers = [ja.LayerSpec(**{"kv_heads": 2, "head_dim": 128} | layer) for layer in layers]
+    return ja.CacheSpec(layers, **{"max_seq_len": 512, "max_seqs": 4} | options)
+
+
+def test_chunks_share_a_pool_with_windows_but_not_a_stack():
+    masks = [(64, None), (None, 64), (99, 64), (64, 99), (None, 512), (None, None)]
+    sized = layered(*({"window": window, "chunk": chunk} for window, chunk in masks))
+    assert [(pool.window, pool.layers) for pool in sized.pools] == [
+        (64, (0, 1, 2, 3)),
+        (512, (4, 5)),
+    ]
+    assert [(s.layers, s.window, s.chunk) for s in sized.stacks] == [
+        ((0,), 64, None),
+        ((1, 2), None, 64),
+        ((3,), 64, 99),
+        ((4, 5), None, None),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("kv_dtype", "dtypes", "share"),
+    [
+        ("float8_e4m3fn", {"key": "uint8"}, 0.5),
+        ("int8", {"key": "int8", "key_scale": "float32"}, 132 / 256),
+    ],
+)
+def test_8_bit_planes(kv_dtype, dtypes, share):
+    assert layered({}, kv_dtype=kv_dtype).nbytes == share * layered({}).nbytes
+    index = ja.PlaneSpec("index", 1, 4)
+    [stack] = layered({"latent": True, "v_dim": 96, "extra": [index]}, kv_dtype=kv_dtype).stacks
+    assert {p.role: p.dtype.name for p in stack.planes} == dtypes | {"index": "bfloat16"}
+    assert (stack.v_dim, [plane.role for plane in stack.extra]) == (96, ["index"])
+
+
+@pytest.mark.parametrize("split", [False, True])
+def test_fp8_scales_follow_their_layers_and_heads(split):
+    sized = layered({"k_scale": [2, 3]}, {"v_scale": np.float32(0.5)}, kv_dtype="float8_e4m3fn")
+    where = {"mesh": jax.make_mesh((2,), ("x",)), "head_axis": "x"} if split else {}
+    cache, _ = ja.CacheManager(sized).prepare(ja.KVCache.create(sized, **where), {})
+    [scales] = cache.scales
+    assert scales.tolist() == [[[2, 3], [1, 1]], [[1, 1], [0.5, 0.5]]]
+    assert scales.addressable_shards[0].data.shape == (2, 2, 1 if split else 2)
+
+
+@pytest.mark.parametrize(
+    ("options", "pages"),
+    [
+        ({}, [4 * 32, 4 * 7]),
+        ({"max_tokens": 160}, [10, 10]),
+        ({"max_tokens": 160, "cross_kv_cache_fraction": 0.25}, [15, 5]),
+        ({"max_bytes": 20 * 2**14}, [10, 10]),
+        ({"max_bytes": 20 * 2**14, "cross_kv_cache_fraction": 0.8}, [4, 16]),
+    ],
+)
+def test_the_cross_pool_comes_last_and_shares_the_budget(options, pages):
+    sized = layered({"cross": True}, {}, max_encoder_len=100, **options)
+    assert [(pool.pages, pool.cross) for pool in sized.pools] == [
+        (pages[0], False),
+        (pages[1], True),
+    ]
+    assert [table.shape for table in ja.KVCache.create(sized).tables] == [(4, 32), (4, 7)]
+
+
+CROSS = {"max_encoder_len": 8, "max_tokens": 16}
+
+
+@pytest.mark.parametrize(
+    ("layer", "options", "message"),
+    [
+        ({"chunk": 0}, {}, "chunk must be at least 1"),
+        ({"latent": True, "v_dim": 129}, {}, "v_dim=129 is more than head_dim"),
+        ({"latent": True, "v_scale": 2}, {}, "Leave v_scale out"),
+        ({"latent": "no"}, {}, "latent must be True or False"),
+        ({"extra": [ja.PlaneSpec("key_scale", 1, 1)]}, {}, "repeats a role"),
+        ({"k_scale": 2}, {"kv_dtype": "int8"}, "are for kv_dtype=jnp.float8_e4m3fn"),
+        ({"k_scale": [1, 2, 3]}, {}, "kv_heads=2 of them"),
+        ({"k_scale": "2"}, {}, "k_scale must be a number"),
+        ({"v_scale": [1, np.nan]}, {}, "v_scale must be positive"),
+        ({}, {"kv_dtype": "fp8"}, "kv_dtype must be jnp.float8_e4m3fn or jnp.int8"),
+        ({}, {"kv_dtype": "float8_e5m2"}, "kv_dtype must be"),
+        ({}, {"dtype": "float8_e4m3fn"}, "pass kv_dtype="),
+        ({"cross": True}, {}, "need max_encoder_len"),
+        ({"cross": True, "window": 4}, CROSS, "sees every key"),
+        ({}, CROSS, "max_encoder_len needs a"),
+        ({"cross": True}, CROSS | {"cross_kv_cache_fraction": 1}, "between 0 and 1"),
+        ({"cross": True}, CROSS | {"cross_kv_cache_fraction": 0.1}, "0.1 holds no page"),
+        ({"cross": True}, {"max_encoder_len": 8, "cross_kv_cache_fraction": 0.5}, "Pass one"),
+    ],
+)
+def test_bad_layers_and_storage_are_refused(layer, options, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        layered({}, layer, **options)
