@@ -24,7 +24,7 @@ def register(subparsers: Any) -> None:
     add(
         "prompts", nargs="+", type=_prompt, metavar="PROMPT", help="text; no chat template is added"
     )
-    add("--model", required=True, metavar="NAME_OR_FOLDER", help="a Llama in safetensors")
+    add("--model", required=True, metavar="NAME_OR_FOLDER", help="a model in safetensors")
     add(
         "--max-new-tokens", type=_positive, default=64, metavar="N", help="per prompt (default: 64)"
     )

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from jax.typing import DTypeLike
 
 import jaxattn as ja
-from jaxattn.models import LlamaConfig
+from jaxattn.models import DecoderConfig
 
 
 def tokens_held(prompt: Sequence[int], max_new_tokens: int, page_size: int) -> int:
@@ -34,7 +34,7 @@ def check_prompts(prompts: Sequence[Sequence[int]], max_new_tokens: int, limit: 
 
 
 def size_cache(
-    config: LlamaConfig,
+    config: DecoderConfig,
     prompts: Sequence[Sequence[int]],
     *,
     max_new_tokens: int,

@@ -14,7 +14,7 @@ import jaxattn as ja
 class GreedyStep:
     """One jitted step of a model, which donates the cache and picks each sequence's next token.
 
-    The model is any NNX module that can be called as `Llama` is. It is taken apart once, here,
+    The model is any NNX module that can be called as `Decoder` is. It is taken apart once, here,
     because walking a module on every call costs more than a small model's step on a GPU.
 
     Attributes:

@@ -8,12 +8,18 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
 
+from jaxattn.models._architecture import Architecture
 from jaxattn.models._errors import CheckpointError, import_extra
 from jaxattn.models._files import Files
-from jaxattn.models._hf_config import parse_config, parse_end_tokens
-from jaxattn.models._llama import Llama
+from jaxattn.models._hf_decoder import DECODERS
+from jaxattn.models._settings import Settings
 from jaxattn.models._tensors import open_tensors
 from jaxattn.models._weights import fill
+
+# By config.json's model_type.
+_ARCHITECTURES: dict[str, Architecture] = {**DECODERS}
+# Settings that no architecture implements.
+_NOT_IMPLEMENTED = ("per_layer_config", "quantization_config", "quantization", "auto_map")
 
 
 class Checkpoint:
@@ -34,10 +40,14 @@ class Checkpoint:
                 f"{self._files.source} has no config.json. "
                 "Give a folder that transformers' save_pretrained wrote."
             )
-        self._settings = settings
-        self.config = parse_config(settings)
-        generation = self._files.read_json("generation_config.json") or {}
-        self.end_tokens = parse_end_tokens(settings, generation)
+        self._architecture = _find_architecture(Settings(settings))
+        self._settings = Settings(settings).with_defaults(self._architecture.defaults)
+        self.config = self._architecture.parse(self._settings)
+        file = "generation_config.json"
+        generation = Settings(self._files.read_json(file) or {}, file)
+        self.end_tokens = _end_tokens(
+            generation if generation.has("eos_token_id") else self._settings
+        )
 
     def load_model(
         self,
@@ -45,15 +55,17 @@ class Checkpoint:
         dtype: DTypeLike = jnp.float32,
         scan_layers: bool = True,
         progress: Callable[[int, int], None] | None = None,
-    ) -> Llama:
+    ) -> Any:
         """Loads the weights onto the default device, calling `progress(parameters, total)`."""
         if dtype is None or jnp.dtype(dtype) not in (jnp.float32, jnp.bfloat16, jnp.float16):
             raise ValueError(f"dtype must be float32, bfloat16 or float16; got {dtype}.")
         abstract = nnx.eval_shape(
-            lambda: Llama(self.config, dtype=dtype, scan_layers=scan_layers, rngs=nnx.Rngs(0))
+            lambda: self._architecture.build(
+                self.config, dtype=dtype, scan_layers=scan_layers, rngs=nnx.Rngs(0)
+            )
         )
         with open_tensors(self._files) as readers:
-            return fill(abstract, readers, progress)
+            return fill(abstract, self._architecture.layout(abstract), readers, progress)
 
     def load_tokenizer(self) -> Any:
         """The checkpoint's transformers tokenizer."""
@@ -67,7 +79,7 @@ class Checkpoint:
         # What selects the tokenizer's class. Given these, transformers does not read config.json,
         # which it does less leniently.
         config = transformers.AutoConfig.for_model(
-            self._settings["model_type"],
+            self._settings.get("model_type"),
             name_or_path=source,
             tokenizer_class=self._settings.get("tokenizer_class"),
         )
@@ -79,3 +91,22 @@ class Checkpoint:
             raise CheckpointError(
                 f"The tokenizer of {source} does not load ({type(error).__name__}: {error})."
             ) from error
+
+
+def _find_architecture(settings: Settings) -> Architecture:
+    if not settings.has("model_type"):
+        raise CheckpointError('config.json has no model_type. For a Llama, set it to "llama".')
+    architecture = _ARCHITECTURES.get(settings.read("model_type", str, "a name"))
+    if architecture is None:
+        raise settings.not_implemented("model_type", tuple(_ARCHITECTURES))
+    settings.require({"architectures": [[name] for name in architecture.classes]})
+    settings.require(dict.fromkeys(_NOT_IMPLEMENTED, ()))
+    return architecture
+
+
+def _end_tokens(settings: Settings) -> frozenset[int]:
+    value = settings.get("eos_token_id", [])
+    ids = value if isinstance(value, list) else [value]
+    if any(type(token) not in (int, float) or token % 1 for token in ids):
+        raise settings.invalid("eos_token_id", "a token id or a list of them")
+    return frozenset(map(int, ids))

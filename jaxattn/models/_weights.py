@@ -12,10 +12,22 @@ import numpy as np
 from flax import nnx
 
 from jaxattn.models._errors import CheckpointError
-from jaxattn.models._llama import Llama
 
-_EMBEDDING = "model.embed_tokens.weight"
-_HEAD = "lm_head.weight"
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """Where a model's parameters are in a checkpoint.
+
+    Attributes:
+        module_name: The checkpoint's name for the module at a path of attributes. In the name of a
+            module that is stacked for a scan, `{}` stands for the index of the layer.
+        tied: Names under any of which one matrix may be stored. The model's own comes first.
+        ignored: Whether a tensor is one that the model has no use for.
+    """
+
+    module_name: Callable[[tuple[str, ...]], str]
+    tied: tuple[str, ...] = ()
+    ignored: Callable[[str], bool] = lambda _: False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,53 +41,53 @@ class _Source:
 
 
 def fill(
-    abstract: Llama, readers: Mapping[str, Any], progress: Callable[[int, int], None] | None
-) -> Llama:
+    abstract: Any,
+    layout: Layout,
+    readers: Mapping[str, Any],
+    progress: Callable[[int, int], None] | None,
+) -> Any:
     """Gives a model of shapes its weights. Checks every tensor's header before it loads any."""
     graph, state = nnx.split(abstract)
     leaves, structure = jax.tree.flatten_with_path(state)
-    sources = [_source(abstract, path, leaf.shape) for path, leaf in leaves]
-    # Old checkpoints store RoPE's frequencies, which the config determines.
-    tensors = {name: (reader, name) for name, reader in readers.items() if "inv_freq" not in name}
-    if abstract.config.tie_embeddings:
-        _tie(tensors)
+    sources = [_source(layout, path, leaf.shape) for path, leaf in leaves]
+    tensors = {name: (file, name) for name, file in readers.items() if not layout.ignored(name)}
+    for alias in layout.tied[1:]:
+        _tie(tensors, layout.tied[0], alias)
     _check(sources, tensors)
 
     arrays, done = [], 0
     total = sum(math.prod(leaf.shape) for _, leaf in leaves)
-    for source in sources:
+    for source, (_, leaf) in zip(sources, leaves, strict=True):
         parts = [_read(*tensors[name]) for name in source.names]
         stored = np.stack(parts) if source.stacked else parts[0]
         # Waiting keeps one unconverted tensor in memory at a time.
-        arrays.append(_convert(stored, source.transposed, abstract.dtype).block_until_ready())
+        arrays.append(_convert(stored, source.transposed, leaf.dtype).block_until_ready())
         done += stored.size
         if progress is not None:
             progress(done, total)
     return nnx.merge(graph, jax.tree.unflatten(structure, arrays))
 
 
-def _source(model: Llama, path: jax.tree_util.KeyPath, shape: tuple[int, ...]) -> _Source:
+def _source(layout: Layout, path: jax.tree_util.KeyPath, shape: tuple[int, ...]) -> _Source:
     *modules, parameter = (str(key.key) for key in path if isinstance(key, jax.tree_util.DictKey))
-    name = ".".join([*modules, "bias" if parameter == "bias" else "weight"])
-    stacked = model.scan_layers and modules[0] == "layers"
-    if stacked:
-        names = tuple(name.replace("layers", f"model.layers.{i}", 1) for i in range(shape[0]))
-        shape = shape[1:]
-    else:
-        names = (name if name == _HEAD else f"model.{name}",)
+    stored = "weight" if parameter in ("kernel", "scale", "embedding") else parameter
+    name = f"{layout.module_name(tuple(modules))}.{stored}"
+    stacked = "{}" in name
+    names = tuple(map(name.format, range(shape[0]))) if stacked else (name,)
+    shape = shape[stacked:]
     transposed = parameter == "kernel"
     return _Source(names, shape[::-1] if transposed else shape, stacked, transposed)
 
 
-def _tie(tensors: dict[str, tuple[Any, str]]) -> None:
+def _tie(tensors: dict[str, tuple[Any, str]], name: str, alias: str) -> None:
     """A tied matrix may be stored under either of its names, or under both."""
-    head = tensors.pop(_HEAD, None)
-    if head is None:
+    other = tensors.pop(alias, None)
+    if other is None:
         return
-    embedding = tensors.setdefault(_EMBEDDING, head)
-    if embedding is not head and not np.array_equal(_read(*embedding), _read(*head)):
+    own = tensors.setdefault(name, other)
+    if own is not other and not np.array_equal(_read(*own), _read(*other)):
         raise CheckpointError(
-            f"config.json ties {_HEAD} to {_EMBEDDING}, but they differ. "
+            f"config.json ties {alias} to {name}, but they differ. "
             "Set tie_word_embeddings to false."
         )
 

@@ -2,6 +2,16 @@
 
 from jaxattn.nn._attention import Attention
 from jaxattn.nn._linear import linear, matmul_precision
-from jaxattn.nn._rope import LinearScaling, Llama3Scaling, Rope
+from jaxattn.nn._norm import RMSNorm
+from jaxattn.nn._rope import LinearScaling, Llama3Scaling, Rope, YarnScaling
 
-__all__ = ["Attention", "LinearScaling", "Llama3Scaling", "Rope", "linear", "matmul_precision"]
+__all__ = [
+    "Attention",
+    "LinearScaling",
+    "Llama3Scaling",
+    "RMSNorm",
+    "Rope",
+    "YarnScaling",
+    "linear",
+    "matmul_precision",
+]

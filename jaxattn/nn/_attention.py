@@ -9,11 +9,21 @@ from jax.typing import DTypeLike
 
 import jaxattn as ja
 from jaxattn.nn._linear import linear
+from jaxattn.nn._norm import RMSNorm
 from jaxattn.nn._rope import Rope
 
 
 class Attention(nnx.Module):
-    """Grouped-query self-attention with its projections. The cache is passed in, never held."""
+    """Grouped-query self-attention with its projections. The cache is passed in, never held.
+
+    A window or chunk is set in the layer's `ja.LayerSpec`.
+
+    Args:
+        bias: Whether the projections have biases.
+        out_bias: Whether the output's has one, if that differs.
+        qk_norm_eps: If given, each head's query and key are RMS-normalised before RoPE.
+        sinks: Whether each head has a learned logit in its softmax's denominator.
+    """
 
     def __init__(
         self,
@@ -24,7 +34,11 @@ class Attention(nnx.Module):
         head_dim: int,
         rope: Rope | None,
         bias: bool = False,
+        out_bias: bool | None = None,
+        qk_norm_eps: float | None = None,
         scale: float | None = None,
+        soft_cap: float | None = None,
+        sinks: bool = False,
         dtype: DTypeLike = jnp.float32,
         rngs: nnx.Rngs,
     ) -> None:
@@ -33,11 +47,18 @@ class Attention(nnx.Module):
         self.head_dim = head_dim
         self.rope = rope
         self.scale = scale
+        self.soft_cap = soft_cap
         projection = functools.partial(linear, bias=bias, dtype=dtype, rngs=rngs)
         self.q_proj = projection(features, heads * head_dim)
         self.k_proj = projection(features, kv_heads * head_dim)
         self.v_proj = projection(features, kv_heads * head_dim)
-        self.o_proj = projection(heads * head_dim, features)
+        out_bias = bias if out_bias is None else out_bias
+        self.o_proj = projection(heads * head_dim, features, bias=out_bias)
+        self.q_norm, self.k_norm = (
+            None if qk_norm_eps is None else RMSNorm(head_dim, eps=qk_norm_eps, dtype=dtype)
+            for _ in range(2)
+        )
+        self.sinks = nnx.Param(jnp.zeros(heads, jnp.float32)) if sinks else None
 
     def __call__(
         self,
@@ -63,7 +84,20 @@ class Attention(nnx.Module):
             projection(x).reshape(*rows, -1, self.head_dim)
             for projection in (self.q_proj, self.k_proj, self.v_proj)
         )
+        if self.q_norm is not None and self.k_norm is not None:
+            q, k = self.q_norm(q), self.k_norm(k)
         if self.rope is not None:
             q, k = self.rope(q, meta.positions), self.rope(k, meta.positions)
-        out, cache = ja.attend(cache, meta, q, k, v, layer=layer, scale=self.scale, backend=backend)
+        out, cache = ja.attend(
+            cache,
+            meta,
+            q,
+            k,
+            v,
+            layer=layer,
+            scale=self.scale,
+            soft_cap=self.soft_cap,
+            sinks=None if self.sinks is None else self.sinks[...],
+            backend=backend,
+        )
         return self.o_proj(out.reshape(*rows, -1)), cache

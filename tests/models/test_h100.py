@@ -10,7 +10,7 @@ from flax import nnx
 
 import jaxattn as ja
 from jaxattn import engine, testing
-from jaxattn.models import Checkpoint, Llama
+from jaxattn.models import Checkpoint, Decoder
 from tests.models.checkpoints import SMOL
 
 pytest.importorskip("jax", minversion="0.12")
@@ -28,7 +28,7 @@ def setting():
 def compile_step(counts, *, scan_layers, spoil=None):
     config, spec = setting()
     model = nnx.eval_shape(
-        lambda: Llama(config, dtype=spec.dtype, scan_layers=scan_layers, rngs=nnx.Rngs(0))
+        lambda: Decoder(config, dtype=spec.dtype, scan_layers=scan_layers, rngs=nnx.Rngs(0))
     )
     cache = jax.eval_shape(lambda: ja.KVCache.create(spec))
     # `prepare` touches only the page tables, so the pages need not exist.

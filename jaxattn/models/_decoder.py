@@ -1,4 +1,4 @@
-"""The Llama decoder."""
+"""One decoder for Llama, Mistral, Ministral, Qwen2, Qwen3 and Gemma 2."""
 
 import functools
 
@@ -8,55 +8,58 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 import jaxattn as ja
-from jaxattn.models._config import LlamaConfig
-from jaxattn.nn import Attention, linear, matmul_precision
+from jaxattn.models._config import ACTIVATIONS, DecoderConfig
+from jaxattn.nn import Attention, RMSNorm, linear, matmul_precision
 
 Carry = tuple[jax.Array, ja.KVCache]
 
 
-class RMSNorm(nnx.Module):
-    """Normalises in float32 and scales in the model's dtype."""
-
-    def __init__(self, config: LlamaConfig, dtype: DTypeLike) -> None:
-        self.eps = config.norm_eps
-        self.scale = nnx.Param(jnp.ones(config.features, dtype))
-
-    def __call__(self, x: jax.Array) -> jax.Array:
-        wide = x.astype(jnp.float32)
-        wide *= jax.lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + self.eps)
-        return wide.astype(x.dtype) * jnp.broadcast_to(self.scale[...], x.shape)
+def _norm(config: DecoderConfig, dtype: DTypeLike) -> RMSNorm:
+    return RMSNorm(
+        config.features, eps=config.norm_eps, zero_centered=config.zero_centered_norms, dtype=dtype
+    )
 
 
 class GatedMLP(nnx.Module):
-    """SwiGLU."""
+    """SwiGLU or GeGLU."""
 
-    def __init__(self, config: LlamaConfig, dtype: DTypeLike, rngs: nnx.Rngs) -> None:
+    def __init__(self, config: DecoderConfig, dtype: DTypeLike, rngs: nnx.Rngs) -> None:
+        self.activation = config.activation
         projection = functools.partial(linear, bias=config.mlp_bias, dtype=dtype, rngs=rngs)
         self.gate_proj = projection(config.features, config.mlp_features)
         self.up_proj = projection(config.features, config.mlp_features)
         self.down_proj = projection(config.mlp_features, config.features)
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        return self.down_proj(jax.nn.silu(self.gate_proj(x)) * self.up_proj(x))
+        gate = ACTIVATIONS[self.activation](self.gate_proj(x))
+        return self.down_proj(gate * self.up_proj(x))
 
 
 class Block(nnx.Module):
     """One layer. Attributes have the names of the checkpoint's tensors."""
 
-    def __init__(self, config: LlamaConfig, dtype: DTypeLike, rngs: nnx.Rngs) -> None:
-        self.input_layernorm = RMSNorm(config, dtype)
+    def __init__(self, config: DecoderConfig, dtype: DTypeLike, rngs: nnx.Rngs) -> None:
+        self.input_layernorm = _norm(config, dtype)
         self.self_attn = Attention(
             config.features,
             heads=config.heads,
             kv_heads=config.kv_heads,
             head_dim=config.head_dim,
             rope=config.rope,
-            bias=config.attention_bias,
+            bias=config.qkv_bias,
+            out_bias=config.out_bias,
+            qk_norm_eps=config.norm_eps if config.qk_norm else None,
+            scale=config.scale,
+            soft_cap=config.soft_cap,
             dtype=dtype,
             rngs=rngs,
         )
-        self.post_attention_layernorm = RMSNorm(config, dtype)
+        self.post_attention_layernorm = _norm(config, dtype)
         self.mlp = GatedMLP(config, dtype, rngs)
+        self.output_norms = config.output_norms
+        if config.output_norms:
+            self.pre_feedforward_layernorm = _norm(config, dtype)
+            self.post_feedforward_layernorm = _norm(config, dtype)
 
     def __call__(
         self,
@@ -70,12 +73,17 @@ class Block(nnx.Module):
         out, cache = self.self_attn(
             self.input_layernorm(x), cache, meta, layer=layer, backend=backend
         )
-        x += out
-        return x + self.mlp(self.post_attention_layernorm(x)), cache
+        if not self.output_norms:
+            x += out
+            return x + self.mlp(self.post_attention_layernorm(x)), cache
+        # Gemma's checkpoints use the same name for another norm.
+        x += self.post_attention_layernorm(out)
+        out = self.mlp(self.pre_feedforward_layernorm(x))
+        return x + self.post_feedforward_layernorm(out), cache
 
 
-class Llama(nnx.Module):
-    """A Llama with random weights. `Checkpoint.load_model` gives a trained one.
+class Decoder(nnx.Module):
+    """A decoder with random weights. `Checkpoint.load_model` gives a trained one.
 
     With `scan_layers`, `layers` is one `Block` with stacked weights, which compiles faster.
     Otherwise it is a list of blocks, which runs faster.
@@ -83,7 +91,7 @@ class Llama(nnx.Module):
 
     def __init__(
         self,
-        config: LlamaConfig,
+        config: DecoderConfig,
         *,
         dtype: DTypeLike = jnp.float32,
         scan_layers: bool = True,
@@ -98,7 +106,7 @@ class Llama(nnx.Module):
         new_block = jax.jit(lambda key: Block(config, dtype, nnx.Rngs(key)))
         keys = jax.random.split(rngs.params(), config.layers)
         self.layers = jax.vmap(new_block)(keys) if scan_layers else nnx.List(map(new_block, keys))
-        self.norm = RMSNorm(config, dtype)
+        self.norm = _norm(config, dtype)
         if not config.tie_embeddings:
             self.lm_head = linear(
                 config.features, config.vocab_size, bias=False, dtype=dtype, rngs=rngs
@@ -118,6 +126,7 @@ class Llama(nnx.Module):
         Returns float32 logits and the new cache. The logits are `[*tokens.shape, vocab]`, or
         `[len(rows), vocab]` for `rows` of the flattened tokens, such as `meta.last_rows`.
         """
+        self._check_cache(cache)
         meta = ja.plan(cache, meta, heads=self.config.heads, backend=backend)
 
         # Under its own jit the block is traced and lowered once, even when unrolled.
@@ -126,7 +135,10 @@ class Llama(nnx.Module):
             block, layer = item
             return block(*carry, meta, layer=layer, backend=backend), None
 
-        carry = self.embed_tokens(tokens), cache
+        x = self.embed_tokens(tokens)
+        if self.config.embedding_scale is not None:
+            x *= jnp.asarray(self.config.embedding_scale, x.dtype)
+        carry = x, cache
         if self.scan_layers:
             indices = jnp.arange(self.config.layers, dtype=jnp.int32)
             carry, _ = jax.lax.scan(run, carry, (self.layers, indices))
@@ -138,12 +150,29 @@ class Llama(nnx.Module):
             x = x.reshape(-1, self.config.features)[rows]
         return self._logits(self.norm(x)), cache
 
+    def _check_cache(self, cache: ja.KVCache) -> None:
+        """The windows come from the cache alone, so other ones would give other logits."""
+        if not isinstance(cache, ja.KVCache):
+            raise TypeError(f"cache must be a ja.KVCache, got {type(cache).__name__}.")
+        longest = cache.spec.max_seq_len
+        given, needed = (
+            [min(layer.window or longest, longest) for layer in layers[: self.config.layers]]
+            for layers in (cache.spec.layers, self.config.layer_specs)
+        )
+        if given != needed:
+            raise ValueError(
+                f"cache has layers with windows of {given}, but the model needs {needed}. "
+                "Make its CacheSpec with layers=model.config.layer_specs."
+            )
+
     def _logits(self, x: jax.Array) -> jax.Array:
         tied = self.config.tie_embeddings
-        return jnp.einsum(
+        logits = jnp.einsum(
             "...f,vf->...v" if tied else "...f,fv->...v",
             x,
             (self.embed_tokens.embedding if tied else self.lm_head.kernel)[...],
             precision=matmul_precision(self.dtype),
             preferred_element_type=jnp.float32,
         )
+        cap = self.config.logit_soft_cap
+        return logits if cap is None else cap * jnp.tanh(logits / cap)

@@ -1,0 +1,27 @@
+"""What `Checkpoint` needs to know about a kind of model."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from jaxattn.models._settings import Settings
+from jaxattn.models._weights import Layout
+
+
+@dataclasses.dataclass(frozen=True)
+class Architecture:
+    """One `model_type` of config.json.
+
+    Attributes:
+        classes: The classes of transformers that `architectures` may name.
+        defaults: What transformers takes for absent keys, `eos_token_id` included.
+        parse: Gives the model's config. Refuses whatever is not implemented.
+        build: `(config, *, dtype, scan_layers, rngs)` to a model with random weights.
+        layout: Says where that model's parameters are in the checkpoint.
+    """
+
+    classes: tuple[str, ...]
+    defaults: Mapping[str, Any]
+    parse: Callable[[Settings], Any]
+    build: Callable[..., Any]
+    layout: Callable[[Any], Layout]

@@ -1,0 +1,61 @@
+"""Reads RoPE's settings from a Hugging Face config.json."""
+
+from jaxattn.models._settings import Settings
+from jaxattn.nn import LinearScaling, Llama3Scaling, Rope, YarnScaling
+
+_ORIGINAL = "original_max_position_embeddings"
+_KEYS = {
+    "default": set(),
+    "linear": {"factor"},
+    "llama3": {"factor", "low_freq_factor", "high_freq_factor", _ORIGINAL},
+    "yarn": {
+        *("factor", "beta_fast", "beta_slow", "truncate", _ORIGINAL),
+        *("attention_factor", "mscale", "mscale_all_dim"),
+    },
+}
+
+
+def parse_rope(settings: Settings, max_positions: int) -> Rope:
+    # transformers 4 writes rope_theta and rope_scaling, and 5 puts both in rope_parameters.
+    rope = settings.section("rope_scaling" if settings.get("rope_scaling") else "rope_parameters")
+    rope = rope.with_defaults({"rope_type": rope.get("type", "default")})
+    kind = rope.get("rope_type")
+    if not isinstance(kind, str) or kind not in _KEYS:
+        raise rope.not_implemented("rope_type", tuple(_KEYS))
+    unknown = rope.values.keys() - _KEYS[kind] - {"rope_type", "type", "rope_theta"}
+    rope.require({key: (1,) if key == "partial_rotary_factor" else () for key in sorted(unknown)})
+
+    theta = rope.number("rope_theta", settings.number("rope_theta", 10_000.0))
+    if kind == "default":
+        return Rope(theta)
+    if kind == "linear":
+        return Rope(theta, LinearScaling(rope.number("factor")))
+    original = settings.count(_ORIGINAL, rope.count(_ORIGINAL, max_positions))
+    if kind == "yarn":
+        if theta <= 1:
+            raise (rope if rope.has("rope_theta") else settings).invalid("rope_theta", "above 1")
+        return Rope(theta, _yarn(rope, original, max_positions))
+    factor, low, high = map(rope.number, ("factor", "low_freq_factor", "high_freq_factor"))
+    if high <= low:
+        raise rope.invalid("high_freq_factor", f"above low_freq_factor={low}")
+    return Rope(theta, Llama3Scaling(factor, low, high, original))
+
+
+def _yarn(rope: Settings, original: int, max_positions: int) -> YarnScaling:
+    def optional(key: str) -> float | None:
+        """transformers takes 0 for "not set" in these."""
+        return rope.number(key, 0, zero=True) or None
+
+    fast, slow = optional("beta_fast") or 32, optional("beta_slow") or 1
+    if fast < slow:
+        raise rope.invalid("beta_slow", f"at most beta_fast={fast}")
+    return YarnScaling(
+        rope.number("factor", max_positions / original),
+        original,
+        beta_fast=fast,
+        beta_slow=slow,
+        truncate=rope.with_defaults({"truncate": True}).flag("truncate"),
+        attention_factor=rope.number("attention_factor") if rope.has("attention_factor") else None,
+        mscale=optional("mscale"),
+        mscale_all_dim=optional("mscale_all_dim"),
+    )

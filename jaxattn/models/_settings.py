@@ -1,0 +1,80 @@
+"""Checked reading of the settings in a checkpoint's JSON files."""
+
+import dataclasses
+import json
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from jaxattn.models._errors import CheckpointError
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    """A JSON object. Each reader gives its `default` for a key that is absent or null.
+
+    Attributes:
+        file: Where it came from, for errors.
+        prefix: The keys that lead to it in that file, for errors.
+        subject: What the file describes, for errors.
+    """
+
+    values: Mapping[str, Any]
+    file: str = "config.json"
+    prefix: str = ""
+    subject: str = "a model"
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return default if self.values.get(key) is None else self.values[key]
+
+    def with_defaults(self, defaults: Mapping[str, Any]) -> "Settings":
+        """Fills in the keys that are absent. A null stays, as it often turns a feature off."""
+        return dataclasses.replace(self, values={**defaults, **self.values})
+
+    def read(self, key: str, kind: type, expected: str, default: Any = None) -> Any:
+        value = self.get(key, default)
+        if type(value) is not kind:
+            raise self.invalid(key, expected)
+        return value
+
+    def section(self, key: str) -> "Settings":
+        """The object under `key`; empty if there is none."""
+        values = self.read(key, dict, "an object", {})
+        return dataclasses.replace(self, values=values, prefix=f"{self.prefix}{key}.")
+
+    def flag(self, key: str, default: bool = False) -> bool:
+        return self.read(key, bool, "true or false", default)
+
+    def number(self, key: str, default: float | None = None, *, zero: bool = False) -> float:
+        """A finite number above 0 or, with `zero`, from 0."""
+        value = self.get(key, default)
+        if type(value) not in (int, float) or not 0 <= value < math.inf or not (value or zero):
+            raise self.invalid(key, "0 or more" if zero else "a positive number")
+        return value
+
+    def count(self, key: str, default: int | None = None, *, zero: bool = False) -> int:
+        value = self.number(key, default, zero=zero)
+        if value != int(value):
+            raise self.invalid(key, "a whole number")
+        return int(value)
+
+    def has(self, key: str) -> bool:
+        return self.get(key) is not None
+
+    def require(self, implemented: Mapping[str, Sequence[Any]]) -> None:
+        """Refuses each of these keys unless it is null, empty, or has one of the given values."""
+        for key, values in implemented.items():
+            if self.get(key) not in (None, {}, [], *values):
+                raise self.not_implemented(key, values)
+
+    def invalid(self, key: str, expected: str) -> CheckpointError:
+        return CheckpointError(f"{self._quote(key)}, but it must be {expected}.")
+
+    def not_implemented(self, key: str, implemented: Sequence[Any] = ()) -> CheckpointError:
+        fix = f"with {' or '.join(map(json.dumps, implemented))}" if implemented else "without it"
+        return CheckpointError(
+            f"{self._quote(key)}, which is not implemented. Use {self.subject} {fix}."
+        )
+
+    def _quote(self, key: str) -> str:
+        return f"{self.file} has {self.prefix}{key}={json.dumps(self.get(key))}"
