@@ -16,6 +16,8 @@ from jaxattn.cache import (
     PoolSpec,
     PoolStats,
     advance,
+    encoder_metadata,
+    keep_path,
     metadata,
 )
 
@@ -37,6 +39,8 @@ __all__ = [
     "append_pages",
     "attend",
     "backends",
+    "encoder_metadata",
+    "keep_path",
     "metadata",
     "paged_attention",
     "plan",

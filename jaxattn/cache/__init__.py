@@ -1,9 +1,10 @@
 """The KV cache: its description, its arrays, and the sources of a step's metadata."""
 
 from jaxattn.cache._ahead import advance
-from jaxattn.cache._fixed import metadata
+from jaxattn.cache._fixed import encoder_metadata, metadata
 from jaxattn.cache._layers import LayerSpec, PlaneSpec
 from jaxattn.cache._manager import CacheManager
+from jaxattn.cache._paths import keep_path
 from jaxattn.cache._pytrees import AttentionMetadata, KVCache
 from jaxattn.cache._spec import CacheSpec, PoolSpec
 from jaxattn.cache._stats import CacheStats, PoolStats
@@ -19,5 +20,7 @@ __all__ = [
     "PoolSpec",
     "PoolStats",
     "advance",
+    "encoder_metadata",
+    "keep_path",
     "metadata",
 ]

@@ -34,7 +34,8 @@ def advance(meta: AttentionMetadata, active: jax.Array | None = None) -> Attenti
         if active.dtype != bool:
             raise TypeError(f"active must be bool, got {active.dtype}. Pass active.astype(bool).")
     placement = Placement().following(meta.positions)
-    return _describe(meta.spec, placement, meta.table_rows, reservation, active, ran=True)
+    fixed = meta.table_rows, meta.cross_lens
+    return _describe(meta.spec, placement, fixed, reservation, active, ran=True)
 
 
 def reserved_metadata(
@@ -43,6 +44,7 @@ def reserved_metadata(
     rows: np.ndarray,
     lengths: np.ndarray,
     limits: np.ndarray,
+    cross_lens: np.ndarray | None,
     edits: Sequence[np.ndarray],
 ) -> tuple[KVCache, AttentionMetadata]:
     """Consumes `cache`, and describes the first step."""
@@ -53,7 +55,9 @@ def reserved_metadata(
     serials = np.full(size, serial % 2**31, np.int32)
     state: Any = serials, fields[1], fields[1], fields[2], fields[2] > 0
     placement = cache.placement.following(cache.tables[0])
-    meta = _describe(spec, placement, fields[0], Reservation(*state), None, ran=False)
+    if cross_lens is not None:
+        cross_lens = np.pad(cross_lens, (0, size - rows.size)).astype(np.int32)
+    meta = _describe(spec, placement, (fields[0], cross_lens), Reservation(*state), None, ran=False)
     return send_edits(cache, edits), meta
 
 
@@ -78,21 +82,23 @@ def _reservation(meta: Any) -> Reservation:
 def _describe(
     spec: CacheSpec,
     placement: Placement,
-    table_rows: jax.Array,
+    fixed: tuple[Any, Any],  # The table rows and `cross_lens`, which no step changes.
     before: Reservation,
     active: jax.Array | None,
     *,
     ran: bool,
 ) -> AttentionMetadata:
-    def shard(table_rows: jax.Array, before: Reservation, active: jax.Array | None) -> Any:
+    def shard(fixed: Any, before: Reservation, active: jax.Array | None) -> Any:
         wrote = before.active & (before.length < before.limit) & ran
         now = before._replace(
             length=before.length + wrote.astype(jnp.int32),
             active=before.active if active is None else before.active & active,
         )
         positions, last_rows, batch, padding = lay_out(now.length, now.active[:, None], now.limit)
-        return positions[:, 0], last_rows, batch, table_rows, padding, now
+        return positions[:, 0], last_rows, batch, fixed, padding, now
 
-    fields = placement.map(shard, (P(), P(), P()), P())(table_rows, before, active)
-    positions, last_rows, batch, table_rows, padding, now = fields
-    return AttentionMetadata(positions, last_rows, batch, table_rows, padding, spec, 1, now)
+    fields = placement.map(shard, (P(), P(), P()), P())(fixed, before, active)
+    positions, last_rows, batch, (table_rows, cross_lens), padding, now = fields
+    return AttentionMetadata(
+        positions, last_rows, batch, table_rows, padding, spec, 1, now, cross_lens=cross_lens
+    )

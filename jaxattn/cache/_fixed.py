@@ -17,7 +17,13 @@ from jaxattn.cache._spec import CacheSpec
 from pallas_kernels.schedule import running_total
 
 
-def metadata(cache: KVCache, cached_lens: jax.Array, valid: jax.Array) -> AttentionMetadata:
+def metadata(
+    cache: KVCache,
+    cached_lens: jax.Array,
+    valid: jax.Array,
+    *,
+    encoder_lens: jax.Array | None = None,
+) -> AttentionMetadata:
     """Describes a step of a fixed batch, for `attend` with arrays of `[B, T, heads, dim]`.
 
     Args:
@@ -25,26 +31,23 @@ def metadata(cache: KVCache, cached_lens: jax.Array, valid: jax.Array) -> Attent
         cached_lens: int32 `[B]`: the tokens that each row holds already. The caller advances it.
         valid: bool `[B, T]`: which new tokens are real. Padding may lie left or right; a finished
             row has no valid token.
+        encoder_lens: With cross layers, int32 `[B]`: the encoder tokens that each row holds.
 
-    A row that would pass `spec.max_seq_len` is an error. Inside `jit`, where that cannot be
-    raised, the row's output is NaN and its pages are left as they were.
+    A row that would pass `spec.max_seq_len`, or that decodes with no encoder input, is an error.
+    Inside `jit`, where that cannot be raised, its output is NaN and it writes nothing.
     """
-    check_cache(cache)
-    spec = cache.spec
-    if cache.batch is None:
+    _check_valid(cache, valid)
+    spec, width = cache.spec, valid.shape[1]
+    cached_lens = _per_row(cache, "cached_lens", cached_lens)
+    if encoder_lens is None and spec.max_encoder_len is not None:
         raise ValueError(
-            "cache was made for a CacheManager. Use manager.prepare, or make the cache with "
-            "ja.KVCache.create(spec, batch=B)."
+            "The cache has cross layers. Pass encoder_lens=, the cross_lens of the "
+            "ja.encoder_metadata with which they were written."
         )
-    cached_lens = _checks.indices("cached_lens", cached_lens, "batch")
-    _checks.array("valid", valid, "batch, tokens")
-    if valid.dtype != bool:
-        raise TypeError(f"valid must be bool, got {valid.dtype}. Pass valid.astype(bool).")
-    width = _checks.count("valid.shape[1]", valid.shape[1])
-    why = f"the cache was made with batch={cache.batch}"
-    _checks.same_shape("cached_lens", cached_lens, (cache.batch,), why)
-    _checks.same_shape("valid", valid, (cache.batch, width), why)
-    has_ring = any(pages_per_row(spec, pool) < spec.max_pages for pool in spec.pools)
+    if encoder_lens is not None:
+        _check_has_cross(spec, "encoder_lens")
+        encoder_lens = _per_row(cache, "encoder_lens", encoder_lens)
+    has_ring = any(pages_per_row(spec, pool) < spec.table_width(pool) for pool in spec.pools)
     if has_ring and width > spec.max_step_tokens:
         raise ValueError(
             f"valid has {width} tokens a row, but the window layers have room for "
@@ -52,7 +55,60 @@ def metadata(cache: KVCache, cached_lens: jax.Array, valid: jax.Array) -> Attent
         )
     if _checks.known(cached_lens, valid):
         _check_lengths(spec, np.asarray(cached_lens), np.asarray(valid))
-    return _describe(spec, cache.placement.following(valid, cache.tables[0]), cached_lens, valid)
+    if encoder_lens is not None and _checks.known(encoder_lens, valid):
+        lengths = np.where(np.asarray(valid).any(axis=1), np.asarray(encoder_lens), 1)
+        _check_encoder_lengths(spec, "encoder_lens", lengths, least=1)
+    placement = cache.placement.following(valid, cache.tables[0])
+    return _describe(spec, placement, False, cached_lens, valid, encoder_lens)
+
+
+def encoder_metadata(cache: KVCache, valid: jax.Array) -> AttentionMetadata:
+    """Describes a fixed batch's encoder step, for `append` to each cross layer.
+
+    `valid` is bool `[B, S]`, and marks each row's whole input. A row with none keeps the pages
+    that it has. `meta.cross_lens` counts the valid tokens, for `metadata`'s `encoder_lens`.
+
+    A row past `spec.max_encoder_len` is an error. Inside `jit` it writes nothing.
+    """
+    _check_valid(cache, valid)
+    _check_has_cross(cache.spec, "encoder_metadata")
+    if _checks.known(valid):
+        _check_encoder_lengths(cache.spec, "valid", np.asarray(valid).sum(axis=1), least=0)
+    placement = cache.placement.following(valid, cache.tables[0])
+    return _describe(cache.spec, placement, True, np.zeros(len(valid), np.int32), valid, None)
+
+
+def _check_valid(cache: KVCache, valid: jax.Array) -> None:
+    check_cache(cache)
+    if cache.batch is None:
+        raise ValueError(
+            "cache was made for a CacheManager. Use manager.prepare, or make the cache with "
+            "ja.KVCache.create(spec, batch=B)."
+        )
+    _checks.array("valid", valid, "batch, tokens")
+    if valid.dtype != bool:
+        raise TypeError(f"valid must be bool, got {valid.dtype}. Pass valid.astype(bool).")
+    shape = cache.batch, _checks.count("valid.shape[1]", valid.shape[1])
+    _checks.same_shape("valid", valid, shape, f"the cache was made with batch={cache.batch}")
+
+
+def _per_row(cache: KVCache, name: str, lengths: Any) -> Any:
+    lengths, rows = _checks.indices(name, lengths, "batch"), cache.batch or 0
+    _checks.same_shape(name, lengths, (rows,), f"the cache was made with batch={rows}")
+    return lengths
+
+
+def _check_has_cross(spec: CacheSpec, name: str) -> None:
+    if spec.max_encoder_len is None:
+        raise ValueError(f"{name} is for a cache with a ja.LayerSpec(cross=True). Leave it out.")
+
+
+def _check_encoder_lengths(spec: CacheSpec, name: str, lengths: np.ndarray, *, least: int) -> None:
+    if (bad := np.flatnonzero((lengths < least) | (lengths > spec.pools[-1].window))).size:
+        raise ValueError(
+            f"{name} gives row {bad[0]} an encoder input of {lengths[bad[0]]} tokens. Encode 1 to "
+            f"max_encoder_len={spec.max_encoder_len} for it, or raise that."
+        )
 
 
 def _check_lengths(spec: CacheSpec, cached_lens: np.ndarray, valid: np.ndarray) -> None:
@@ -66,20 +122,27 @@ def _check_lengths(spec: CacheSpec, cached_lens: np.ndarray, valid: np.ndarray) 
         )
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def _describe(
-    spec: CacheSpec, placement: Placement, cached_lens: jax.Array, valid: jax.Array
+    spec: CacheSpec, placement: Placement, encoding: bool, *arrays: Any
 ) -> AttentionMetadata:
-    def shard(cached_lens: jax.Array, valid: jax.Array) -> tuple[Any, ...]:
-        positions, last_rows, batch, padding = lay_out(cached_lens, valid, spec.max_seq_len)
+    def shard(cached_lens: jax.Array, valid: jax.Array, cross_lens: Any) -> tuple[Any, ...]:
+        limits: Any = spec.max_encoder_len if encoding else spec.max_seq_len
+        if encoding:
+            cross_lens = valid.sum(axis=1, dtype=jnp.int32)
+        elif cross_lens is not None:
+            encoded = (cross_lens > 0) & (cross_lens <= spec.max_encoder_len)
+            limits, cross_lens = jnp.where(encoded, limits, -1), jnp.where(encoded, cross_lens, 0)
+        positions, last_rows, batch, padding = lay_out(cached_lens, valid, limits)
         if placement.batch_axis is not None:
             last_rows += lax.axis_index(placement.batch_axis) * valid.size
-        return positions, last_rows, batch, jnp.arange(len(valid), dtype=jnp.int32), padding
+        table_rows = jnp.arange(len(valid), dtype=jnp.int32)
+        return (positions, last_rows, batch, table_rows, padding), cross_lens
 
     rows = P(placement.batch_axis)
-    fields = placement.map(shard, (rows, rows), rows)(cached_lens, valid)
-    positions, last_rows, batch, table_rows, padding = fields
-    return AttentionMetadata(positions, last_rows, batch, table_rows, padding, spec, valid.shape[1])
+    fields, cross_lens = placement.map(shard, (rows, rows, rows), rows)(*arrays)
+    fields = *fields, spec, fields[0].shape[1]
+    return AttentionMetadata(*fields, cross_lens=cross_lens, encoding=encoding)
 
 
 def lay_out(

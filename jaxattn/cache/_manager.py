@@ -1,6 +1,6 @@
 """Hands pages to sequences as they come, grow and go. Runs on the host, never in a trace."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,6 +8,7 @@ import numpy as np
 from jaxattn import _checks
 from jaxattn.cache._ahead import reserved_metadata, tokens_written
 from jaxattn.cache._blocks import BlockPool
+from jaxattn.cache._cross import CrossPool, encoder_input
 from jaxattn.cache._prefix import Label, encode_ids, root_key
 from jaxattn.cache._pytrees import AttentionMetadata, KVCache, check_managed, is_new
 from jaxattn.cache._reuse import NEVER, Reuse, Trail
@@ -24,8 +25,8 @@ Tokens = Sequence[int] | np.ndarray
 class CacheManager:
     """Shares a cache's pages among sequences. A call that raises has changed nothing.
 
-    Only `prepare` and `reserve` touch the device. Page copies and transfers that other calls make
-    necessary wait for them.
+    Only `prepare`, `prepare_encoder` and `reserve` touch the device. Page copies and transfers that
+    other calls make necessary wait for them.
 
     Args:
         host_bytes: The size of a tier in host memory, to which evicted pages and those of
@@ -45,14 +46,16 @@ class CacheManager:
         self.spec = spec
         self._pools = [BlockPool(p.pages, n) for p, n in zip(spec.pools, host_pages, strict=True)]
         self._transfers = [Transfers(spec, pool, n) for pool, n in enumerate(host_pages)]
-        self._reuse = Reuse(spec, self._pools)
-        self._tables = Tables(spec, self._pools, self._reuse.withdraw)
+        own = {i: pool for i, pool in enumerate(self._pools) if not spec.pools[i].cross}
+        self._reuse = Reuse(spec, list(own.values()))
+        self._tables = Tables(spec, own, self._reuse.withdraw)
+        self._cross = CrossPool(spec, self._pools[-1]) if spec.pools[-1].cross else None
         self._seqs = Sequences(spec.max_seqs)
         self._unsettled: list[np.ndarray] = []  # Rows that have grown since the last call.
         self._offer_at = np.full(spec.max_seqs, NEVER)  # The length at which a row has an offer.
         # Steps make their offers a few pages at a time, which is cheaper, but before any page
         # falls behind a window. Every other call catches up first.
-        self._lag = min(4 * spec.page_size, *(pool.window - 1 for pool in spec.pools))
+        self._lag = min(4 * spec.page_size, *(spec.pools[i].window - 1 for i in own))
         self._prompt_tokens = self._reused_tokens = self._reservations = 0
 
     def add(
@@ -60,6 +63,7 @@ class CacheManager:
         seq_id: Hashable,
         tokens: Tokens,
         *,
+        encoder_tokens: Tokens | int | None = None,
         adapter: Label = None,
         salt: Label = None,
         max_reuse: int | None = None,
@@ -70,13 +74,17 @@ class CacheManager:
         The last token is always left to compute. New pages are taken by `prepare`.
 
         Args:
+            encoder_tokens: With cross layers, the encoder's input. Pages are shared only where it
+                is equal. For an input that is not tokens, pass its length and name it in `salt`.
             adapter, salt: Pages are shared only where both are equal. Together they must name
                 all that changes keys and values, other than the tokens.
             max_reuse: Reuse at most this many tokens.
             priority: 0 to 100. Cached pages of lower priority are evicted first.
         """
         ids = encode_ids("tokens", tokens)
-        trail = Trail(bytearray(ids), [root_key(adapter=adapter, salt=salt)], len(tokens))
+        encoder_len, encoder = encoder_input(self.spec, encoder_tokens, salt)
+        key = root_key(adapter=adapter, salt=salt, encoder=encoder)
+        trail = Trail(bytearray(ids), [key], len(tokens))
         if trail.prompt > self.spec.max_seq_len:
             raise ValueError(
                 f"tokens has {trail.prompt} ids, past max_seq_len={self.spec.max_seq_len}. "
@@ -96,7 +104,9 @@ class CacheManager:
                 if its_trail.twins:
                     self._reuse.offer_twins(its_trail, self._holding(other))
         reused, blocks = self._reuse.match(trail, limit)
-        self._start(seq_id, trail, Holding(reused, priority, blocks))
+        row = self._start(seq_id, trail, Holding(reused, priority, blocks))
+        if self._cross:
+            self._cross.add(seq_id, row, encoder_len, priority)
         self._prompt_tokens += trail.prompt
         self._reused_tokens += reused
         return reused
@@ -123,11 +133,45 @@ class CacheManager:
                 f"new_tokens asks for {total} tokens, past max_step_tokens="
                 f"{self.spec.max_step_tokens}. Prefill in smaller chunks, or raise that."
             )
-        cache, edits = self._make_room(cache, rows, counts, lengths)
-        result = send_step(cache, rows, lengths, counts, edits, total=total, decode=most <= 1)
+        cache, edits, cross_lens = self._make_room(cache, new_tokens, rows, counts, lengths)
+        result = send_step(
+            cache,
+            rows,
+            lengths,
+            counts,
+            edits,
+            total=total,
+            decode=most <= 1,
+            cross_lens=cross_lens,
+        )
         self._tables.length[rows] = lengths
         self._unsettled.append(rows)
         return result
+
+    def prepare_encoder(
+        self, cache: KVCache, seq_ids: Sequence[Hashable]
+    ) -> tuple[KVCache, AttentionMetadata]:
+        """Takes cross pages for these sequences' encoder inputs, and describes the encoder's step.
+
+        Its rows are the whole inputs in the order given, which start at `meta.batch.q_starts`,
+        padded to `meta.padded_tokens`. `ja.append` them to every cross layer before the next call
+        on the manager. `cache` is consumed: use the one returned.
+
+        Raises:
+            CacheFull: There are too few cross pages. `cache` is still good.
+        """
+        self._check_cache(cache)
+        if self._cross is None:
+            raise ValueError("The cache has no ja.LayerSpec(cross=True). Use manager.prepare.")
+        rows = self._seqs.rows_of_list(seq_ids)
+        lengths = self._cross.lengths_to_encode(seq_ids)
+        self._settle(lag=self._lag)
+        [change] = self._cross.tables.grow(rows, lengths, lengths)
+        self._cross.mark_encoded(seq_ids, rows, lengths)
+        cache = self._transfers[-1].apply(cache, change.moves)
+        edits = [*(change.edits[:, :0] for _ in self._tables.pools), change.edits]
+        options: Any = {"total": int(lengths.sum()), "decode": False, "encoding": True}
+        return send_step(cache, rows, lengths, lengths, edits, cross_lens=lengths, **options)
 
     def extend(self, seq_id: Hashable, tokens: Tokens, *, start: int | None = None) -> None:
         """Tells the ids that follow those known, so that their pages can be reused.
@@ -150,19 +194,23 @@ class CacheManager:
             self._tables.vacate(row)
         self._reuse.offer(trail, holding, last_page=True)
         stand_ins = self._reuse.offer_twins(trail, holding)
-        for pool, own, others in zip(self._pools, holding.blocks, stand_ins, strict=True):
+        for pool, own, others in zip(self._tables.pools, holding.blocks, stand_ins, strict=True):
             pool.release(own, suspended=suspended)
             # The stand-ins are its pages' parents, so they must outlive them.
             pool.touch(others, holding.priority)
+        if self._cross:
+            self._cross.release(seq_id, row)
         self._seqs.remove(seq_id)
 
     def fork(self, seq_id: Hashable, new_id: Hashable) -> None:
         """Starts `new_id` as a copy of `seq_id`. A shared page is copied when one writes to it."""
-        self._seqs.rows([seq_id])
+        [row] = self._seqs.rows([seq_id])
         self._seqs.check_new(new_id)
         self._settle()
         holding = self._holding(seq_id)
-        self._start(new_id, self._seqs.trail(seq_id).fork(holding.length), holding)
+        new_row = self._start(new_id, self._seqs.trail(seq_id).fork(holding.length), holding)
+        if self._cross:
+            self._cross.fork(seq_id, row, new_id, new_row)
 
     def truncate(self, seq_id: Hashable, length: int) -> None:
         """Keeps a sequence's first `length` tokens, and forgets the rest with their ids.
@@ -187,15 +235,19 @@ class CacheManager:
         self._settle()
         holding = self._holding(seq_id)
         self._tables.vacate(row)
-        for pool, blocks in zip(self._pools, holding.blocks, strict=True):
+        for pool, blocks in zip(self._tables.pools, holding.blocks, strict=True):
             pool.suspend(blocks)
+        if self._cross:
+            self._cross.suspend(seq_id, row)
         self._seqs.suspend(seq_id, holding)
 
     def resume(self, seq_id: Hashable) -> None:
         """Lets a suspended sequence run again. Its next `prepare` brings its pages back."""
         row, holding = self._seqs.resume(seq_id)
-        for pool, blocks in zip(self._pools, holding.blocks, strict=True):
+        for pool, blocks in zip(self._tables.pools, holding.blocks, strict=True):
             pool.resume(blocks)
+        if self._cross:
+            self._cross.resume(seq_id, row)
         self._tables.write(row, holding)
         self._schedule_offer(row)
 
@@ -211,9 +263,11 @@ class CacheManager:
         rows = self._seqs.rows_to_reserve(seq_ids)
         counts = np.full(rows.size, min(_checks.count("steps", steps), _checks.INT32_MAX))
         limits = self._grown(seq_ids, rows, counts)
-        cache, edits = self._make_room(cache, rows, counts, limits)
+        cache, edits, cross_lens = self._make_room(cache, seq_ids, rows, counts, limits)
         self._reservations += 1
-        result = reserved_metadata(cache, self._reservations, rows, limits - counts, limits, edits)
+        result = reserved_metadata(
+            cache, self._reservations, rows, limits - counts, limits, cross_lens, edits
+        )
         self._seqs.reserve(seq_ids)
         return result
 
@@ -241,7 +295,8 @@ class CacheManager:
         self._settle()
         self._reuse.withdraw_all()
         for seq_id, trail in self._seqs.trails.items():
-            trail.closed |= self.length(seq_id) > 0 or seq_id in self._seqs.reserved
+            encoded = self._cross is not None and seq_id not in self._cross.waiting
+            trail.closed |= encoded or self.length(seq_id) > 0 or seq_id in self._seqs.reserved
 
     def length(self, seq_id: Hashable) -> int:
         """A sequence's tokens in the cache, those of the step last prepared included."""
@@ -264,12 +319,13 @@ class CacheManager:
                 "again with a new CacheManager too."
             )
 
-    def _start(self, seq_id: Hashable, trail: Trail, holding: Holding) -> None:
+    def _start(self, seq_id: Hashable, trail: Trail, holding: Holding) -> int:
         row = self._seqs.add(seq_id, trail)
-        for pool, blocks in zip(self._pools, holding.blocks, strict=True):
+        for pool, blocks in zip(self._tables.pools, holding.blocks, strict=True):
             pool.hold(blocks, holding.priority)
         self._tables.write(row, holding)
         self._schedule_offer(row)
+        return row
 
     def _holding(self, seq_id: Hashable) -> Holding:
         return self._seqs.suspended.get(seq_id) or self._tables.read(self._seqs.running[seq_id])
@@ -284,13 +340,24 @@ class CacheManager:
         return lengths
 
     def _make_room(
-        self, cache: KVCache, rows: np.ndarray, counts: np.ndarray, lengths: np.ndarray
-    ) -> tuple[KVCache, list[np.ndarray]]:
+        self,
+        cache: KVCache,
+        seq_ids: Collection[Hashable],
+        rows: np.ndarray,
+        counts: np.ndarray,
+        lengths: np.ndarray,
+    ) -> tuple[KVCache, list[np.ndarray], np.ndarray | None]:
+        """Returns the cache, each pool's table edits, and the lengths of any encoder inputs."""
+        if self._cross:
+            self._cross.check_readable(seq_ids, rows)
         self._settle(lag=self._lag)
-        changes = self._tables.grow(rows, counts, lengths)
+        changes, cross_lens = self._tables.grow(rows, counts, lengths), None
+        if self._cross:
+            cross_lens = self._cross.tables.length[rows]
+            changes += self._cross.tables.grow(rows, 0 * counts, cross_lens)
         for transfers, change in zip(self._transfers, changes, strict=True):
             cache = transfers.apply(cache, change.moves)
-        return cache, [change.edits for change in changes]
+        return cache, [change.edits for change in changes], cross_lens
 
     def _settle(self, *, lag: int = 0) -> None:
         """Counts the last step as written: offers its pages, then frees those behind a window.

@@ -188,8 +188,14 @@ def _allocate(spec: CacheSpec, batch: int | None, placement: Placement) -> tuple
 def _check_batch_fits(spec: CacheSpec, batch: int) -> None:
     if batch > spec.max_seqs:
         raise ValueError(f"batch={batch} is more than max_seqs={spec.max_seqs}. Raise max_seqs.")
+    if spec.cross_kv_cache_fraction is not None:
+        raise ValueError(
+            "cross_kv_cache_fraction divides a manager's pages, but the rows of a fixed batch own "
+            "theirs. Leave it out."
+        )
+    longest = max(spec.max_seq_len, spec.max_encoder_len or 0)
     needed = sum(batch * pages_per_row(spec, pool) * pool.page_bytes for pool in spec.pools)
-    for name, need in ("max_tokens", batch * spec.max_seq_len), ("max_bytes", needed):
+    for name, need in ("max_tokens", batch * longest), ("max_bytes", needed):
         limit = getattr(spec, name)
         if limit is not None and limit < need:
             raise ValueError(
@@ -225,6 +231,17 @@ def _check_placement(spec: CacheSpec, batch: int | None, placement: Placement) -
 def check_cache(cache: object) -> None:
     if not isinstance(cache, KVCache):
         raise TypeError(f"cache must be a ja.KVCache, got {type(cache).__name__}.")
+
+
+def check_step(cache: KVCache, meta: AttentionMetadata) -> None:
+    check_cache(cache)
+    if not isinstance(meta, AttentionMetadata):
+        raise TypeError(
+            f"meta must come from ja.metadata or manager.prepare, got {type(meta).__name__}."
+        )
+    fixed_rows = None if meta.positions.ndim == 1 else len(meta.positions)
+    if meta.spec != cache.spec or fixed_rows != (cache.batch and len(cache.tables[0])):
+        raise ValueError("meta was made for another cache. Make it from this one.")
 
 
 def check_managed(cache: KVCache, spec: CacheSpec) -> None:

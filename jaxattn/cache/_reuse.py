@@ -54,7 +54,8 @@ class Trail:
 
 class Reuse:
     def __init__(self, spec: CacheSpec, pools: Sequence[BlockPool]) -> None:
-        self._spec, self._pools, self._tree = spec, pools, PrefixTree(len(spec.pools))
+        self._spec, self._pools, self._tree = spec, pools, PrefixTree(len(pools))
+        self._specs = [pool for pool in spec.pools if not pool.cross]
         self._twinned: list[set[int]] = [set() for _ in pools]  # Blocks that stand in for others.
         self.lost_stand_in = False
         self._page_bytes = spec.page_size * ID_BYTES
@@ -78,7 +79,7 @@ class Reuse:
         del keys[whole + 1 :]
         trail.inherited = length
         found = []
-        for index, pool in enumerate(self._spec.pools):
+        for index, pool in enumerate(self._specs):
             own = blocks[index, self._spec.first_page(pool, length) : whole]
             found.append(own if last is None else np.append(own, np.int32(last.blocks[index])))
         return length, found
@@ -90,7 +91,7 @@ class Reuse:
         unbroken_from = np.pad(np.maximum.accumulate(gaps, axis=1), ((0, 0), (1, 0)))
 
         def has_earlier_pages(length: np.ndarray | int) -> np.ndarray:
-            needed = np.array([self._spec.first_page(pool, length) for pool in self._spec.pools])
+            needed = np.array([self._spec.first_page(pool, length) for pool in self._specs])
             return (unbroken_from[:, length // self._spec.page_size] <= needed).all(axis=0)
 
         starts = np.arange(blocks.shape[1] + 1) * self._spec.page_size

@@ -45,6 +45,9 @@ class Sequences:
     def rows_to_reserve(self, seq_ids: Sequence[Hashable]) -> np.ndarray:
         if self.reservation:
             raise ValueError("A reservation is open already. Call manager.commit first.")
+        return self.rows_of_list(seq_ids)
+
+    def rows_of_list(self, seq_ids: Sequence[Hashable]) -> np.ndarray:
         if not isinstance(seq_ids, list | tuple | range):
             raise TypeError(f"seq_ids must be a list of ids, got {type(seq_ids).__name__}.")
         if not seq_ids or len(set(seq_ids)) < len(seq_ids):

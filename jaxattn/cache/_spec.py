@@ -191,9 +191,12 @@ class CacheSpec:
     @functools.cached_property
     def buckets(self) -> tuple[int, ...]:
         """The sizes to which a manager pads a step's tokens."""
-        doubling = (2**n for n in range(4, self.max_step_tokens.bit_length()))
-        smaller = (size for size in (1, 4, *doubling) if size < self.max_step_tokens)
-        return (*smaller, self.max_step_tokens)
+        return _buckets(self.max_step_tokens, 1, 4)
+
+    @functools.cached_property
+    def encoder_buckets(self) -> tuple[int, ...]:
+        """The same for an encoder step. An input cannot be split, so the longest always fits."""
+        return _buckets(max(self.max_step_tokens, self.max_encoder_len or 0))
 
     def _check_cross(self) -> None:
         crosses, fraction = [layer.cross for layer in self.layers], self.cross_kv_cache_fraction
@@ -245,6 +248,11 @@ class CacheSpec:
     def _page_bytes(self, layers: Sequence[int]) -> int:
         planes = (p for i in layers for p in self.layers[i].planes(self.dtype, self.kv_dtype))
         return self.page_size * sum(p.heads * p.dim * p.dtype.itemsize for p in planes)
+
+
+def _buckets(most: int, *small: int) -> tuple[int, ...]:
+    doubling = (2**n for n in range(4, most.bit_length()))
+    return (*(size for size in (*small, *doubling) if size < most), most)
 
 
 def _fit(

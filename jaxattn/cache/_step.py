@@ -32,28 +32,36 @@ def send_step(
     *,
     total: int,
     decode: bool,
+    cross_lens: np.ndarray | None,
+    encoding: bool = False,
 ) -> tuple[KVCache, AttentionMetadata]:
     """Consumes `cache`. Each pool's `edits` are `[3, n]`: table rows, columns and page ids.
 
-    The packed array holds the table rows, `kv_lens`, last rows, `q_starts`, positions and edits.
+    The packed array holds the table rows, `kv_lens`, last rows, `q_starts`, positions, any
+    `cross_lens`, and the edits.
     """
     spec = cache.spec
-    tokens = spec.buckets[bisect.bisect_left(spec.buckets, total)]
+    buckets = spec.encoder_buckets if encoding else spec.buckets
+    tokens = buckets[bisect.bisect_left(buckets, total)]
     room = tokens // spec.page_size + min(tokens, spec.max_seqs)
     if any(edit.shape[1] > room for edit in edits):  # A row that came with pages.
         cache = send_edits(cache, [edit[:, room:] for edit in edits])
     seqs, ends = spec.max_seqs, counts.cumsum()
-    packed = _pack(spec, edits, 0, room, header=4 * seqs + 1 + tokens)
+    header, cross = 4 * seqs + 1 + tokens, cross_lens is not None
+    packed = _pack(spec, edits, 0, room, header=header + cross * seqs)
+    if cross_lens is not None:
+        packed[header : header + counts.size] = cross_lens
     by_seq, q_ends = packed[: 3 * seqs].reshape(3, seqs), packed[3 * seqs + 1 : 4 * seqs + 1]
     by_seq[:, : counts.size] = table_rows, kv_lens, np.maximum(ends - 1, 0)
     q_ends[: counts.size], q_ends[counts.size :] = ends, total
     packed[4 * seqs + 1 :][:total] = (kv_lens - ends).repeat(counts) + np.arange(total)
     placement = cache.placement.following(cache.tables[0])
-    tables, (rows, lens, last_rows, q_starts, positions) = _unpack(
-        cache.tables, packed, placement, tokens
+    tables, (rows, lens, last_rows, q_starts, positions), encoded = _unpack(
+        cache.tables, packed, placement, tokens, cross
     )
-    batch = Batch(lens, q_starts)
-    meta = AttentionMetadata(positions, last_rows, batch, rows, None, spec, 1 if decode else tokens)
+    longest = min(tokens, spec.pools[-1].window) if encoding else 1 if decode else tokens
+    fields = positions, last_rows, Batch(lens, q_starts), rows, None, spec, longest
+    meta = AttentionMetadata(*fields, cross_lens=encoded, encoding=encoding)
     return KVCache(cache.planes, tables, cache.scales, spec, None, cache.placement), meta
 
 
@@ -92,11 +100,14 @@ def _edit(tables: Tables, packed: jax.Array, placement: Placement) -> Tables:
     return placement.map(_edited, (P(), P()), P())(tables, packed)
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3), donate_argnums=0)
-def _unpack(tables: Tables, packed: jax.Array, placement: Placement, tokens: int) -> Any:
+@functools.partial(jax.jit, static_argnums=(2, 3, 4), donate_argnums=0)
+def _unpack(
+    tables: Tables, packed: jax.Array, placement: Placement, tokens: int, cross: bool
+) -> Any:
     def shard(tables: Tables, packed: jax.Array) -> Any:
         seqs = len(tables[0])
-        *fields, edits = jnp.split(packed, np.cumsum([seqs, seqs, seqs, seqs + 1, tokens]))
-        return _edited(tables, edits), fields
+        sizes = [seqs, seqs, seqs, seqs + 1, tokens, cross * seqs]
+        *fields, cross_lens, edits = jnp.split(packed, np.cumsum(sizes))
+        return _edited(tables, edits), fields, cross_lens if cross else None
 
     return placement.map(shard, (P(), P()), P())(tables, packed)

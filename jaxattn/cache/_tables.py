@@ -1,7 +1,7 @@
 """The host's copy of the page tables: which blocks each row holds, and how a step extends them."""
 
 import collections
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -35,16 +35,21 @@ class _Needs(NamedTuple):
 
 
 class Tables:
-    """Row `r` holds `blocks[pool][r, first[pool, r] : end[r]]`."""
+    """Row `r` holds `blocks[pool][r, first[pool, r] : end[r]]`.
+
+    `pools` are those that hold the same tokens, by their index in `spec.pools`.
+    """
 
     def __init__(
         self,
         spec: CacheSpec,
-        pools: Sequence[BlockPool],
+        pools: Mapping[int, BlockPool],
         withdraw: Callable[[int, np.ndarray], None],
     ) -> None:
-        self.spec, self.pools, self._withdraw = spec, pools, withdraw
-        self.blocks = [np.zeros((spec.max_seqs, spec.max_pages), np.int32) for _ in pools]
+        self.spec, self.pools, self._withdraw = spec, list(pools.values()), withdraw
+        self._numbers, self._specs = list(pools), [spec.pools[index] for index in pools]
+        widths = map(spec.table_width, self._specs)
+        self.blocks = [np.zeros((spec.max_seqs, width), np.int32) for width in widths]
         self.first = np.zeros((len(pools), spec.max_seqs), np.int64)
         self.length, self.end, self.priority = np.zeros((3, spec.max_seqs), np.int64)
         self._unsent: set[int] = set()  # Rows whose blocks the device has not seen.
@@ -79,7 +84,7 @@ class Tables:
     def can_cut(self, row: int, length: int) -> bool:
         """Whether every pool still has what the token after the first `length` would see."""
         end = self.spec.pages_for(length)
-        needed = (self.spec.first_page(pool, length, rollback=0) for pool in self.spec.pools)
+        needed = (self.spec.first_page(pool, length, rollback=0) for pool in self._specs)
         return all(
             n >= min(first, end) for n, first in zip(needed, self.first[:, row], strict=True)
         )
@@ -102,7 +107,7 @@ class Tables:
 
     def release_stale(self, rows: np.ndarray) -> None:
         """Gives back the pages that have fallen behind these rows' windows."""
-        for index, pool in enumerate(self.spec.pools):
+        for index, pool in enumerate(self._specs):
             if pool.window == self.spec.max_seq_len:
                 continue
             first = self.first[index, rows]
@@ -132,6 +137,12 @@ class Tables:
         self._unchecked.difference_update(writers.tolist())
         return changes
 
+    def check_restorable(self, rows: np.ndarray) -> None:
+        """Raises `CacheFull` if a `grow` of these rows by no tokens would."""
+        unsent = [row for row in rows.tolist() if row in self._unsent] if self._unsent else []
+        for index in range(len(self.pools)):
+            self._needs(index, 0, unsent, NOTHING)
+
     def _needs(self, index: int, new: int, unsent: list[int], writers: np.ndarray) -> _Needs:
         pool, restore, shared, offered = self.pools[index], NOTHING, NOTHING, NOTHING
         if unsent:
@@ -141,10 +152,11 @@ class Tables:
             shared, offered = self._last_pages_to_copy(index, writers)
         needed, available = new + restore.size + shared.size, pool.available(restore.size)
         if needed > available:
+            share = " or cross_kv_cache_fraction" if self._specs[index].cross else ""
             raise CacheFull(
                 f"The step needs {needed} more pages of {self.spec.page_size} tokens in pool "
-                f"{index}, and {available} can be had. Release a sequence, ask for fewer tokens, "
-                "or raise max_tokens."
+                f"{self._numbers[index]}, and {available} can be had. Release a sequence, ask for "
+                f"fewer tokens, or raise max_tokens{share}."
             )
         if needed + offered.size > available:
             return _Needs(restore, shared, self.blocks[index][offered, self.end[offered] - 1])

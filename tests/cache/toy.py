@@ -59,8 +59,12 @@ class Toy:
             self.tokens[name] += chunk
             x = np.zeros((meta.padded_tokens, 1, 2), np.float32)
             x[: len(chunk), 0] = self.rows(self.tokens[name])[-len(chunk) :]
-            outs, self.cache = _step(self.cache, meta, x)
+            outs = self.run(meta, x)
             self.check(name, [np.asarray(out)[len(chunk) - 1] for out in outs])
+
+    def run(self, meta, x):
+        outs, self.cache = _step(self.cache, meta, x)
+        return outs
 
     def check(self, name, outs):
         """Each layer's output for the sequence's last token."""

@@ -1,0 +1,114 @@
+"""Keeps the accepted path of a speculation tree, by moving its tokens to the front of the step."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.sharding import PartitionSpec as P
+
+from jaxattn import _checks
+from jaxattn._batch import Batch
+from jaxattn._mesh import Placement
+from jaxattn.cache._layers import FP8
+from jaxattn.cache._pytrees import AttentionMetadata, KVCache, check_step
+from jaxattn.cache._spec import CacheSpec
+
+_FP8_NAN = 0x7F
+
+
+def keep_path(cache: KVCache, meta: AttentionMetadata, path: jax.Array) -> KVCache:
+    """Moves each sequence's accepted drafts to the first slots of the step that wrote them. Pure.
+
+    Call it once, after the step's last layer and before the next call on a manager. No length
+    changes: `truncate` each sequence to the end of its path or, in a fixed batch, advance
+    `cached_lens` by the path's length. Under `jit` with `cache` donated, it works in place.
+
+    Args:
+        meta: That step's.
+        path: int32 `[seqs, n]`, for the step's sequences in order: indices among each one's new
+            tokens, from the root down, padded with -1.
+
+    A path with a gap, or an index past the sequence's new tokens, is an error. Inside `jit`, where
+    that cannot be raised, the slot is filled with NaN.
+    """
+    check_step(cache, meta)
+    if meta.encoding:
+        raise ValueError("meta is an encoder step's. Pass that of the step that wrote the drafts.")
+    path = _checks.indices("path", path, "seqs, n")
+    seqs = len(meta.table_rows)
+    if len(path) > seqs or (cache.batch is not None and len(path) < seqs):
+        raise ValueError(f"path has {len(path)} rows, but meta has {seqs}. Pass one per sequence.")
+    if _checks.known(path, meta.batch.q_starts):
+        _check_path(np.asarray(path), meta.batch)
+    if not path.size:
+        return cache
+    placement = cache.placement.following(meta.positions)
+    arrays = cache.planes, cache.tables, meta.batch, meta.table_rows, path
+    return dataclasses.replace(cache, planes=_keep(cache.spec, placement, *arrays))
+
+
+def _check_path(path: np.ndarray, batch: Batch) -> None:
+    # Each shard of a fixed batch has its own `q_starts`, one longer than its rows.
+    starts = np.asarray(batch.q_starts).reshape(batch.q_starts.size - batch.kv_lens.size, -1)
+    for row, (indices, count) in enumerate(zip(path, np.diff(starts).ravel(), strict=False)):
+        kept = indices[: np.count_nonzero(indices != -1)].tolist()
+        if len(set(kept)) < len(kept) or not all(0 <= index < count for index in kept):
+            raise ValueError(
+                f"path[{row}] is {indices.tolist()}, for a sequence with {count} new tokens. Pass "
+                "distinct indices among those, and then only -1."
+            )
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _keep(spec: CacheSpec, placement: Placement, *arrays: Any) -> Any:
+    rows, pool = P(placement.batch_axis), P(placement.batch_axis, placement.head_axis)
+    shard = functools.partial(_keep_shard, spec)
+    return placement.map(shard, (pool, rows, rows, rows, rows), pool)(*arrays)
+
+
+def _keep_shard(
+    spec: CacheSpec,
+    planes: tuple[dict[str, jax.Array], ...],
+    tables: tuple[jax.Array, ...],
+    batch: Batch,
+    table_rows: jax.Array,
+    path: jax.Array,
+) -> tuple[dict[str, jax.Array], ...]:
+    kv_lens, counts, rows = (
+        x[: len(path), None] for x in (batch.kv_lens, jnp.diff(batch.q_starts), table_rows)
+    )
+    first, place = kv_lens - counts, jnp.arange(path.shape[1], dtype=jnp.int32)[None]
+    on_path = lax.cummax((path != -1).astype(jnp.int32), axis=1, reverse=True) > 0
+    # A row of a fixed batch that outgrew the cache wrote nothing, and has a negative `first`.
+    moves = on_path & (path != place) & (place < counts) & (first >= 0)
+    found = moves & (path >= 0) & (path < counts)
+
+    def move(plane: jax.Array, table: jax.Array, layers: int, nan: Any) -> jax.Array:
+        def slots(index: jax.Array, wanted: jax.Array) -> tuple[jax.Array, ...]:
+            """`[seqs, n, layers, heads]` indices, past the plane's end where not wanted."""
+            column, slot = jnp.divmod(first + index, spec.page_size)
+            starts = jnp.arange(0, len(plane), len(plane) // layers, dtype=jnp.int32)
+            pages = table.at[rows, column].get(mode="clip")[..., None] + starts[None, None]
+            pages = jnp.where(wanted[..., None], pages, len(plane))
+            # Indexing the heads too keeps XLA from transposing the whole pool.
+            heads = jnp.arange(plane.shape[1], dtype=jnp.int32)[None, None, None]
+            return pages[..., None], heads, slot[..., None, None]
+
+        entries = plane.at[slots(path, found)].get(mode="fill", fill_value=nan)
+        return plane.at[slots(place, moves)].set(entries, mode="drop")
+
+    # `None` is NaN in a float plane, which for int8 is that of the scales.
+    nans = {"key": _FP8_NAN} if spec.kv_dtype == FP8 else {}
+    return tuple(
+        {
+            role: x
+            if stack.cross
+            else move(x, tables[stack.pool], len(stack.layers), nans.get(role))
+            for role, x in own.items()
+        }
+        for stack, own in zip(spec.stacks, planes, strict=True)
+    )
