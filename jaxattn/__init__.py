@@ -1,10 +1,14 @@
 """Paged attention and KV caches for LLM inference in JAX."""
 
 from jaxattn import backends
-from jaxattn._attend import attend, plan
+from jaxattn._attend import append, attend, plan, with_options
+from jaxattn._biases import Alibi, RelativeBias
+from jaxattn._cacheless import dot_product_attention, ragged_attention
 from jaxattn._errors import CacheFull, Unsupported
-from jaxattn._masks import Causal, Full
+from jaxattn._masks import Cached, Causal, Full, ImageSpans, Tree
+from jaxattn._merge import merge_attention
 from jaxattn._paged import append_pages, paged_attention
+from jaxattn._quantized import Quantized
 from jaxattn.cache import (
     AttentionMetadata,
     CacheManager,
@@ -22,26 +26,37 @@ from jaxattn.cache import (
 )
 
 __all__ = [
+    "Alibi",
     "AttentionMetadata",
     "CacheFull",
     "CacheManager",
     "CacheSpec",
     "CacheStats",
+    "Cached",
     "Causal",
     "Full",
+    "ImageSpans",
     "KVCache",
     "LayerSpec",
     "PlaneSpec",
     "PoolSpec",
     "PoolStats",
+    "Quantized",
+    "RelativeBias",
+    "Tree",
     "Unsupported",
     "advance",
+    "append",
     "append_pages",
     "attend",
     "backends",
+    "dot_product_attention",
     "encoder_metadata",
     "keep_path",
+    "merge_attention",
     "metadata",
     "paged_attention",
     "plan",
+    "ragged_attention",
+    "with_options",
 ]

@@ -3,30 +3,46 @@
 import dataclasses
 import functools
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
-from jax.sharding import PartitionSpec as P
 
-from jaxattn import _checks, _run, backends
-from jaxattn._batch import Pages
-from jaxattn._masks import Causal, Mask, check_mask
-from jaxattn._mesh import Placement, spec_of
-from jaxattn.backends._registry import Choice
+from jaxattn import _checks, _layer, _run
+from jaxattn._biases import Bias
+from jaxattn._layer import New, Target
+from jaxattn._masks import Full, Mask, Tree, checked_mask
+from jaxattn._mesh import Placement
+from jaxattn._options import Options, check_modes
 from jaxattn.cache import AttentionMetadata, KVCache
 from jaxattn.cache._pytrees import check_cache
 
-_CAUSAL = Causal()
 
+def with_options(
+    cache: KVCache,
+    meta: AttentionMetadata,
+    *,
+    mask: Mask | None = None,
+    cascade: bool | None = None,
+    batch_invariant: bool | None = None,
+) -> AttentionMetadata:
+    """Sets options for every `attend` of this step, so that a model need not pass them on. Pure.
 
-class _Job(NamedTuple):
-    """How one stack of layers is attended to. Equal jobs share a plan."""
-
-    choice: Choice
-    problem: backends.Problem
+    With a `Tree`, `meta.positions` become the drafts' depths. For a manager's step, the tree may
+    list just the step's sequences, in their order.
+    """
+    _check_step(cache, meta)
+    modes = _modes(meta, cascade, batch_invariant)
+    check_modes(**modes)
+    meta = dataclasses.replace(meta, **modes, plans=(), planned=())
+    if mask is None:
+        return meta
+    had_tree, meta = isinstance(meta.mask, Tree), _with_mask(meta, mask)
+    if had_tree or isinstance(mask, Tree):
+        placement = cache.placement.following(meta.positions)
+        meta = dataclasses.replace(meta, positions=_layer.positions(placement, meta))
+    return meta
 
 
 def plan(
@@ -34,28 +50,31 @@ def plan(
     meta: AttentionMetadata,
     *,
     heads: int,
-    mask: Mask = _CAUSAL,
+    soft_cap: float | None = None,
+    sinks: jax.Array | None = None,
+    bias: Bias | None = None,
     backend: str = "auto",
 ) -> AttentionMetadata:
     """Does once the scheduling that every layer's `attend` would repeat. Pure, and optional.
 
     Call it inside the step, before a `lax.scan` over layers: XLA shares the work between unrolled
-    layers by itself, but does not lift it out of a loop. `heads` is the number of query heads. An
-    `attend` with other arguments than these makes its own plan.
+    layers by itself, but does not lift it out of a loop. `heads` is the number of query heads, and
+    of `sinks` and `bias` only the kind counts. An `attend` with other options makes its own plan.
     """
     _check_step(cache, meta)
-    check_mask(mask)
     heads = _checks.count("heads", heads)
     kv_heads = [planes["key"].shape[1] for planes in cache.planes]
     indices = [i for i, count in enumerate(kv_heads) if heads % count == 0]
     if not indices:
         _checks.heads_divide(heads, kv_heads[0])
+    options = Options.checked(heads, 1, soft_cap=soft_cap, sinks=sinks, bias=bias, **_modes(meta))
     placement = cache.placement.following(meta.positions)
-    for index in indices:
-        job = _job(cache, meta, placement, index, heads, mask, backend)
-        if job not in meta.planned:
-            plans = (*meta.plans, _plan(placement, job, meta.batch))
-            meta = dataclasses.replace(meta, plans=plans, planned=(*meta.planned, job))
+    for index in () if meta.encoding else indices:
+        own = dataclasses.replace(options, bias=None) if cache.spec.stacks[index].cross else options
+        target = _target(cache, meta, placement, index, heads, own, backend)
+        if target.key not in meta.planned:
+            plans = (*meta.plans, _layer.plan(placement, target, cache, meta))
+            meta = dataclasses.replace(meta, plans=plans, planned=(*meta.planned, target.key))
     return meta
 
 
@@ -68,10 +87,13 @@ def attend(
     *,
     layer: int | jax.Array,
     extra: Mapping[str, jax.Array] | None = None,
-    mask: Mask = _CAUSAL,
+    mask: Mask | None = None,
     scale: float | jax.Array | None = None,
-    soft_cap: None = None,
-    sinks: None = None,
+    soft_cap: float | None = None,
+    sinks: jax.Array | None = None,
+    bias: Bias | None = None,
+    cascade: bool | None = None,
+    batch_invariant: bool | None = None,
     return_lse: bool = False,
     backend: str = "auto",
 ) -> tuple[Any, KVCache]:
@@ -80,153 +102,127 @@ def attend(
     Args:
         q: `[meta.padded_tokens, heads, dim]` or, for a fixed batch, `[B, T, heads, dim]`.
         k: Like `q`, with the layer's KV heads. With `k=None, v=None` the layer is only read.
-        v: Like `k`, with the layer's `v_dim`.
+        v: Like `k`, with the layer's `v_dim`. `None` for a latent layer.
         layer: An index into `spec.layers`. It may be traced, as in a `lax.scan` over layers; then
             one that is out of range, or has another shape, writes nothing and gives NaN.
         extra: Like `k`, for each of the layer's extra planes, by role.
-        mask: `Causal()` or `Full()`. The window comes from the `LayerSpec`.
+        mask: By default `meta.mask`, which is `Causal()` unless `with_options` set it. Window and
+            chunk come from the `LayerSpec`. A cross layer's queries see all its keys.
+        cascade, batch_invariant: By default those of `meta`.
 
     The other options are those of `paged_attention`.
 
     Returns:
         The output (with `return_lse`, the pair of it and the log-sum-exp), and the updated cache.
     """
-    _run.refuse_unimplemented(soft_cap=soft_cap, sinks=sinks)
     _check_step(cache, meta)
-    check_mask(mask)
-    if (k is None) != (v is None):
-        raise ValueError("k and v go together. Pass both, or None for both to only read.")
-    if k is None and extra:
-        raise ValueError("extra is written with k and v. Pass those too, or leave it out.")
-    extra = dict(extra or {})
-    lead = "tokens" if cache.batch is None else "batch, tokens"
-    for role, plane in extra.items():
-        _checks.array(f"extra[{role!r}]", plane, f"{lead}, heads, dim")
-    for name, x in [("q", q)] if k is None else [("q", q), ("k", k), ("v", v)]:
-        _checks.array(name, x, f"{lead}, heads, dim")
-        _checks.same_dtype(name, x, "the cache", cache.spec.dtype)
-    layer, indices = _stacks_for(cache, layer, meta.positions.shape, q, k, v, extra)
+    if meta.encoding:
+        raise ValueError(
+            "meta is for an encoder step, which only writes. Use ja.ragged_attention for the "
+            "encoder, and ja.append for the cross layers."
+        )
+    new = _checked_new(cache, k, v, extra)
+    _check_array(cache, "q", q)
+    heads, dim = q.shape[-2:]
 
+    def check_stack(index: int) -> None:
+        _, kv_heads, _, head_dim = cache.planes[index]["key"].shape
+        why = "meta's tokens, and the LayerSpec's head_dim"
+        _checks.same_shape("q", q, (*meta.positions.shape, heads, head_dim), why)
+        _checks.heads_divide(heads, kv_heads)
+        if cache.spec.stacks[index].cross and not (bias is None and isinstance(mask, Full | None)):
+            raise ValueError("A cross layer sees all its keys alike. Leave out mask and bias.")
+        if new is not None:
+            _check_new(cache, meta, new, index)
+
+    layer, indices = _stacks_for(cache, layer, check_stack)
+    given: Any = {"scale": scale, "soft_cap": soft_cap, "sinks": sinks, "bias": bias}
+    options = Options.checked(heads, dim, **given, **_modes(meta, cascade, batch_invariant))
+    if mask is not None:
+        meta = _with_mask(meta, mask)
     placement = cache.placement.following(q, meta.positions)
-    jobs = tuple((i, _job(cache, meta, placement, i, q.shape[-2], mask, backend)) for i in indices)
-    scale = _run.hold_static(_checks.scale(scale, q.shape[-1]))
-    arrays = cache.planes, cache.tables, meta, layer, *_run.no_gradient((q, k, v, extra, scale))
+    targets = tuple(_target(cache, meta, placement, i, heads, options, backend) for i in indices)
+    arrays = _run.no_gradient((q, new, options))
     with _run.explaining_no_gpu():
-        out, lse, planes = _attend(placement, jobs, *arrays)
+        out, lse, planes = _layer.attend(placement, targets, cache, meta, layer, *arrays)
     return (out, lse) if return_lse else out, dataclasses.replace(cache, planes=planes)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _plan(placement: Placement, job: _Job, batch: Any) -> Any:
-    def shard(batch: Any) -> Any:
-        # A leading axis holds each batch shard's own plan.
-        own = job.choice.backend.plan(job.problem, batch)
-        return jax.tree.map(lambda x: jnp.asarray(x)[None], own)
-
-    rows = P(placement.batch_axis)
-    return placement.map(shard, (rows,), rows)(batch)
-
-
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _attend(placement: Placement, jobs: tuple[tuple[int, _Job], ...], *arrays: Any) -> Any:
-    meta, _, q = arrays[2:5]
-    rows, pool = P(placement.batch_axis), P(placement.batch_axis, placement.head_axis)
-    new = P(placement.batch_axis, *[None] * (meta.positions.ndim - 1), placement.head_axis)
-    specs = pool, rows, rows, P(), new, new, new, new, P()
-    shard = functools.partial(_attend_shard, jobs)
-    out, lse, planes = placement.map(shard, specs, (new, new, pool))(*arrays)
-    like_q = spec_of(q)
-    return placement.reshard(like_q, out), placement.reshard(P(*like_q[:-1]), lse), planes
-
-
-def _attend_shard(
-    jobs: tuple[tuple[int, _Job], ...],
-    planes: tuple[dict[str, jax.Array], ...],
-    tables: tuple[jax.Array, ...],
+def append(
+    cache: KVCache,
     meta: AttentionMetadata,
-    layer: jax.Array,
-    q: jax.Array,
-    k: jax.Array | None,
+    k: jax.Array,
     v: jax.Array | None,
-    extra: dict[str, jax.Array],
-    scale: Any,
-) -> tuple[jax.Array, jax.Array, Any]:
-    lead, padding, spec = meta.positions.shape, meta.padding, meta.spec
-    if padding is not None:
-        q, k, v, extra = jax.tree.map(
-            lambda x: x.reshape(-1, *x.shape[-2:])[padding.source], (q, k, v, extra)
+    *,
+    layer: int | jax.Array,
+    extra: Mapping[str, jax.Array] | None = None,
+) -> KVCache:
+    """The writing half of `attend`. It is how an encoder step fills the cross layers."""
+    _check_step(cache, meta)
+    if (new := _checked_new(cache, k, v, extra)) is None:
+        raise TypeError("k must be an array, got None.")
+    layer, indices = _stacks_for(cache, layer, functools.partial(_check_new, cache, meta, new))
+    placement = cache.placement.following(k, meta.positions)
+    planes = _layer.append(placement, tuple(indices), cache, meta, layer, _run.no_gradient(new))
+    return dataclasses.replace(cache, planes=planes)
+
+
+def _modes(meta: AttentionMetadata, cascade: Any = None, batch_invariant: Any = None) -> Any:
+    return {
+        "cascade": meta.cascade if cascade is None else cascade,
+        "batch_invariant": meta.batch_invariant if batch_invariant is None else batch_invariant,
+    }
+
+
+def _with_mask(meta: AttentionMetadata, mask: Any) -> AttentionMetadata:
+    seqs = len(meta.table_rows)
+    if isinstance(mask, Tree) and meta.positions.ndim == 1 and np.ndim(mask.visible) == 3:
+        listed, *square = np.shape(mask.visible)
+        unused = jnp.broadcast_to(jnp.tri(*square, dtype=bool), (max(seqs - listed, 0), *square))
+        mask = dataclasses.replace(mask, visible=jnp.concatenate([mask.visible, unused]))
+    mask = checked_mask(mask, rows=meta.positions.shape, seqs=seqs)
+    if not isinstance(mask, Full) and (mask.window, mask.chunk) != (None, None):
+        raise ValueError(
+            "mask must not have a window or a chunk here. Set it in ja.LayerSpec(window=, chunk=)."
         )
-
-    def attend_stack(index: int, job: _Job, planes: Any) -> tuple[jax.Array, jax.Array, Any]:
-        stack, own = spec.stacks[index], planes[index]
-        # A layer that is not here lands past the last page, where writes are dropped.
-        place = _look_up({n: i for i, n in enumerate(stack.layers)}, layer, len(stack.layers))
-        offset = place * (len(own["key"]) // len(stack.layers))
-        others = {plane.role: own[plane.role] for plane in stack.planes[2:]}
-        pages = Pages(own["key"], own["value"], tables[stack.pool], meta.table_rows, offset, others)
-        if k is not None and v is not None:
-            pages = pages.append(meta.batch, k, v, extra)
-        ready = dict(zip(meta.planned, meta.plans, strict=True)).get(job)
-        ready = jax.tree.map(lambda x: x[0], ready)
-        queries = _run.poison(q, place == len(stack.layers))
-        out, lse = _run.run_backend(*job, ready, meta.batch, queries, pages, _run.unwrap(scale))
-        own = {"key": pages.k, "value": pages.v, **pages.extra}
-        return out, lse, (*planes[:index], own, *planes[index + 1 :])
-
-    which = {n: i for i, (index, _) in enumerate(jobs) for n in spec.stacks[index].layers}
-    branches = [functools.partial(attend_stack, *job) for job in jobs]
-    out, lse, planes = lax.switch(_look_up(which, layer, 0), branches, planes)
-    if padding is not None:
-        out, lse = (
-            _run.poison(x, padding.too_long)[padding.row].reshape(lead + x.shape[1:])
-            for x in (out, lse)
-        )
-    return out, lse, planes
+    if jax.tree.leaves(mask):  # The plans are for other arrays.
+        meta = dataclasses.replace(meta, plans=(), planned=())
+    return dataclasses.replace(meta, mask=mask)
 
 
-def _look_up(values: dict[int, int], key: jax.Array, default: int) -> jax.Array:
-    """`values.get(key, default)` for a traced key, in a form that XLA fuses into its users."""
-    table = jnp.array([values.get(i, default) for i in range(-1, max(values) + 2)], jnp.int32)
-    return table[jnp.clip(key.astype(jnp.int32), -1, max(values) + 1) + 1]
-
-
-def _job(
+def _target(
     cache: KVCache,
     meta: AttentionMetadata,
     placement: Placement,
     index: int,
     heads: int,
-    mask: Mask,
+    options: Options,
     backend: str,
-) -> _Job:
-    stack = cache.spec.stacks[index]
-    if isinstance(mask, Causal):
-        if mask.window is not None:
-            raise ValueError("mask must not have a window here. Set it in ja.LayerSpec(window=).")
-        mask = Causal(stack.window)
-    elif stack.window is not None:
-        raise ValueError(
-            f"mask={mask} needs every key, but layers {stack.layers} keep only a window of "
-            f"{stack.window}. Use ja.Causal(), or a LayerSpec with no window."
-        )
+) -> Target:
+    spec = cache.spec
+    stack, mask = spec.stacks[index], _layer.mask_for(spec.stacks[index], meta)
     # Inside a caller's `shard_map` the arrays are smaller than the spec says.
     kv_heads = cache.planes[index]["key"].shape[1]
     head_shards, row_shards = map(placement.shards, (placement.head_axis, placement.batch_axis))
-    problem = backends.Problem(
+    job = _run.Job.of(
+        backend,
+        mask,
+        options,
         tokens=meta.padded_tokens // row_shards,
         seqs=len(meta.table_rows) // row_shards,
         max_q_len=meta.max_q_len,
         heads=heads // head_shards,
         kv_heads=kv_heads // head_shards,
         head_dim=stack.planes[0].dim,
-        v_dim=stack.planes[1].dim,
-        page_size=cache.spec.page_size,
-        dtype=cache.spec.dtype,
-        mask=mask,
-        pools=cache.spec.pools,
-        extra=stack.planes[2:],
+        v_dim=stack.v_dim,
+        page_size=spec.page_size,
+        dtype=spec.dtype,
+        kv_dtype=spec.kv_dtype,
+        latent=stack.latent,
+        pools=spec.pools,
+        extra=stack.extra,
     )
-    return _Job(backends.select(backend, problem), problem)
+    return Target(index, job, key=(job, stack.pool, jax.tree.structure(mask)))
 
 
 def _check_step(cache: KVCache, meta: AttentionMetadata) -> None:
@@ -240,10 +236,53 @@ def _check_step(cache: KVCache, meta: AttentionMetadata) -> None:
         raise ValueError("meta was made for another cache. Make it from this one.")
 
 
-def _stacks_for(
-    cache: KVCache, layer: Any, lead: tuple[int, ...], q: Any, k: Any, v: Any, extra: Any
-) -> tuple[Any, list[int]]:
-    """The layer as an int32 scalar, and the stacks that it may be in."""
+def _check_array(cache: KVCache, name: str, x: Any, *, any_dtype: bool = False) -> None:
+    _checks.array(name, x, f"{'tokens' if cache.batch is None else 'batch, tokens'}, heads, dim")
+    if not any_dtype:
+        _checks.same_dtype(name, x, "the cache", cache.spec.dtype)
+
+
+def _checked_new(cache: KVCache, k: Any, v: Any, extra: Any) -> New | None:
+    if k is None:
+        if v is not None:
+            raise ValueError("k and v go together. Pass both, or None for both to only read.")
+        if extra:
+            raise ValueError("extra is written with k and v. Pass those too, or leave it out.")
+        return None
+    for name, x in [("k", k)] if v is None else [("k", k), ("v", v)]:
+        _check_array(cache, name, x)
+    for role, x in (extra or {}).items():
+        _check_array(cache, f"extra[{role!r}]", x, any_dtype=True)
+    return New(k, v, dict(extra or {}))
+
+
+def _check_new(cache: KVCache, meta: AttentionMetadata, new: New, index: int) -> None:
+    """Checks that a stack can take these arrays."""
+    stack, planes, lead = cache.spec.stacks[index], cache.planes[index], meta.positions.shape
+    if stack.cross != meta.encoding:
+        raise ValueError(
+            "An encoder step's meta writes the cross layers, with ja.append, and no other meta "
+            "does. To read a cross layer, pass k=None, v=None."
+        )
+    if stack.latent and new.v is not None:
+        raise ValueError("A latent layer's values are part of its keys. Pass v=None.")
+    if not stack.latent and new.v is None:
+        raise ValueError("k and v go together. Pass both, or None for both to only read.")
+    _, kv_heads, _, dim = planes["key"].shape
+    why = "meta's tokens, and the LayerSpec's"
+    _checks.same_shape("k", new.k, (*lead, kv_heads, dim), f"{why} kv_heads and head_dim")
+    if new.v is not None:
+        _checks.same_shape("v", new.v, (*lead, kv_heads, stack.v_dim), f"{why} kv_heads and v_dim")
+    if new.extra.keys() != (roles := {plane.role for plane in stack.extra}):
+        raise ValueError(f"extra must have the layer's roles {sorted(roles)}, got {[*new.extra]}.")
+    for role, x in new.extra.items():
+        name, (_, heads, _, dim) = f"extra[{role!r}]", planes[role].shape
+        _checks.same_shape(name, x, (*lead, heads, dim), f"{why} PlaneSpec")
+        _checks.same_dtype(name, x, "its plane", planes[role].dtype)
+
+
+def _stacks_for(cache: KVCache, layer: Any, check: Any) -> tuple[Any, list[int]]:
+    """The layer as an int32 scalar, and the stacks that it may be in and that pass `check`."""
     if jnp.ndim(layer) != 0 or not jnp.issubdtype(jnp.result_type(layer), jnp.integer):
         raise TypeError(f"layer must be one integer, got {layer!r}.")
     indices = list(range(len(cache.spec.stacks)))
@@ -254,28 +293,10 @@ def _stacks_for(
             raise ValueError(f"layer={layer} is not in the cache. Its layers are 0 to {last}.")
         layer = np.int32(layer)
 
-    def check_shapes(planes: dict[str, jax.Array]) -> None:
-        _, kv_heads, _, dim = planes["key"].shape
-        why = "meta's tokens, and the LayerSpec's"
-        _checks.same_shape("q", q, (*lead, q.shape[-2], dim), f"{why} head_dim")
-        _checks.heads_divide(q.shape[-2], kv_heads)
-        if k is not None:
-            v_dim = planes["value"].shape[3]
-            _checks.same_shape("k", k, (*lead, kv_heads, dim), f"{why} kv_heads and head_dim")
-            _checks.same_shape("v", v, (*lead, kv_heads, v_dim), f"{why} kv_heads and v_dim")
-            if extra.keys() != (roles := planes.keys() - {"key", "value"}):
-                raise ValueError(
-                    f"extra must have the layer's roles {sorted(roles)}, got {[*extra]}."
-                )
-            for role, x in extra.items():
-                name, (_, heads, _, dim) = f"extra[{role!r}]", planes[role].shape
-                _checks.same_shape(name, x, (*lead, heads, dim), f"{why} PlaneSpec")
-                _checks.same_dtype(name, x, "its plane", planes[role].dtype)
-
     fitting, errors = [], []
     for index in indices:
         try:
-            check_shapes(cache.planes[index])
+            check(index)
             fitting.append(index)
         except (ValueError, TypeError) as error:
             errors.append(error)

@@ -89,3 +89,38 @@ def known(*values: Any) -> bool:
         isinstance(value, jax.core.Tracer) or not getattr(value, "is_fully_addressable", True)
         for value in values
     )
+
+
+def flag(name: str, value: Any) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise TypeError(f"{name} must be a static True or False, got {value!r}.")
+    return bool(value)
+
+
+def per_head(name: str, value: Any, heads: int, axes: str = "heads") -> jax.Array:
+    """`value` as float32, with an entry for each head along its first axis."""
+    if isinstance(value, list | tuple):
+        value = np.asarray(value, np.float32)
+    array(name, value, axes)
+    if not jnp.issubdtype(value.dtype, jnp.floating):
+        raise TypeError(f"{name} must hold floats, got {value.dtype}.")
+    same_shape(name, value, (heads, *value.shape[1:]), f"it is [{axes}]")
+    return value.astype(np.float32)
+
+
+def starts(name: str, value: Any, *, tokens: int, max_q_len: int) -> None:
+    """Checks where packed sequences start, unless that is traced."""
+    if not known(value):
+        return
+    given = np.asarray(value, np.int64)
+    counts = np.diff(given)
+    if given[0] < 0 or given[-1] > tokens or counts.min() < 0:
+        raise ValueError(
+            f"{name} must be sorted and lie in [0, {tokens}], got {given}. Pass 0 and then the "
+            "running total of each sequence's new tokens."
+        )
+    if counts.max() > max_q_len:
+        raise ValueError(
+            f"max_q_len={max_q_len}, but {name} gives sequence {counts.argmax()} "
+            f"{counts.max()} new tokens. Raise max_q_len, or leave it out."
+        )

@@ -1,31 +1,96 @@
-"""Hands a checked call to its backend. Shared by `paged_attention` and `attend`."""
+"""Hands a checked call to its backend, on one device. Shared by all the attention functions."""
 
 import contextlib
+import dataclasses
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
+from jaxattn import _cascade, backends
 from jaxattn._batch import Batch, Pages
 from jaxattn._errors import Unsupported
+from jaxattn._masks import Causal, Full, Mask, Tree
+from jaxattn._merge import merge_attention
+from jaxattn._options import Options
 from jaxattn.backends import Problem
 from jaxattn.backends._registry import Choice
+from pallas_kernels.merge import Partial
+from pallas_kernels.scoring import Scoring
+
+_FEW_QUERIES = 64  # Up to here, a step's sequences are decoding or checking drafts.
 
 
-def run_backend(
-    choice: Choice,
-    problem: Problem,
-    plan: Any,
-    batch: Batch,
-    q: jax.Array,
-    pages: Pages,
-    scale: float | jax.Array,
-) -> tuple[jax.Array, jax.Array]:
-    """The backend's output and log-sum-exp. A `plan` of `None` is made here."""
-    if plan is None:
-        plan = choice.backend.plan(problem, batch)
-    result = choice.backend.run(problem, plan, batch, q, pages, scale)
+class Pass(NamedTuple):
+    """One call of a backend."""
+
+    choice: Choice
+    problem: Problem
+
+
+class PassPlan(NamedTuple):
+    batch: Batch
+    rows: jax.Array  # Each of its sequences' row of the table.
+    own: Any  # From the backend's `plan`.
+
+
+class Job(NamedTuple):
+    """All that is static about a call: passes over disjoint keys, whose results are merged."""
+
+    passes: tuple[Pass, ...]
+
+    @classmethod
+    def of(cls, backend: str, mask: Mask | None, options: Options, **shape: Any) -> "Job":
+        """Chooses the backends. A `mask` of `None` means that the batch comes with its `sight`."""
+        by_rule = isinstance(mask, Causal | Full) and not options.cascade
+        problem = Problem(
+            **shape,
+            mask=mask if by_rule else None,  # type: ignore[arg-type]
+            tree=isinstance(mask, Tree),
+            soft_cap=options.soft_cap,
+            sinks=options.sinks is not None,
+            bias=options.bias and options.bias.kind,
+            batch_invariant=options.batch_invariant,
+        )
+        problems = [problem]
+        if options.cascade:
+            changes: Any = {
+                "max_q_len": min(problem.max_q_len * problem.seqs, problem.tokens),
+                "few_tiles": problem.max_q_len <= _FEW_QUERIES,
+            }
+            problems.append(dataclasses.replace(problem, tree=False, sinks=False, **changes))
+        return cls(tuple(Pass(backends.select(backend, each), each) for each in problems))
+
+    @property
+    def problem(self) -> Problem:
+        return self.passes[0].problem
+
+    def plan(self, mask: Mask | None, batch: Batch, pages: Pages) -> tuple[PassPlan, ...]:
+        """Reads the table, but not the pages, so one plan serves all layers of a pool."""
+        if mask is not None and self.problem.mask is None:
+            batch = batch._replace(sight=mask.sight(batch, self.problem.tokens))
+        parts = _cascade.split(batch, pages) if len(self.passes) > 1 else [(batch, pages.rows)]
+        return tuple(
+            PassPlan(batch, rows, choice.backend.plan(problem, batch))
+            for (choice, problem), (batch, rows) in zip(self.passes, parts, strict=True)
+        )
+
+    def run(
+        self, plans: tuple[PassPlan, ...], q: jax.Array, pages: Pages, scoring: Scoring
+    ) -> Partial:
+        """The output and its log-sum-exp."""
+        results = [
+            _run_pass(*each, q, pages, scoring) for each in zip(self.passes, plans, strict=True)
+        ]
+        return results[0] if len(results) == 1 else merge_attention(*results)
+
+
+def _run_pass(step: Pass, plan: PassPlan, q: jax.Array, pages: Pages, scoring: Scoring) -> Partial:
+    choice, problem = step
+    scoring = scoring if problem.sinks else scoring._replace(sinks=None)
+    pages = dataclasses.replace(pages, rows=plan.rows)
+    result = choice.backend.run(problem, plan.own, plan.batch, q, pages, scoring)
 
     rows = problem.tokens, problem.heads
     wanted = [((*rows, problem.v_dim), problem.dtype), (rows, jnp.dtype(jnp.float32))]
@@ -37,6 +102,15 @@ def run_backend(
 def poison(x: jax.Array, rows: jax.Array) -> jax.Array:
     """NaN in the given leading rows: how a traced call reports input that it cannot refuse."""
     return jnp.where(rows.reshape(rows.shape + (1,) * (x.ndim - rows.ndim)), jnp.nan, x)
+
+
+def poison_too_long(problem: Problem, batch: Batch, result: Partial) -> Partial:
+    """NaN for the sequences that pass `max_q_len`."""
+    if problem.max_q_len == problem.tokens:
+        return result
+    seq, _, real = batch.locate(problem.tokens)
+    too_many = real & (batch.spans.tokens[seq] > problem.max_q_len)
+    return poison(result[0], too_many), poison(result[1], too_many)
 
 
 @contextlib.contextmanager
@@ -53,12 +127,6 @@ def explaining_no_gpu() -> Iterator[None]:
         ) from error
 
 
-def refuse_unimplemented(**options: Any) -> None:
-    for name, value in options.items():
-        if value is not None:
-            raise Unsupported(f"{name} is not implemented by any backend. Leave {name}=None.")
-
-
 @jax.custom_jvp
 def no_gradient(tree: Any) -> Any:
     """The identity, except that differentiating through it is a clear error."""
@@ -71,16 +139,3 @@ def _refuse_gradient(primals: Any, tangents: Any) -> Any:
         "jaxattn is for inference, and has no gradients. Wrap its inputs in "
         "jax.lax.stop_gradient, or train with jax.nn.dot_product_attention."
     )
-
-
-@jax.tree_util.register_static
-class _KnownScale(float):
-    """A scale that stays a Python float when it passes into `jit`."""
-
-
-def hold_static(scale: float | jax.Array) -> Any:
-    return _KnownScale(scale) if isinstance(scale, float) else scale
-
-
-def unwrap(scale: Any) -> float | jax.Array:
-    return float(scale) if isinstance(scale, float) else scale

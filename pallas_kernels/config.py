@@ -13,7 +13,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pallas_kernels.schedule import Visibility, cdiv
+from pallas_kernels.schedule import cdiv
+from pallas_kernels.sight import Visibility
 from pallas_kernels.target import SMEM_BYTES, Target
 
 ROWS = 64  # Query rows of one computing warpgroup.

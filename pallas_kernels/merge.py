@@ -54,6 +54,12 @@ def merge(a: Partial, b: Partial) -> Partial:
     return _normalised(weighted, a_weight + b_weight, peak)
 
 
+def sink_share(lse: jax.Array, sinks: jax.Array) -> jax.Array:
+    """`[..., heads, 1]`: what is left of an output once each head's sink has taken its weight."""
+    left = jax.nn.sigmoid(lse - jnp.broadcast_to(sinks, lse.shape))
+    return jnp.where(lse == -jnp.inf, 0.0, left)[..., None]
+
+
 def take(x: jax.Array, index: jax.Array, fill: float) -> jax.Array:
     """`x[index]`, with `fill` where the index is -1."""
     wanted = index.reshape(index.shape + (1,) * (x.ndim - 1)) >= 0

@@ -13,18 +13,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-
-class Visibility(NamedTuple):
-    """Which keys a query sees: all, those up to its position, or the last `window` of those."""
-
-    causal: bool
-    window: int | None = None
-
-    def keys(self, position: jax.Array, kv_len: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """The visible range `[start, stop)`, for a position below `kv_len`."""
-        zero = position * 0
-        start = zero if self.window is None else jnp.maximum(position + 1 - self.window, 0)
-        return start, jnp.maximum(position + 1, 0) if self.causal else zero + kv_len
+from pallas_kernels.sight import Sight, Visibility
 
 
 class Spans(NamedTuple):
@@ -46,8 +35,11 @@ class Tiles(NamedTuple):
     first_row: jax.Array
     rows: jax.Array
     shift: jax.Array  # A token's position minus its index in the batch.
-    live_start: jax.Array  # Slots outside `[live_start, kv_len)` may hold anything.
     kv_len: jax.Array
+    live_start: jax.Array  # Slots outside `[live_start, live_stop)` may hold anything.
+    live_stop: jax.Array
+    clear_first: jax.Array  # In the steps `[clear_first, clear_end)`, every row sees every key.
+    clear_end: jax.Array
     first_step: jax.Array
     steps: jax.Array  # At least 1 for a live tile, even if it sees no key.
 
@@ -77,33 +69,48 @@ def running_total(x: jax.Array) -> jax.Array:
 
 
 def query_tiles(
-    spans: Spans, visibility: Visibility, *, group: int, rows: int, keys: int, bound: int
+    spans: Spans, sight: Visibility | Sight, *, group: int, rows: int, keys: int, bound: int
 ) -> Tiles:
     """Cuts each span into tiles of `rows` rows and steps of `keys` keys; `bound` tiles in all."""
     per_span = (spans.tokens * group + rows - 1) // rows
     ends = running_total(per_span)
     index = jnp.arange(bound, dtype=jnp.int32)
-    live = index < ends[-1]
     span = jnp.minimum(bucket_of(ends, index), ends.size - 1)
-    seq, first, count, kv_len = (field[span] for field in spans)
-
     offset = (index - (ends - per_span)[span]) * rows
+    own = Spans(*(field[span] for field in spans))
+    tiles = tile_at(own, offset, sight, group=group, rows=rows, keys=keys)
+    return Tiles(*(jnp.where(index < ends[-1], field, 0) for field in tiles))
+
+
+def tile_at(
+    span: Spans, offset: jax.Array, sight: Visibility | Sight, *, group: int, rows: int, keys: int
+) -> Tiles:
+    """The tile that begins `offset` rows into its span. Takes scalars, or one entry per tile."""
+    seq, first, count, kv_len = span
     filled = jnp.clip(count * group - offset, 0, rows)
+    top, bottom = offset // group, (offset + filled - 1) // group
     cached = kv_len - count
-    start, _ = visibility.keys(cached + offset // group, kv_len)
-    _, stop = visibility.keys(cached + (offset + filled - 1) // group, kv_len)
-    steps = jnp.maximum((stop + keys - 1) // keys - start // keys, 1)
-    tiles = Tiles(
+    if isinstance(sight, Visibility):
+        start, clear_stop = sight.keys(cached + top, kv_len)
+        clear_start, stop = sight.keys(cached + bottom, kv_len)
+        live_start, live_stop = sight.keys(cached, kv_len)[0], kv_len
+    else:
+        ranges = sight.over(first + top, first + bottom, most=cdiv(rows, group) + 1)
+        live_start, live_stop, clear_start, clear_stop = (jnp.minimum(x, kv_len) for x in ranges)
+        start, stop = live_start, live_stop
+    return Tiles(
         seq=seq,
         first_row=first * group + offset,
         rows=filled,
         shift=cached - first,
-        live_start=visibility.keys(cached, kv_len)[0],
         kv_len=kv_len,
+        live_start=live_start,
+        live_stop=live_stop,
+        clear_first=(clear_start + keys - 1) // keys,
+        clear_end=clear_stop // keys,
         first_step=start // keys,
-        steps=steps,
+        steps=jnp.maximum((stop + keys - 1) // keys - start // keys, 1),
     )
-    return Tiles(*(jnp.where(live, field, 0) for field in tiles))
 
 
 def longest_first(tiles: Tiles, *, kv_heads: int, heads_together: jax.Array) -> Runs:

@@ -1,15 +1,20 @@
 """Backends compute attention. `register` adds your own."""
 
 from jaxattn._batch import Batch, Pages
-from jaxattn.backends._base import Backend, Problem
+from jaxattn.backends._base import FEATURES, Backend, Problem
 from jaxattn.backends._describe import describe
 from jaxattn.backends._registry import get, names, register, select, unregister
+from pallas_kernels.scoring import Scoring
+from pallas_kernels.sight import Sight
 
 __all__ = [
+    "FEATURES",
     "Backend",
     "Batch",
     "Pages",
     "Problem",
+    "Scoring",
+    "Sight",
     "describe",
     "get",
     "names",

@@ -8,9 +8,30 @@ import jax
 import numpy as np
 
 from jaxattn._batch import Batch, Pages
-from jaxattn._masks import Mask
+from jaxattn._masks import Causal, Full
+from jaxattn._quantized import FP8, INT8
 from jaxattn.cache import PlaneSpec, PoolSpec
 from pallas_kernels import Target, current_target
+from pallas_kernels.scoring import BiasKind, Scoring
+from pallas_kernels.sight import Sight, Visibility
+
+FEATURES = frozenset(
+    {
+        "alibi",
+        "batch_invariant",
+        "chunk",
+        "dense_bias",
+        "fp8",
+        "int8",
+        "latent",
+        "relative_bias",
+        "sight",
+        "sinks",
+        "skip_softmax",
+        "soft_cap",
+        "tree",
+    }
+)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -20,6 +41,13 @@ class Problem:
     Attributes:
         tokens: Rows of `q`, padding included.
         max_q_len: No sequence has more new tokens than this. 1 is a pure decode step.
+        mask: `None` if the batch's `sight` says what each row sees.
+        tree: Whether that sight has drafts.
+        sinks, bias, skip_softmax: What `run` finds in its `scoring`.
+        kv_dtype: float8_e4m3fn or int8, if the pages are `Quantized`.
+        latent: There are no value pages: a value is the first `v_dim` channels of its key.
+        batch_invariant: A row's bits must depend on nothing but its query and the keys it sees.
+        few_tiles: A hint that the queries, however grouped, are too few to fill a GPU.
         pools: All pools of the cache being read; empty for `paged_attention`.
         extra: The layer's planes beyond key and value, which `run` finds in `pages.extra`.
         gpu: The NVIDIA GPU to trace for, or `None` on any other device.
@@ -34,7 +62,16 @@ class Problem:
     v_dim: int
     page_size: int
     dtype: np.dtype
-    mask: Mask
+    mask: Causal | Full | None
+    tree: bool = False
+    soft_cap: float | None = None
+    sinks: bool = False
+    bias: BiasKind | None = None
+    skip_softmax: bool = False
+    kv_dtype: np.dtype | None = None
+    latent: bool = False
+    batch_invariant: bool = False
+    few_tiles: bool = False
     pools: tuple[PoolSpec, ...] = ()
     extra: tuple[PlaneSpec, ...] = ()
     gpu: Target | None = dataclasses.field(default_factory=current_target)
@@ -44,9 +81,32 @@ class Problem:
         """Query heads per KV head."""
         return self.heads // self.kv_heads
 
+    @property
+    def features(self) -> frozenset[str]:
+        """Those of `FEATURES` that this call uses."""
+        flags = "tree", "soft_cap", "sinks", "skip_softmax", "latent", "batch_invariant"
+        used = {name: getattr(self, name) for name in flags} | {
+            "sight": self.mask is None,
+            "chunk": self.mask is not None and self.mask.visibility.chunk,
+            "fp8": self.kv_dtype == FP8,
+            "int8": self.kv_dtype == INT8,
+            **{kind.value: self.bias is kind for kind in BiasKind},
+        }
+        return frozenset(name for name, value in used.items() if value)
+
+    def sight(self, batch: Batch) -> Visibility | Sight:
+        """What each row sees, as the schedule takes it."""
+        if self.mask is not None:
+            return self.mask.visibility
+        assert batch.sight is not None
+        return batch.sight
+
 
 class Backend(abc.ABC):
     """One way to compute paged attention. `plan` and `run` are traced, so they must be pure."""
+
+    features: frozenset[str] = frozenset()
+    """Those of `FEATURES` that it implements. A call that uses another is refused for it."""
 
     single_pool: bool = False
     """Set it to refuse a cache whose layers do not all share one page table."""
@@ -67,7 +127,7 @@ class Backend(abc.ABC):
         batch: Batch,
         q: jax.Array,
         pages: Pages,
-        scale: float | jax.Array,
+        scoring: Scoring,
     ) -> tuple[jax.Array, jax.Array]:
         """Attends `q` `[tokens, heads, head_dim]` to the pages.
 
@@ -75,5 +135,6 @@ class Backend(abc.ABC):
 
         Returns:
             The output `[tokens, heads, v_dim]` in `q`'s dtype, and the float32 log-sum-exp
-            `[tokens, heads]`. They are 0 and -inf for padding, and for a row that sees no key.
+            `[tokens, heads]`. They are 0 and -inf for padding, and for a row that sees no key;
+            that row's log-sum-exp is its sink's logit, if it has one.
         """

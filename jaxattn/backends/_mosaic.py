@@ -47,11 +47,11 @@ class MosaicBackend(Backend):
         batch: Batch,
         q: jax.Array,
         pages: Pages,
-        scale: float | jax.Array,
+        scoring: Any,
     ) -> tuple[jax.Array, jax.Array]:
         from pallas_kernels import attention
 
-        arrays = q, pages.k, pages.v, pages.table, pages.rows, pages.offset, scale
+        arrays = q, pages.k, pages.v, pages.table, pages.rows, pages.offset, scoring.scale
         results = {
             phase: attention.attend(config, plan[phase], *arrays)
             for phase, config in _configs(problem).items()

@@ -24,6 +24,8 @@ class Phases(NamedTuple):
     @classmethod
     def of(cls, problem: Problem, *, most_short: int) -> "Phases":
         seqs = min(problem.seqs, problem.tokens)
+        if problem.batch_invariant:  # Every row must take the same path, with no splits.
+            return cls(0, seqs, prefill=True)
         if problem.max_q_len <= most_short:
             return cls(problem.max_q_len, seqs, prefill=False)
         return cls(1 if seqs > 1 else 0, seqs, prefill=True)
@@ -47,6 +49,13 @@ def no_keys(problem: Problem) -> tuple[jax.Array, jax.Array]:
     """The result for rows that see no key."""
     rows = problem.tokens, problem.heads
     return jnp.zeros((*rows, problem.v_dim), problem.dtype), jnp.full(rows, -jnp.inf, jnp.float32)
+
+
+def count_sinks(lse: jax.Array, sinks: jax.Array | None, batch: Batch) -> jax.Array:
+    """The log-sum-exp with each real row's sink in it."""
+    if sinks is None:
+        return lse
+    return jnp.where(batch.locate(len(lse))[2][:, None], jnp.logaddexp(lse, sinks[None]), lse)
 
 
 def put_rows(

@@ -6,12 +6,16 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxattn._batch import Batch, Pages
-from jaxattn._masks import Causal
-from jaxattn.backends._base import Backend, Problem
+from jaxattn._batch import Batch, Pages, read
+from jaxattn._quantized import Plane
+from jaxattn.backends._base import FEATURES, Backend, Problem
+from pallas_kernels.scoring import Scoring
+from pallas_kernels.sight import Sight
 
 
 class ReferenceBackend(Backend):
+    features = FEATURES  # Skip-softmax allows keys to be left out, and here none is.
+
     def run(
         self,
         problem: Problem,
@@ -19,31 +23,39 @@ class ReferenceBackend(Backend):
         batch: Batch,
         q: jax.Array,
         pages: Pages,
-        scale: float | jax.Array,
+        scoring: Scoring,
     ) -> tuple[jax.Array, jax.Array]:
-        columns = jnp.arange(pages.table.shape[1])
-        key = jnp.arange(columns.size * problem.page_size)
+        columns = jnp.arange(pages.table.shape[1], dtype=jnp.int32)
+        key = jnp.arange(columns.size * problem.page_size, dtype=jnp.int32)
 
-        def every_slot(plane: jax.Array, seq: jax.Array) -> jax.Array:
+        def every_slot(plane: Plane, seq: jax.Array) -> jax.Array:
             """[heads, keys, dim] in float32, with each KV head repeated for its query heads."""
-            own = plane.at[pages.ids(seq, columns)].get(mode="clip")
+            own = read(plane, lambda x: x.at[pages.ids(seq, columns)].get(mode="clip"), "float32")
             own = own.swapaxes(0, 1).reshape(problem.kv_heads, key.size, -1)
-            return jnp.repeat(own, problem.group, axis=0).astype(jnp.float32)
+            return jnp.repeat(own, problem.group, axis=0)
 
-        def one_token(token: tuple[jax.Array, ...]) -> tuple[jax.Array, jax.Array]:
-            query, seq, position, real = token
-            visible = real & (key < batch.kv_lens[seq])
-            if isinstance(problem.mask, Causal):
-                visible &= key <= position
-                if problem.mask.window is not None:
-                    visible &= position - key < min(problem.mask.window, key.size)
+        def one_token(row: tuple[Any, ...]) -> tuple[jax.Array, jax.Array]:
+            token, query, seq, real, sight = row
+            visible, distance = Sight.look(jax.tree.map(lambda x: x[None], sight), key)
+            k = every_slot(pages.k, seq)
+            v = k[..., : problem.v_dim] if pages.v is None else every_slot(pages.v, seq)
 
-            k, v = every_slot(pages.k, seq), every_slot(pages.v, seq)
-            scores = scale * jnp.einsum("hd,hkd->hk", query, k, precision="highest")
-            scores = jnp.where(visible[None], scores, -jnp.inf)
-            weights = jnp.where(visible[None], jax.nn.softmax(scores, axis=1), 0.0)
-            v = jnp.where(visible[None, :, None], v, 0.0)
-            out = jnp.einsum("hk,hkd->hd", weights, v, precision="highest")
-            return out.astype(q.dtype), jax.nn.logsumexp(scores, axis=1)
+            logits = scoring.scale * jnp.einsum("hd,hkd->hk", query, k, precision="highest")
+            if problem.soft_cap is not None:
+                logits = problem.soft_cap * jnp.tanh(logits / problem.soft_cap)
+            if scoring.bias is not None:
+                logits += scoring.bias.at(token[None], key, distance)[:, 0]
+            logits = jnp.where(visible & real, logits, -jnp.inf)
+            if scoring.sinks is not None:
+                sinks = jnp.where(real, scoring.sinks, -jnp.inf)
+                logits = jnp.concatenate([logits, sinks[:, None]], axis=1)
 
-        return lax.map(one_token, (q.astype(jnp.float32), *batch.locate(problem.tokens)))
+            weights = jnp.where(logits == -jnp.inf, 0.0, jax.nn.softmax(logits, axis=1))
+            v = jnp.where((visible & real)[..., None], v, 0.0)
+            out = jnp.einsum("hk,hkd->hd", weights[:, : key.size], v, precision="highest")
+            return out.astype(q.dtype), jax.nn.logsumexp(logits, axis=1)
+
+        seq, _, real = batch.locate(problem.tokens)
+        sight = batch.sight if problem.mask is None else problem.mask.sight(batch, problem.tokens)
+        token = jnp.arange(problem.tokens, dtype=jnp.int32)
+        return lax.map(one_token, (token, q.astype(jnp.float32), seq, real, sight))

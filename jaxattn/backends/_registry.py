@@ -89,6 +89,8 @@ def refusal(backend: Backend, problem: Problem) -> str | None:
             f"layers {list(pool.layers)} keep {pool.window} tokens" for pool in problem.pools
         )
         return f"it needs a single pool, but {' and '.join(windows)}"
+    if missing := problem.features - set(backend.features):
+        return f"its `features` lack {', '.join(sorted(missing))}"
     answer = backend.supports(problem)
     if answer is not None and not (isinstance(answer, str) and answer):
         raise TypeError(

@@ -9,10 +9,15 @@ import jax
 
 from jaxattn._batch import Batch, Pages
 from jaxattn.backends import _xla_lanes, _xla_serial
-from jaxattn.backends._base import Backend, Problem
+from jaxattn.backends._base import FEATURES, Backend, Problem
+from jaxattn.backends._phases import count_sinks
+from jaxattn.backends._xla_tile import Call
+from pallas_kernels.scoring import Scoring
 
 
 class XlaBackend(Backend):
+    features = FEATURES
+
     def plan(self, problem: Problem, batch: Batch) -> Any:
         return () if problem.gpu is None else _xla_lanes.plan(problem, batch)
 
@@ -23,8 +28,10 @@ class XlaBackend(Backend):
         batch: Batch,
         q: jax.Array,
         pages: Pages,
-        scale: float | jax.Array,
+        scoring: Scoring,
     ) -> tuple[jax.Array, jax.Array]:
-        if problem.gpu is None:
-            return _xla_serial.run(problem, batch, q, pages, scale)
-        return _xla_lanes.run(problem, plan, q, pages, scale)
+        call = Call(problem, problem.sight(batch), q, pages, scoring)
+        out, lse = (
+            _xla_serial.run(call, batch) if problem.gpu is None else _xla_lanes.run(call, plan)
+        )
+        return out, count_sinks(lse, scoring.sinks, batch)

@@ -12,29 +12,35 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxattn._batch import Batch, Pages
+from jaxattn._batch import Batch
 from jaxattn.backends._base import Problem
 from jaxattn.backends._phases import Phases, no_keys, put_rows
-from jaxattn.backends._xla_tile import Tiling, attend_tile, rows_of
+from jaxattn.backends._xla_tile import Call, Tiling, attend_tile, rows_of
 from pallas_kernels import schedule
-from pallas_kernels.merge import Partial, find_splits, merge_splits
+from pallas_kernels.merge import Partial, find_splits, merge_splits, sink_share
 from pallas_kernels.schedule import Tiles, cdiv
 
 _PREFILL_LANES = 4
 _DECODE_LANES = 64
+_INVARIANT_QUERIES = 64
 
 
 def plan(problem: Problem, batch: Batch) -> dict[str, Any]:
+    def tiles_of(spans: schedule.Spans, tiling: Tiling, bound: int) -> Tiles:
+        sizes = {"rows": tiling.queries, "keys": tiling.keys, "bound": bound}
+        return schedule.query_tiles(spans, problem.sight(batch), group=1, **sizes)
+
     phases = Phases.of(problem, most_short=1)
     work: dict[str, Any] = {}
     if phases.prefill:
         tiling = _tiling(problem, decode=False)
         bound = problem.tokens // tiling.queries + phases.decode_seqs
-        tiles = _tiles(problem, phases.prefill_spans(batch), tiling, bound)
+        bound = max(bound, _PREFILL_LANES * problem.batch_invariant)  # Always the same product.
+        tiles = tiles_of(phases.prefill_spans(batch), tiling, bound)
         work["prefill"] = _longest_first(tiles)[0]
     if phases.short:
         tiling = _tiling(problem, decode=True)
-        tiles = _tiles(problem, phases.decode_spans(batch), tiling, phases.decode_seqs)
+        tiles = tiles_of(phases.decode_spans(batch), tiling, phases.decode_seqs)
         runs = schedule.split_evenly(tiles, kv_heads=1, workers=_DECODE_LANES)
         rows = phases.decode_rows(batch, problem.tokens)
         splits = find_splits(runs, segments=len(rows), kv_heads=1)
@@ -42,36 +48,32 @@ def plan(problem: Problem, batch: Batch) -> dict[str, Any]:
     return work
 
 
-def run(
-    problem: Problem, work: dict[str, Any], q: jax.Array, pages: Pages, scale: float | jax.Array
-) -> Partial:
-    def attend(tiling: Tiling) -> Callable[[Tiles], Partial]:
-        return functools.partial(attend_tile, problem, tiling, q, pages, scale)
-
+def run(call: Call, work: dict[str, Any]) -> Partial:
+    problem, sinks = call.problem, call.scoring.sinks
     result = no_keys(problem)
     if "prefill" in work:
         tiling, items = _tiling(problem, decode=False), work["prefill"]
         rows = jax.vmap(functools.partial(rows_of, problem, tiling))(items)
-        result = _for_each_item(attend(tiling), items, rows, result, _PREFILL_LANES)
+        attend = functools.partial(attend_tile, call, tiling)
+        result = _for_each_item(attend, items, rows, result, _PREFILL_LANES)
     if "decode" in work:
         tiling, (items, slots, splits, rows) = _tiling(problem, decode=True), work["decode"]
         shape = slots.size, problem.heads
         pieces = jnp.zeros((*shape, problem.v_dim), "float32"), jnp.zeros(shape, "float32")
-        pieces = _for_each_item(attend(tiling), items, slots[:, None], pieces, _DECODE_LANES)
-        result = put_rows(result, rows, merge_splits(*pieces, splits))
+        no_sinks = call._replace(scoring=call.scoring._replace(sinks=None))
+        attend = functools.partial(attend_tile, no_sinks, tiling)
+        pieces = _for_each_item(attend, items, slots[:, None], pieces, _DECODE_LANES)
+        out, lse = merge_splits(*pieces, splits)
+        out = out if sinks is None else out * sink_share(lse, sinks)
+        result = put_rows(result, rows, (out, lse))
     return result
 
 
 def _tiling(problem: Problem, *, decode: bool) -> Tiling:
     queries, keys = (1, 512) if decode else (256, 1024)
     pages = cdiv(keys, problem.page_size)
-    return Tiling(min(queries, problem.max_q_len), pages * problem.page_size)
-
-
-def _tiles(problem: Problem, spans: schedule.Spans, tiling: Tiling, bound: int) -> Tiles:
-    return schedule.query_tiles(
-        spans, problem.mask.visibility, group=1, rows=tiling.queries, keys=tiling.keys, bound=bound
-    )
+    queries = _INVARIANT_QUERIES if problem.batch_invariant else min(queries, problem.max_q_len)
+    return Tiling(queries, pages * problem.page_size)
 
 
 def _pieces(tiles: Tiles, runs: schedule.Runs) -> Tiles:

@@ -16,6 +16,7 @@ from jax.sharding import PartitionSpec as P
 
 from jaxattn import _checks
 from jaxattn._batch import Batch
+from jaxattn._masks import Causal, Mask
 from jaxattn._mesh import Placement
 from jaxattn.cache._layers import FP8
 from jaxattn.cache._spec import CacheSpec, PoolSpec
@@ -113,6 +114,7 @@ class AttentionMetadata:
         cross_lens: int32, one per sequence: the length of its encoder input. `None` with no cross
             layers.
         encoding: Whether this is an encoder step, whose tokens go to the cross layers.
+        mask, cascade, batch_invariant: The defaults of `attend`; see `ja.with_options`.
         plans: What `ja.plan` worked out, for the matching entries of `planned`.
     """
 
@@ -128,6 +130,9 @@ class AttentionMetadata:
     planned: tuple[Hashable, ...] = dataclasses.field(default=(), metadata=_STATIC)
     cross_lens: jax.Array | None = None
     encoding: bool = dataclasses.field(default=False, metadata=_STATIC)
+    mask: Mask = dataclasses.field(default_factory=Causal)
+    cascade: bool = dataclasses.field(default=False, metadata=_STATIC)
+    batch_invariant: bool = dataclasses.field(default=False, metadata=_STATIC)
 
     @property
     def padded_tokens(self) -> int:

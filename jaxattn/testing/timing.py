@@ -98,7 +98,7 @@ class Workload:
 
     def planned_call(self, given: Inputs, backend: str) -> Call:
         """What each layer of a model runs, once the step's plan is made."""
-        problem, scale = self.problem(), self.head_dim**-0.5
+        problem, scoring = self.problem(), ja.backends.Scoring(self.head_dim**-0.5)
         chosen = ja.backends.select(backend, problem).backend
         batch = ja.backends.Batch(given.kv_lens, given.q_starts)
         rows = jax.device_put((np.arange(problem.seqs, dtype=np.int32), np.int32(0)))
@@ -106,7 +106,7 @@ class Workload:
         plan = jax.jit(lambda batch: chosen.plan(problem, batch))(batch)
 
         def run(plan: Any, batch: ja.backends.Batch, q: Any, pages: ja.backends.Pages) -> Any:
-            return chosen.run(problem, plan, batch, q, pages, scale)[0]
+            return chosen.run(problem, plan, batch, q, pages, scoring)[0]
 
         return run, (plan, batch, given.q, pages)
 

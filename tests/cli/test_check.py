@@ -15,8 +15,10 @@ from tests.support import case
 
 
 class Wrong(ja.backends.Backend):
-    def run(self, problem, plan, batch, q, pages, scale):
-        return ja.backends.get("reference").run(problem, plan, batch, q, pages, scale * 1.5)
+    def run(self, problem, plan, batch, q, pages, scoring):
+        return ja.backends.get("reference").run(
+            problem, plan, batch, q, pages, scoring._replace(scale=0.2)
+        )
 
 
 class Broken(ja.backends.Backend):

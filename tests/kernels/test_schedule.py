@@ -10,6 +10,7 @@ import pytest
 from bench.offline import DECODE_BATCHES
 from pallas_kernels import schedule
 from pallas_kernels.merge import find_splits, merge_splits
+from pallas_kernels.sight import Visibility
 
 SEQS = 6
 
@@ -17,7 +18,7 @@ SEQS = 6
 @functools.partial(jax.jit, static_argnums=(2, 3))
 def split(counts, kv_lens, kv_heads, workers):
     seq = jnp.arange(len(counts), dtype=np.int32)
-    spans, causal = schedule.Spans(seq, seq, counts, kv_lens), schedule.Visibility(True)
+    spans, causal = schedule.Spans(seq, seq, counts, kv_lens), Visibility(True)
     tiles = schedule.query_tiles(spans, causal, group=4, rows=64, keys=128, bound=len(counts))
     return tiles, schedule.split_evenly(tiles, kv_heads=kv_heads, workers=workers)
 

@@ -1,0 +1,229 @@
+"""The traced side of `attend`: finds a layer's pages on each device, writes them and reads them."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.sharding import PartitionSpec as P
+
+from jaxattn import _run
+from jaxattn._batch import Batch, Pages
+from jaxattn._masks import Full, ImageSpans, Mask
+from jaxattn._mesh import Placement, spec_of
+from jaxattn._options import Options
+from jaxattn._quantized import INT8, Quantized
+from jaxattn.cache import AttentionMetadata, KVCache
+from jaxattn.cache._spec import Stack
+
+Planes = tuple[dict[str, jax.Array], ...]
+
+
+class New(NamedTuple):
+    """What a step writes to a layer."""
+
+    k: jax.Array
+    v: jax.Array | None
+    extra: dict[str, jax.Array]
+
+
+class Target(NamedTuple):
+    """A stack of layers, and how it is attended to. Those with equal keys share a plan."""
+
+    stack: int
+    job: _run.Job
+    key: Hashable
+
+
+def mask_for(stack: Stack, meta: AttentionMetadata) -> Mask:
+    if stack.cross:
+        return Full()
+    if not isinstance(meta.mask, Full):
+        return dataclasses.replace(meta.mask, window=stack.window, chunk=stack.chunk)
+    if stack.window or stack.chunk:
+        raise ValueError(
+            f"mask={meta.mask} needs every key, but layers {stack.layers} keep only a window of "
+            f"{stack.window or stack.chunk}. Use ja.Causal(), or a LayerSpec with no window."
+        )
+    return meta.mask
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def positions(placement: Placement, meta: AttentionMetadata) -> jax.Array:
+    """Each token's position under `meta.mask`."""
+
+    def shard(meta: AttentionMetadata) -> jax.Array:
+        sight = _packed_mask(meta, meta.mask).sight(meta.batch, meta.padded_tokens)
+        real = meta.batch.locate(meta.padded_tokens)[2]
+        return _unpacked(meta, jnp.where(real, jnp.maximum(sight.position, 0), 0))
+
+    rows = P(placement.batch_axis)
+    return placement.map(shard, (rows,), rows)(meta)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def plan(placement: Placement, target: Target, cache: KVCache, meta: AttentionMetadata) -> Any:
+    def shard(cache: KVCache, meta: AttentionMetadata) -> Any:
+        own = _plan(target, meta, _pages(cache, meta, target.stack, jnp.int32(0)))
+        # A leading axis holds each batch shard's own plan.
+        return jax.tree.map(lambda x: jnp.asarray(x)[None], own)
+
+    rows = P(placement.batch_axis)
+    return placement.map(shard, (_cache_specs(placement, cache), rows), rows)(cache, meta)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def attend(
+    placement: Placement,
+    targets: tuple[Target, ...],
+    cache: KVCache,
+    meta: AttentionMetadata,
+    layer: jax.Array,
+    q: jax.Array,
+    new: New | None,
+    options: Options,
+) -> tuple[jax.Array, jax.Array, Planes]:
+    def shard(
+        cache: KVCache, meta: AttentionMetadata, layer: Any, q: Any, new: Any, options: Options
+    ) -> tuple[jax.Array, jax.Array, Planes]:
+        q, new = _packed(meta, (q, new))
+        by_stack = {target.stack: target for target in targets}
+
+        def attend_stack(index: int, pages: Pages, found: jax.Array) -> tuple[Any, Pages]:
+            target = by_stack[index]
+            pages = pages if new is None else pages.append(meta.batch, *new)
+            if (ready := dict(zip(meta.planned, meta.plans, strict=True)).get(target.key)) is None:
+                plans = _plan(target, meta, pages)
+            else:
+                plans = jax.tree.map(lambda x: x[0], ready)
+            return target.job.run(plans, _run.poison(q, ~found), pages, options.scoring), pages
+
+        result, planes = _in_layer(cache, meta, layer, [*by_stack], attend_stack)
+        if meta.padding is not None:
+            result = [_run.poison(x, meta.padding.too_long) for x in result]
+        return _unpacked(meta, result[0]), _unpacked(meta, result[1]), planes
+
+    rows, by_head = _step_specs(placement, meta)
+    own = _cache_specs(placement, cache)
+    specs = own, rows, P(), by_head, by_head, options.specs(placement.head_axis)
+    run = placement.map(shard, specs, (by_head, by_head, own.planes))
+    out, lse, planes = run(cache, meta, layer, q, new, options)
+    like_q = spec_of(q)
+    return placement.reshard(like_q, out), placement.reshard(P(*like_q[:-1]), lse), planes
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def append(
+    placement: Placement,
+    stacks: tuple[int, ...],
+    cache: KVCache,
+    meta: AttentionMetadata,
+    layer: jax.Array,
+    new: New,
+) -> Planes:
+    def shard(cache: KVCache, meta: AttentionMetadata, layer: jax.Array, new: New) -> Planes:
+        def write(index: int, pages: Pages, found: jax.Array) -> tuple[Any, Pages]:
+            return (), pages.append(meta.batch, *_packed(meta, new))
+
+        return _in_layer(cache, meta, layer, stacks, write)[1]
+
+    own, (rows, by_head) = _cache_specs(placement, cache), _step_specs(placement, meta)
+    return placement.map(shard, (own, rows, P(), by_head), own.planes)(cache, meta, layer, new)
+
+
+def _cache_specs(placement: Placement, cache: KVCache) -> Any:
+    _, heads, rows = placement
+    specs: Any = {"planes": P(rows, heads), "tables": P(rows), "scales": P(None, None, heads)}
+    return dataclasses.replace(cache, **specs)
+
+
+def _step_specs(placement: Placement, meta: AttentionMetadata) -> tuple[P, P]:
+    """For the metadata, and for arrays like `q`."""
+    _, heads, rows = placement
+    return P(rows), P(rows, *[None] * (meta.positions.ndim - 1), heads)
+
+
+def _in_layer(
+    cache: KVCache,
+    meta: AttentionMetadata,
+    layer: jax.Array,
+    stacks: Sequence[int],
+    fn: Callable[[int, Pages, jax.Array], tuple[Any, Pages]],
+) -> tuple[Any, Planes]:
+    """Runs `fn(stack, pages, found)` on the stack that has `layer`, and keeps what it writes."""
+
+    def in_stack(index: int, planes: Planes) -> tuple[Any, Planes]:
+        layers = cache.spec.stacks[index].layers
+        # A layer that is not here lands past the last page, where writes are dropped.
+        place = _look_up({n: i for i, n in enumerate(layers)}, layer, len(layers))
+        pages = _pages(dataclasses.replace(cache, planes=planes), meta, index, place)
+        result, pages = fn(index, pages, place < len(layers))
+        return result, (*planes[:index], _by_role(pages), *planes[index + 1 :])
+
+    which = {n: i for i, index in enumerate(stacks) for n in cache.spec.stacks[index].layers}
+    branches = [functools.partial(in_stack, index) for index in stacks]
+    return lax.switch(_look_up(which, layer, 0), branches, cache.planes)
+
+
+def _pages(cache: KVCache, meta: AttentionMetadata, index: int, place: jax.Array) -> Pages:
+    """The pages of a stack's layer number `place`."""
+    stack, own, scales = cache.spec.stacks[index], dict(cache.planes[index]), cache.scales[index]
+    offset = place * (len(own["key"]) // len(stack.layers))
+
+    def take(number: int, role: str) -> Any:
+        values = own.pop(role, None)
+        if values is None or cache.spec.kv_dtype is None:
+            return values
+        if scales is None:
+            return Quantized(values, own.pop(f"{role}_scale"))
+        return Quantized(values, lax.dynamic_index_in_dim(scales[number], place, keepdims=False))
+
+    k, v = take(0, "key"), take(1, "value")
+    return Pages(k, v, cache.tables[stack.pool], meta.table_rows, offset, own)
+
+
+def _by_role(pages: Pages) -> dict[str, jax.Array]:
+    planes = dict(pages.extra)
+    for role, plane in ("key", pages.k), ("value", pages.v):
+        if isinstance(plane, Quantized):
+            planes[role] = plane.values
+            if plane.dtype == INT8:
+                planes[f"{role}_scale"] = plane.scale
+        elif plane is not None:
+            planes[role] = plane
+    return planes
+
+
+def _plan(target: Target, meta: AttentionMetadata, pages: Pages) -> Any:
+    stack, batch = meta.spec.stacks[target.stack], meta.batch
+    if stack.cross:
+        assert meta.cross_lens is not None
+        batch = Batch(meta.cross_lens, batch.q_starts)
+    return target.job.plan(_packed_mask(meta, mask_for(stack, meta)), batch, pages)
+
+
+def _packed(meta: AttentionMetadata, tree: Any) -> Any:
+    """Arrays with a row for each token, with the real rows first."""
+    if (padding := meta.padding) is None:
+        return tree
+    lead = meta.positions.ndim
+    return jax.tree.map(lambda x: x.reshape(-1, *x.shape[lead:])[padding.source], tree)
+
+
+def _packed_mask(meta: AttentionMetadata, mask: Mask) -> Mask:
+    return _packed(meta, mask) if isinstance(mask, ImageSpans) else mask
+
+
+def _unpacked(meta: AttentionMetadata, x: jax.Array) -> jax.Array:
+    if meta.padding is None:
+        return x
+    return x[meta.padding.row].reshape(meta.positions.shape + x.shape[1:])
+
+
+def _look_up(values: dict[int, int], key: jax.Array, default: int) -> jax.Array:
+    """`values.get(key, default)` for a traced key, in a form that XLA fuses into its users."""
+    table = jnp.array([values.get(i, default) for i in range(-1, max(values) + 2)], jnp.int32)
+    return table[jnp.clip(key.astype(jnp.int32), -1, max(values) + 1) + 1]
