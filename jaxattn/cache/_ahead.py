@@ -1,5 +1,6 @@
 """Decode steps in pages reserved ahead, with metadata that advances on the device."""
 
+import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import Any
@@ -35,7 +36,10 @@ def advance(meta: AttentionMetadata, active: jax.Array | None = None) -> Attenti
             raise TypeError(f"active must be bool, got {active.dtype}. Pass active.astype(bool).")
     placement = Placement().following(meta.positions)
     fixed = meta.table_rows, meta.cross_lens
-    return _describe(meta.spec, placement, fixed, reservation, active, ran=True)
+    after = _describe(meta.spec, placement, fixed, reservation, active, ran=True)
+    return dataclasses.replace(
+        after, mask=meta.mask, cascade=meta.cascade, batch_invariant=meta.batch_invariant
+    )
 
 
 def reserved_metadata(
