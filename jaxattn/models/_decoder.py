@@ -4,6 +4,7 @@ import functools
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jax.typing import DTypeLike
 
@@ -30,9 +31,9 @@ class GatedMLP(nnx.Module):
         self.up_proj = projection(config.features, config.mlp_features)
         self.down_proj = projection(config.mlp_features, config.features)
 
-    def __call__(self, x: jax.Array) -> jax.Array:
-        gate = ACTIVATIONS[self.activation](self.gate_proj(x))
-        return self.down_proj(gate * self.up_proj(x))
+    def __call__(self, x: jax.Array, adapters: jax.Array | None) -> jax.Array:
+        gate = ACTIVATIONS[self.activation](self.gate_proj(x, adapters=adapters))
+        return self.down_proj(gate * self.up_proj(x, adapters=adapters), adapters=adapters)
 
 
 class Block(nnx.Module):
@@ -69,16 +70,17 @@ class Block(nnx.Module):
         *,
         layer: jax.Array,
         backend: str,
+        adapters: jax.Array | None,
     ) -> Carry:
         out, cache = self.self_attn(
-            self.input_layernorm(x), cache, meta, layer=layer, backend=backend
+            self.input_layernorm(x), cache, meta, layer=layer, backend=backend, adapters=adapters
         )
         if not self.output_norms:
             x += out
-            return x + self.mlp(self.post_attention_layernorm(x)), cache
+            return x + self.mlp(self.post_attention_layernorm(x), adapters), cache
         # Gemma's checkpoints use the same name for another norm.
         x += self.post_attention_layernorm(out)
-        out = self.mlp(self.pre_feedforward_layernorm(x))
+        out = self.mlp(self.pre_feedforward_layernorm(x), adapters)
         return x + self.post_feedforward_layernorm(out), cache
 
 
@@ -100,6 +102,7 @@ class Decoder(nnx.Module):
         self.config = config
         self.dtype = jnp.dtype(dtype)
         self.scan_layers = scan_layers
+        self.adapter_slots = 0  # `Adapters` adds them.
         self.embed_tokens = nnx.Embed(
             config.vocab_size, config.features, param_dtype=dtype, rngs=rngs
         )
@@ -120,20 +123,26 @@ class Decoder(nnx.Module):
         *,
         rows: jax.Array | None = None,
         backend: str = "auto",
+        adapters: jax.Array | None = None,
     ) -> tuple[jax.Array, ja.KVCache]:
         """Runs one step on `tokens`, which has the shape of `meta.positions`.
 
         Returns float32 logits and the new cache. The logits are `[*tokens.shape, vocab]`, or
         `[len(rows), vocab]` for `rows` of the flattened tokens, such as `meta.last_rows`.
+
+        `adapters` is int32, like `tokens`: each token's slot in this model's `Adapters`, or -1 for
+        none. A slot that does not exist is an error or, inside `jit`, gives NaN.
         """
         self._check_cache(cache)
+        if adapters is not None:
+            adapters = self._checked_adapters(adapters, meta.positions.shape)
         meta = ja.plan(cache, meta, heads=self.config.heads, backend=backend)
 
         # Under its own jit the block is traced and lowered once, even when unrolled.
         @jax.jit
         def run(carry: Carry, item: tuple[Block, jax.Array]) -> tuple[Carry, None]:
             block, layer = item
-            return block(*carry, meta, layer=layer, backend=backend), None
+            return block(*carry, meta, layer=layer, backend=backend, adapters=adapters), None
 
         x = self.embed_tokens(tokens)
         if self.config.embedding_scale is not None:
@@ -164,6 +173,28 @@ class Decoder(nnx.Module):
                 f"cache has layers with windows of {given}, but the model needs {needed}. "
                 "Make its CacheSpec with layers=model.config.layer_specs."
             )
+
+    def _checked_adapters(self, adapters: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+        if not self.adapter_slots:
+            raise ValueError(
+                "adapters was given, but the model has no slots. Add them with "
+                "jaxattn.models.Adapters(model, ...) before the step is made."
+            )
+        dtype = getattr(adapters, "dtype", type(adapters).__name__)
+        if not isinstance(dtype, np.dtype) or dtype.kind != "i":
+            raise TypeError(f"adapters must be an int32 array of slots, got {dtype}.")
+        if adapters.shape != shape:
+            raise ValueError(
+                f"adapters has shape {adapters.shape}, but meta describes tokens of shape {shape}. "
+                "Give a slot for each token, and pad with -1."
+            )
+        if not isinstance(adapters, jax.core.Tracer):
+            slots = np.asarray(adapters)
+            if (wrong := slots[(slots < -1) | (slots >= self.adapter_slots)]).size:
+                raise ValueError(
+                    f"adapters has slot {wrong[0]}. Use 0 to {self.adapter_slots - 1}, or -1."
+                )
+        return jnp.asarray(adapters, jnp.int32)
 
     def _logits(self, x: jax.Array) -> jax.Array:
         tied = self.config.tie_embeddings

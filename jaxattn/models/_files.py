@@ -7,24 +7,28 @@ from typing import Any
 
 from jaxattn.models._errors import CheckpointError, import_extra
 
-_FIX = "Give a folder with a config.json, or a name such as HuggingFaceTB/SmolLM2-135M-Instruct."
+_FIXES = {
+    "config.json": "a config.json, or a name such as HuggingFaceTB/SmolLM2-135M-Instruct",
+    "adapter_config.json": "an adapter_config.json, or an adapter's name on the Hub",
+}
 
 
 class Files:
     """Finds files by name. Those on the Hub are downloaded when asked for, all from one commit."""
 
-    def __init__(self, source: str | os.PathLike[str]) -> None:
+    def __init__(self, source: str | os.PathLike[str], config: str = "config.json") -> None:
+        fix = f"Give a folder with {_FIXES[config]}."
         self.source = os.path.expanduser(source)
         self.revision: str | None = None
         if os.path.isdir(self.source):
             return
         if not isinstance(source, str) or os.path.exists(self.source):
-            raise CheckpointError(f"{self.source!r} is not a folder. {_FIX}")
+            raise CheckpointError(f"{self.source!r} is not a folder. {fix}")
         hub = import_extra("huggingface_hub")
         try:
-            self.revision = Path(hub.hf_hub_download(source, "config.json")).parent.name
+            self.revision = Path(hub.hf_hub_download(source, config)).parent.name
         except hub.errors.HFValidationError as error:
-            raise CheckpointError(f"{source!r} is not a folder. {_FIX}") from error
+            raise CheckpointError(f"{source!r} is not a folder. {fix}") from error
         except hub.errors.GatedRepoError as error:
             raise CheckpointError(
                 f"{source!r} is gated. Ask for access on its Hub page, then run `hf auth login`."
@@ -32,7 +36,7 @@ class Files:
         except OSError as error:
             raise CheckpointError(
                 f"{source!r} is not a folder, and the Hugging Face Hub did not supply it "
-                f"({_reason(error)}). {_FIX}"
+                f"({_reason(error)}). {fix}"
             ) from error
 
     def find(self, name: str) -> Path | None:

@@ -1,24 +1,25 @@
 """Reads safetensors, from one file or from shards."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from jaxattn.models._errors import CheckpointError, import_extra
 from jaxattn.models._files import Files
 
-_SINGLE = "model.safetensors"
-_INDEX = "model.safetensors.index.json"
-
 
 @contextlib.contextmanager
-def open_tensors(files: Files) -> Iterator[dict[str, Any]]:
+def open_tensors(
+    files: Files, stem: str = "model", library: str = "transformers"
+) -> Iterator[dict[str, Any]]:
     """Maps each tensor's name to the open safetensors file that holds it. Reads only headers."""
     safetensors = import_extra("safetensors")
     readers: dict[str, Any] = {}
     with contextlib.ExitStack() as stack:
-        for path in _paths(files):
+        for path in _paths(files, stem, library):
             try:
                 reader = stack.enter_context(safetensors.safe_open(path, framework="numpy"))
             except safetensors.SafetensorError as error:
@@ -33,23 +34,38 @@ def open_tensors(files: Files) -> Iterator[dict[str, Any]]:
         yield readers
 
 
-def _paths(files: Files) -> Iterator[Path]:
-    if single := files.find(_SINGLE):
-        yield single
+def _paths(files: Files, stem: str, library: str) -> Iterator[Path]:
+    single, listing = f"{stem}.safetensors", f"{stem}.safetensors.index.json"
+    if path := files.find(single):
+        yield path
         return
-    index = files.read_json(_INDEX)
+    index = files.read_json(listing)
     if index is None:
         raise CheckpointError(
-            f"{files.source} has neither {_SINGLE} nor {_INDEX}. Pickled weights (.bin, .pt) are "
-            "never loaded: save them again with transformers' save_pretrained."
+            f"{files.source} has neither {single} nor {listing}. Pickled weights (.bin, .pt) are "
+            f"never loaded: save them again with save_pretrained of {library}."
         )
     shards = index.get("weight_map")
     if not isinstance(shards, dict) or not all(
         isinstance(name, str) and Path(name).name == name for name in shards.values()
     ):
-        raise CheckpointError(f"{_INDEX} needs a weight_map from tensors to files beside it.")
+        raise CheckpointError(f"{listing} needs a weight_map from tensors to files beside it.")
     for name in sorted(set(shards.values())):
         path = files.find(name)
         if path is None:
-            raise CheckpointError(f"{name}, which {_INDEX} lists, is missing. Download it again.")
+            raise CheckpointError(f"{name}, which {listing} lists, is missing. Download it again.")
         yield path
+
+
+def some(names: Collection[str]) -> str:
+    return min(names) + (f" and {len(names) - 1} more" if len(names) > 1 else "")
+
+
+def read_tensor(reader: Any, name: str) -> np.ndarray:
+    dtype = reader.get_slice(name).get_dtype()
+    if dtype not in ("F64", "F32", "F16", "BF16"):
+        raise CheckpointError(
+            f"{name} has dtype {dtype}. Quantized weights are not implemented: "
+            "use a checkpoint in float32, float16 or bfloat16."
+        )
+    return reader.get_tensor(name)

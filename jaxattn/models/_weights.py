@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -12,6 +12,7 @@ import numpy as np
 from flax import nnx
 
 from jaxattn.models._errors import CheckpointError
+from jaxattn.models._tensors import read_tensor, some
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,7 +59,7 @@ def fill(
     arrays, done = [], 0
     total = sum(math.prod(leaf.shape) for _, leaf in leaves)
     for source, (_, leaf) in zip(sources, leaves, strict=True):
-        parts = [_read(*tensors[name]) for name in source.names]
+        parts = [read_tensor(*tensors[name]) for name in source.names]
         stored = np.stack(parts) if source.stacked else parts[0]
         # Waiting keeps one unconverted tensor in memory at a time.
         arrays.append(_convert(stored, source.transposed, leaf.dtype).block_until_ready())
@@ -85,7 +86,7 @@ def _tie(tensors: dict[str, tuple[Any, str]], name: str, alias: str) -> None:
     if other is None:
         return
     own = tensors.setdefault(name, other)
-    if own is not other and not np.array_equal(_read(*own), _read(*other)):
+    if own is not other and not np.array_equal(read_tensor(*own), read_tensor(*other)):
         raise CheckpointError(
             f"config.json ties {alias} to {name}, but they differ. "
             "Set tie_word_embeddings to false."
@@ -96,27 +97,13 @@ def _check(sources: list[_Source], tensors: Mapping[str, tuple[Any, str]]) -> No
     shapes = {name: source.shape for source in sources for name in source.names}
     fix = "Check that config.json and the weights belong together."
     if missing := shapes.keys() - tensors.keys():
-        raise CheckpointError(f"The weights lack {_some(missing)}. {fix}")
+        raise CheckpointError(f"The weights lack {some(missing)}. {fix}")
     if extra := tensors.keys() - shapes.keys():
-        raise CheckpointError(f"The model has no place for {_some(extra)}. {fix}")
+        raise CheckpointError(f"The model has no place for {some(extra)}. {fix}")
     for name, (reader, stored_name) in tensors.items():
         shape = tuple(reader.get_slice(stored_name).get_shape())
         if shape != shapes[name]:
             raise CheckpointError(f"{name} has shape {shape}, not {shapes[name]}. {fix}")
-
-
-def _some(names: Collection[str]) -> str:
-    return min(names) + (f" and {len(names) - 1} more" if len(names) > 1 else "")
-
-
-def _read(reader: Any, name: str) -> np.ndarray:
-    dtype = reader.get_slice(name).get_dtype()
-    if dtype not in ("F64", "F32", "F16", "BF16"):
-        raise CheckpointError(
-            f"{name} has dtype {dtype}. Quantized weights are not implemented: "
-            "use a checkpoint in float32, float16 or bfloat16."
-        )
-    return reader.get_tensor(name)
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))

@@ -1,14 +1,17 @@
 """Flax NNX layers that attend through a `KVCache`."""
 
 from jaxattn.nn._attention import Attention
-from jaxattn.nn._linear import linear, matmul_precision
+from jaxattn.nn._linear import Linear, linear, matmul_precision
+from jaxattn.nn._lora import LoraSlots
 from jaxattn.nn._norm import RMSNorm
 from jaxattn.nn._rope import LinearScaling, Llama3Scaling, Rope, YarnScaling
 
 __all__ = [
     "Attention",
+    "Linear",
     "LinearScaling",
     "Llama3Scaling",
+    "LoraSlots",
     "RMSNorm",
     "Rope",
     "YarnScaling",

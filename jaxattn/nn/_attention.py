@@ -68,11 +68,13 @@ class Attention(nnx.Module):
         *,
         layer: int | jax.Array,
         backend: str = "auto",
+        adapters: jax.Array | None = None,
     ) -> tuple[jax.Array, ja.KVCache]:
         """Appends the keys and values of `x` to the cache's `layer`, and attends.
 
         `x` and the result are `[tokens, features]` with a manager's metadata, and
-        `[batch, tokens, features]` with a fixed batch's. `layer` may be traced.
+        `[batch, tokens, features]` with a fixed batch's. `layer` may be traced. `adapters` is
+        each token's slot, for those projections that have `LoraSlots`.
         """
         rows = x.shape[:-1]
         if rows != meta.positions.shape:
@@ -81,7 +83,7 @@ class Attention(nnx.Module):
                 f"{meta.positions.shape}. Pad the tokens to that shape."
             )
         q, k, v = (
-            projection(x).reshape(*rows, -1, self.head_dim)
+            projection(x, adapters=adapters).reshape(*rows, -1, self.head_dim)
             for projection in (self.q_proj, self.k_proj, self.v_proj)
         )
         if self.q_norm is not None and self.k_norm is not None:
@@ -100,4 +102,4 @@ class Attention(nnx.Module):
             sinks=None if self.sinks is None else self.sinks[...],
             backend=backend,
         )
-        return self.o_proj(out.reshape(*rows, -1)), cache
+        return self.o_proj(out.reshape(*rows, -1), adapters=adapters), cache

@@ -1,9 +1,13 @@
 """Matrix products that keep the precision of their dtype."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
+
+from jaxattn.nn._lora import LoraSlots
 
 
 def matmul_precision(dtype: DTypeLike) -> jax.lax.Precision | None:
@@ -11,15 +15,23 @@ def matmul_precision(dtype: DTypeLike) -> jax.lax.Precision | None:
     return jax.lax.Precision.HIGHEST if jnp.dtype(dtype) == jnp.float32 else None
 
 
-def linear(
-    inputs: int, outputs: int, *, bias: bool, dtype: DTypeLike, rngs: nnx.Rngs
-) -> nnx.Linear:
-    """An `nnx.Linear` that stores and computes in `dtype`."""
-    return nnx.Linear(
-        inputs,
-        outputs,
-        use_bias=bias,
-        param_dtype=dtype,
-        precision=matmul_precision(dtype),
-        rngs=rngs,
-    )
+class Linear(nnx.Linear):
+    """An `nnx.Linear` to which each token may add its own adapter, once `lora` is set."""
+
+    def __init__(self, *args: Any, **options: Any) -> None:
+        super().__init__(*args, **options)
+        self.lora: LoraSlots | None = nnx.data(None)
+
+    def __call__(
+        self, inputs: jax.Array, out_sharding: Any = None, *, adapters: jax.Array | None = None
+    ) -> jax.Array:
+        out = super().__call__(inputs, out_sharding)
+        if adapters is None or self.lora is None:
+            return out
+        return out + self.lora(inputs, adapters, self.precision)
+
+
+def linear(inputs: int, outputs: int, *, bias: bool, dtype: DTypeLike, rngs: nnx.Rngs) -> Linear:
+    """A `Linear` that stores and computes in `dtype`."""
+    precision = matmul_precision(dtype)
+    return Linear(inputs, outputs, use_bias=bias, param_dtype=dtype, precision=precision, rngs=rngs)

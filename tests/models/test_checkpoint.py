@@ -9,10 +9,11 @@ import pytest
 import safetensors.numpy
 
 from jaxattn.models import Checkpoint, CheckpointError
-from jaxattn.nn import LinearScaling, Llama3Scaling, Rope
+from jaxattn.nn import LinearScaling, Llama3Scaling, Rope, YarnScaling
 from tests.models.checkpoints import TINY, tiny_tensors, write_tiny
 
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+FULL, SLIDING = "full_attention", "sliding_attention"
 UP = "model.layers.1.mlp.up_proj.weight"
 EMBEDDING = "model.embed_tokens.weight"
 
@@ -29,6 +30,10 @@ EMBEDDING = "model.embed_tokens.weight"
             {"rope_theta": 500, "rope_scaling": {"rope_type": "llama3", **LLAMA3}},
             Rope(500, Llama3Scaling(8, 1, 4, 128)),
         ),
+        (
+            {"rope_scaling": {"type": "yarn", "factor": 4, "beta_fast": 16, "truncate": False}},
+            Rope(10_000, YarnScaling(4, 128, beta_fast=16, truncate=False)),
+        ),
     ],
 )
 def test_old_and_new_spellings_of_rope(tmp_path, settings, rope):
@@ -44,6 +49,19 @@ def test_old_and_new_spellings_of_rope(tmp_path, settings, rope):
         ({"hidden_act": "relu"}, 'hidden_act="relu"'),
         ({"sliding_window": 64}, "sliding_window=64"),
         ({"layer_types": ["full_attention", "sliding_attention"]}, "sliding_attention"),
+        ({"layer_types": ["full_attention", "linear_attention"]}, 'types="linear_attention"'),
+        ({"layer_types": ["full_attention"]}, "a list of num_hidden_layers=2"),
+        ({"model_type": "qwen3_moe"}, 'model_type="qwen3_moe"'),
+        ({"model_type": "qwen2", "architectures": ["LlamaForCausalLM"]}, "Qwen2ForCausalLM"),
+        ({"model_type": "qwen2", "layer_types": [SLIDING] * 2}, "use_sliding_window"),
+        ({"model_type": "qwen2", "dual_chunk_attention_config": {"a": 1}}, "dual_chunk"),
+        ({"model_type": "mistral", "sliding_window": [4, None]}, "sliding_window=.4, null"),
+        ({"model_type": "gemma2", "sliding_window": None}, "sliding_window=null"),
+        ({"model_type": "gemma2", "hidden_activation": "relu"}, "hidden_activation"),
+        ({"model_type": "gemma2", "use_bidirectional_attention": True}, "use_bidirectional"),
+        ({"model_type": "gemma2", "attn_logit_softcapping": 0}, "attn_logit_softcapping=0"),
+        ({"rope_parameters": {SLIDING: {"rope_theta": 5}}}, "rope_parameters.sliding_attention"),
+        ({"rope_scaling": {"type": "yarn", "llama_4_scaling_beta": 1}}, "llama_4_scaling_beta"),
         ({"is_causal": False}, "is_causal=false"),
         ({"rope_interleaved": True}, "rope_interleaved=true"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor=0.5"),
@@ -65,6 +83,26 @@ def test_old_and_new_spellings_of_rope(tmp_path, settings, rope):
 def test_settings_are_refused_by_name(tmp_path, settings, message):
     with pytest.raises(CheckpointError, match=message):
         Checkpoint(write_tiny(tmp_path, **settings))
+
+
+@pytest.mark.parametrize(
+    ("settings", "windows"),
+    [
+        ({"model_type": "mistral"}, (4096, 4096)),
+        ({"model_type": "mistral", "sliding_window": None}, None),
+        ({"model_type": "mistral", "layer_types": [FULL, SLIDING]}, (None, 4096)),
+        ({"model_type": "qwen2", "sliding_window": 9, "max_window_layers": 1}, None),
+        ({"model_type": "qwen3", "use_sliding_window": True, "max_window_layers": 1}, (None, 4096)),
+        ({"model_type": "gemma2", "sliding_window": 9}, (9, None)),
+    ],
+)
+def test_windows_as_older_configs_give_them(tmp_path, settings, windows):
+    assert Checkpoint(write_tiny(tmp_path, **settings)).config.windows == windows
+
+
+def test_yarn_lengthens_the_context(tmp_path):
+    folder = write_tiny(tmp_path, rope_scaling={"type": "yarn", "factor": 4})
+    assert Checkpoint(folder).config.max_positions == 512
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

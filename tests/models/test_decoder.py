@@ -1,19 +1,21 @@
 """Random checkpoints that transformers saved give transformers' logits."""
 
+import dataclasses
+import functools
+import json
+
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 
-import jaxattn as ja
 from jaxattn.models import Checkpoint
+from tests.models.oracle import load, random_model, torch, transformers
+from tests.models.stepping import LENGTHS, spec_for, through_fixed_batch, through_manager
 
-torch = pytest.importorskip("torch")
-transformers = pytest.importorskip("transformers")
-
+FULL, SLIDING = "full_attention", "sliding_attention"
 VARIANTS = {
-    "plain": {"num_key_value_heads": 4},
-    "biases_tied_head_dim": {
+    "llama": {"num_key_value_heads": 4},
+    "llama_biases_tied_head_dim": {
         "attention_bias": True,
         "mlp_bias": True,
         "tie_word_embeddings": True,
@@ -21,7 +23,7 @@ VARIANTS = {
         "rms_norm_eps": 1e-2,
         "rope_parameters": {"rope_type": "linear", "factor": 3.0, "rope_theta": 100.0},
     },
-    "llama3_sharded_bfloat16": {
+    "llama_3_sharded_bfloat16": {
         "num_key_value_heads": 1,
         "rope_parameters": {
             "rope_type": "llama3",
@@ -32,88 +34,126 @@ VARIANTS = {
             "original_max_position_embeddings": 64,  # A frequency falls in each of the three bands.
         },
     },
+    "mistral": {"sliding_window": 5, "hidden_act": "gelu"},
+    "ministral": {"sliding_window": 6, "head_dim": 8, "layer_types": [FULL, SLIDING, SLIDING]},
+    "qwen2": {"use_sliding_window": True, "sliding_window": 7, "max_window_layers": 1},
+    "qwen3_yarn_sharded": {
+        "head_dim": 16,
+        "attention_bias": True,
+        "tie_word_embeddings": True,
+        "rms_norm_eps": 1e-2,
+        "max_position_embeddings": 256,
+        "rope_parameters": {
+            "rope_type": "yarn",
+            "rope_theta": 100.0,
+            "factor": 4.0,
+            "original_max_position_embeddings": 64,
+        },
+    },
+    "gemma2": {
+        "head_dim": 16,
+        "sliding_window": 5,
+        "query_pre_attn_scalar": 7,
+        "attn_logit_softcapping": 2.0,
+        "final_logit_softcapping": 3.0,
+    },
 }
-LENGTHS = (37, 9)
+# Each kind of metadata meets both layouts. The rest of the matrix is exhaustive.
+SCANNED = {"llama", "mistral", "qwen2", "gemma2"}
+IN_A_FIXED_BATCH = {"llama", "ministral", "gemma2"}
 
 
-# A fixed batch takes the other layout, so each variant and each kind of metadata meets both.
-SCANNED_WITH_MANAGER = {
-    "plain": True,
-    "biases_tied_head_dim": False,
-    "llama3_sharded_bfloat16": True,
-}
-
-
-@pytest.fixture(scope="module", params=VARIANTS)
-def variant(request):
-    return request.param
+def matrix(usual):
+    return [
+        pytest.param(name, scan, marks=() if usual(name, scan) else pytest.mark.exhaustive)
+        for name in VARIANTS
+        for scan in (True, False)
+    ]
 
 
 @pytest.fixture(scope="module")
-def case(variant, tmp_path_factory):
-    """A checkpoint, two sequences, and their logits."""
-    sizes = {
-        "vocab_size": 100,
-        "hidden_size": 32,
-        "intermediate_size": 48,
-        "num_hidden_layers": 3,
-        "num_attention_heads": 4,
-        "num_key_value_heads": 2,
-    }
-    torch.manual_seed(0)
-    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes | VARIANTS[variant]))
-    for name, parameter in model.named_parameters():
-        torch.nn.init.normal_(parameter, mean=float("norm" in name), std=0.2)
-    folder = tmp_path_factory.mktemp(variant)
-    if "sharded" in variant:
-        model.bfloat16().save_pretrained(folder, max_shard_size="20KB")
-        assert len(list(folder.glob("*.safetensors"))) > 1
-    else:
-        model.save_pretrained(folder)
-    model = transformers.LlamaForCausalLM.from_pretrained(folder, dtype=torch.float32)
-    sequences = [torch.randint(100, (length,)) for length in LENGTHS]
+def saved(tmp_path_factory):
+    @functools.cache
+    def save(variant):
+        """A checkpoint's folder, two sequences, and their logits."""
+        folder = tmp_path_factory.mktemp(variant)
+        model = random_model(variant.partition("_")[0], **VARIANTS[variant])
+        model = model.bfloat16() if "bfloat16" in variant else model
+        model.save_pretrained(folder, max_shard_size="20KB" if "sharded" in variant else "1GB")
+        assert (len(list(folder.glob("*.safetensors"))) > 1) == ("sharded" in variant)
+        model = load(folder)
+        sequences = [torch.randint(100, (length,), dtype=torch.int32) for length in LENGTHS]
+        with torch.no_grad():
+            logits = np.concatenate([model(tokens[None]).logits[0].numpy() for tokens in sequences])
+        return folder, [tokens.numpy() for tokens in sequences], logits
+
+    return save
+
+
+@pytest.mark.parametrize(("variant", "scan"), matrix(lambda name, scan: scan == (name in SCANNED)))
+def test_chunks_and_decode_through_the_manager(saved, variant, scan):
+    folder, sequences, expected = saved(variant)
+    model = Checkpoint(folder).load_model(scan_layers=scan)
+    step = functools.partial(jax.jit(lambda model, *args: model(*args, backend="xla")), model)
+    logits = through_manager(step, spec_for(model.config.layer_specs), sequences)
+    np.testing.assert_allclose(logits, expected, atol=5e-5)
+
+
+@pytest.mark.parametrize(
+    ("variant", "scan"),
+    matrix(lambda name, scan: name in IN_A_FIXED_BATCH and scan != (name in SCANNED)),
+)
+def test_left_padded_batch_inside_one_jit(saved, variant, scan):
+    folder, sequences, expected = saved(variant)
+    model = Checkpoint(folder).load_model(scan_layers=scan)
+    step = functools.partial(model, backend="reference")
+    logits = through_fixed_batch(step, spec_for(model.config.layer_specs), sequences)
+    np.testing.assert_allclose(logits, expected, atol=5e-5)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"attn_logit_softcapping": None},
+        {"final_logit_softcapping": None},
+        {"sliding_window": 6},
+        {"query_pre_attn_scalar": 16},
+        {"hidden_activation": "gelu"},
+    ],
+    ids=str,
+)
+def test_the_comparison_would_notice_a_dropped_option(saved, change):
+    folder, sequences, expected = saved("gemma2")
     with torch.no_grad():
-        logits = [model(tokens[None]).logits[0].numpy() for tokens in sequences]
-    return Checkpoint(folder), [tokens.numpy() for tokens in sequences], logits
+        logits = load(folder, **change)(torch.tensor(sequences[0])[None]).logits[0].numpy()
+    assert np.abs(logits - expected[: len(logits)]).max() > 2e-4
 
 
-def spec_for(checkpoint):
-    layers = checkpoint.config.layer_specs
-    return ja.CacheSpec(layers=layers, page_size=16, max_seq_len=48, max_seqs=2, dtype=jnp.float32)
+@pytest.mark.parametrize(
+    "model_type", ["llama", "mistral", "ministral", "qwen2", "qwen3", "gemma2"]
+)
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"num_hidden_layers": 30, "use_sliding_window": True, "torch_dtype": "bfloat16"},
+        {"use_sliding_window": True, "max_window_layers": 0, "rope_theta": 5.0},
+        {"sliding_window": None, "num_hidden_layers": 1, "layer_types": [FULL]},
+    ],
+    ids=str,
+)
+def test_absent_settings_have_the_defaults_of_transformers(tmp_path, model_type, settings):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": model_type} | settings))
+    sparse = Checkpoint(tmp_path)
+    complete = transformers.AutoConfig.from_pretrained(tmp_path)
+    complete.to_json_file(tmp_path / "config.json", use_diff=False)
+    assert vars(sparse.config) == vars(Checkpoint(tmp_path).config)
+    assert sparse.end_tokens == {complete.eos_token_id} - {None}
 
 
-def test_chunks_and_decode_through_the_manager(case, variant):
-    scan_layers = SCANNED_WITH_MANAGER[variant]
-    checkpoint, sequences, expected = case
-    model, spec = checkpoint.load_model(scan_layers=scan_layers), spec_for(checkpoint)
-    cache, manager = ja.KVCache.create(spec), ja.CacheManager(spec)
-    step = jax.jit(lambda model, *args: model(*args, backend="xla"))
-    for index, tokens in enumerate(sequences):
-        manager.add(index, tokens.tolist())
-    for spans in ({0: slice(0, 18), 1: slice(0, 8)}, {1: slice(8, 9), 0: slice(18, 37)}):
-        cache, meta = manager.prepare(cache, {i: s.stop - s.start for i, s in spans.items()})
-        tokens = np.concatenate([sequences[i][span] for i, span in spans.items()])
-        padded = np.pad(tokens, (0, meta.padded_tokens - len(tokens))).astype(np.int32)
-        logits, cache = step(model, padded, cache, meta)
-        wanted = np.concatenate([expected[i][span] for i, span in spans.items()])
-        np.testing.assert_allclose(logits[: len(tokens)], wanted, atol=5e-5)
-
-
-def test_left_padded_batch_inside_one_jit(case, variant):
-    scan_layers = not SCANNED_WITH_MANAGER[variant]
-    checkpoint, sequences, expected = case
-    width = max(LENGTHS)
-    tokens = np.stack([np.pad(s, (width - len(s), 0)) for s in sequences]).astype(np.int32)
-    valid = np.stack([np.arange(width) >= width - length for length in LENGTHS])
-
-    @jax.jit
-    def prefill_then_decode(model, tokens, valid):
-        cache = ja.KVCache.create(spec_for(checkpoint), batch=2)
-        meta = ja.metadata(cache, jnp.zeros(2, jnp.int32), valid[:, :-1])
-        prefill, cache = model(tokens[:, :-1], cache, meta, backend="reference")
-        meta = ja.metadata(cache, valid[:, :-1].sum(1, dtype=jnp.int32), valid[:, -1:])
-        decode, _ = model(tokens[:, -1:], cache, meta, rows=meta.last_rows, backend="reference")
-        return jnp.concatenate([prefill, decode[:, None]], axis=1)
-
-    logits = prefill_then_decode(checkpoint.load_model(scan_layers=scan_layers), tokens, valid)
-    np.testing.assert_allclose(np.asarray(logits)[valid], np.concatenate(expected), atol=5e-5)
+def test_a_cache_with_other_windows_is_refused(saved):
+    folder, sequences, _ = saved("mistral")
+    model = Checkpoint(folder).load_model()
+    spec = spec_for(dataclasses.replace(model.config, windows=None).layer_specs)
+    with pytest.raises(ValueError, match=r"needs \[5, 5, 5\].*layer_specs"):
+        through_manager(model, spec, sequences)

@@ -1,0 +1,200 @@
+"""LoRA adapters in a model's slots, by name."""
+
+import functools
+import hashlib
+import numbers
+import os
+from collections.abc import Collection, Iterator, Mapping
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from jaxattn.models._decoder import Decoder
+from jaxattn.models._errors import CheckpointError
+from jaxattn.models._hf_decoder import layout
+from jaxattn.models._peft import Update, read_adapter
+from jaxattn.nn import Linear, LoraSlots
+
+Source = str | os.PathLike[str]
+
+
+class Adapter(NamedTuple):
+    """A loaded adapter.
+
+    Attributes:
+        slot: What its tokens have in the model's `adapters=`.
+        key: A hash of its weights, for `manager.add(adapter=)`.
+    """
+
+    slot: int
+    key: str
+
+
+class Adapters(Mapping[str, Adapter]):
+    """Gives a model slots for LoRA adapters, and maps the names of those loaded to `Adapter`s.
+
+    The slots are arrays in the model's state, so create this before a step is compiled. `load` and
+    `unload` then compile nothing. They consume the slots' arrays: if you took the model apart with
+    `nnx.split`, take its state again.
+
+    Args:
+        slots: The most adapters at once.
+        max_rank: The highest rank of any of them.
+        modules: The projections that they may adapt, such as "q_proj". By default all of those in
+            attention and the MLP.
+    """
+
+    def __init__(
+        self, model: Decoder, *, slots: int, max_rank: int, modules: Collection[str] | None = None
+    ) -> None:
+        projections = _projections(model)
+        for name, count in ("slots", slots), ("max_rank", max_rank):
+            if not isinstance(count, numbers.Integral) or isinstance(count, bool) or count < 1:
+                raise ValueError(f"{name} must be a whole number from 1; got {count!r}.")
+        kinds = sorted({_kind(names[0]) for names in projections})
+        self.modules = frozenset(kinds if modules is None else modules)
+        if not self.modules or not self.modules.issubset(kinds):
+            raise ValueError(f"modules must be a list of some of {kinds}; got {modules!r}.")
+        if model.adapter_slots:
+            raise ValueError("model has slots already. Use the Adapters that made them.")
+        self.slots, self.max_rank = int(slots), int(max_rank)
+        self._model = model
+        self._loaded: dict[str, Adapter] = {}
+        for names, linear in projections.items():
+            if _kind(names[0]) in self.modules:
+                *stack, inputs, outputs = linear.kernel.shape
+                shapes = ((*stack, slots, max_rank, size) for size in (inputs, outputs))
+                linear.lora = LoraSlots(*(jnp.zeros(shape, model.dtype) for shape in shapes))
+        model.adapter_slots = self.slots
+        self._write(0, {})  # Compiles the writes.
+
+    @classmethod
+    def holding(cls, model: Decoder, sources: Mapping[str, Source]) -> "Adapters":
+        """Loads each of `sources` under its name, into slots that are just large enough."""
+        if not sources:
+            raise ValueError("sources is empty. Give at least one adapter.")
+        read = {name: _read(model, source) for name, source in sources.items()}
+        updates = [item for adapter in read.values() for item in adapter.items()]
+        adapters = cls(
+            model,
+            slots=len(read),
+            max_rank=max(len(update.down) for _, update in updates),
+            modules={_kind(module) for module, _ in updates},
+        )
+        for slot, (name, adapter) in enumerate(read.items()):
+            adapters._place(name, slot, adapter)
+        return adapters
+
+    def load(self, name: str, source: Source) -> Adapter:
+        """Loads a PEFT folder or Hub repository. If `name` is loaded, this takes over its slot.
+
+        Replace or unload an adapter only when no request that uses it is running.
+        """
+        free = set(range(self.slots)) - {adapter.slot for adapter in self.values()}
+        if name not in self and not free:
+            raise ValueError(
+                f"No slot is free for {name!r}. Unload one of {[*self]}, or make Adapters with "
+                f"more than slots={self.slots}."
+            )
+        updates = _read(self._model, source)
+        if (rank := max(len(update.down) for update in updates.values())) > self.max_rank:
+            raise CheckpointError(
+                f"{source} has rank {rank}, past max_rank={self.max_rank}. Make Adapters with "
+                f"max_rank={rank}."
+            )
+        if others := set(map(_kind, updates)) - self.modules:
+            raise CheckpointError(
+                f"{source} adapts {sorted(others)}, which have no slots. Add them to the modules "
+                "of Adapters."
+            )
+        return self._place(name, self[name].slot if name in self else min(free), updates)
+
+    def unload(self, name: str) -> None:
+        """Frees an adapter's slot."""
+        self._write(self[name].slot, {})
+        del self._loaded[name]
+
+    def __getitem__(self, name: str) -> Adapter:
+        if name not in self._loaded:
+            raise KeyError(f"No adapter is loaded as {name!r}. Use one of {[*self]}, or load it.")
+        return self._loaded[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._loaded)
+
+    def __len__(self) -> int:
+        return len(self._loaded)
+
+    def _place(self, name: str, slot: int, updates: Mapping[str, Update]) -> Adapter:
+        digest = hashlib.sha256()
+        for module, (down, up) in sorted(updates.items()):
+            digest.update(f"{module} {down.dtype} {down.shape} {up.shape}".encode())
+            digest.update(down.tobytes() + up.tobytes())
+        self._write(slot, updates)
+        self._loaded[name] = Adapter(slot, digest.hexdigest())
+        return self._loaded[name]
+
+    def _write(self, slot: int, updates: Mapping[str, Update]) -> None:
+        """Overwrites the whole slot, with zeros wherever there is no update."""
+        for names, linear in _projections(self._model).items():
+            if linear.lora is None:
+                continue
+            down, up = (
+                np.zeros((len(names), self.max_rank, size), self._model.dtype)
+                for size in linear.kernel.shape[-2:]
+            )
+            for layer, name in enumerate(names):
+                if update := updates.get(name):
+                    rank = len(update.down)
+                    down[layer, :rank], up[layer, :rank] = update
+            linear.lora = _with_slot(linear.lora, np.int32(slot), down, up)
+
+
+@functools.partial(jax.jit, donate_argnums=0)
+def _with_slot(lora: LoraSlots, slot: jax.Array, down: jax.Array, up: jax.Array) -> LoraSlots:
+    def put(old: jax.Array, new: jax.Array) -> jax.Array:
+        return old.at[..., slot, :, :].set(new.reshape(old.shape[:-3] + old.shape[-2:]))
+
+    return LoraSlots(put(lora.down[...], down), put(lora.up[...], up))
+
+
+def _kind(module: str) -> str:
+    return module.rpartition(".")[2]
+
+
+def _projections(model: Decoder) -> dict[tuple[str, ...], Linear]:
+    """The blocks' projections by their names in checkpoints: one for each layer, if stacked."""
+    if not isinstance(model, Decoder):
+        raise TypeError(f"model must be a Decoder to take adapters, got {type(model).__name__}.")
+    module_name, found = layout(model).module_name, {}
+    for path, module in nnx.iter_graph(model.layers):
+        if isinstance(module, Linear):
+            name = module_name(("layers", *map(str, path)))
+            layers = range(model.config.layers if model.scan_layers else 1)
+            found[tuple(map(name.format, layers))] = module
+    return found
+
+
+def _read(model: Decoder, source: Source) -> dict[str, Update]:
+    """An adapter's updates, in the model's dtype."""
+    sizes = {
+        name: linear.kernel.shape[-2:]
+        for names, linear in _projections(model).items()
+        for name in names
+    }
+    with np.errstate(over="ignore", invalid="ignore"):
+        updates = {
+            name: Update(*(half.astype(model.dtype) for half in update))
+            for name, update in read_adapter(source, sizes).items()
+        }
+    for name, update in updates.items():
+        # One such value would reach the tokens of every other adapter too, as 0 * inf.
+        if not all(np.isfinite(half).all() for half in update):
+            raise CheckpointError(
+                f"{source} has weights for {name} that are NaN, or infinite in {model.dtype}. "
+                "Use an adapter from before training diverged, or a wider dtype."
+            )
+    return updates
