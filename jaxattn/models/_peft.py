@@ -43,7 +43,7 @@ class Update(NamedTuple):
 
 
 def read_adapter(
-    source: str | os.PathLike[str], projections: Mapping[str, tuple[int, int]]
+    source: str | os.PathLike[str], projections: Mapping[str, tuple[int, ...]]
 ) -> dict[str, Update]:
     """The updates to a model whose projections have these names, inputs and outputs."""
     files = Files(source, _CONFIG)

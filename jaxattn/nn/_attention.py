@@ -76,12 +76,8 @@ class Attention(nnx.Module):
         `[batch, tokens, features]` with a fixed batch's. `layer` may be traced. `adapters` is
         each token's slot, for those projections that have `LoraSlots`.
         """
+        check_tokens(x, meta)
         rows = x.shape[:-1]
-        if rows != meta.positions.shape:
-            raise ValueError(
-                f"x has shape {x.shape}, but meta describes tokens of shape "
-                f"{meta.positions.shape}. Pad the tokens to that shape."
-            )
         q, k, v = (
             projection(x, adapters=adapters).reshape(*rows, -1, self.head_dim)
             for projection in (self.q_proj, self.k_proj, self.v_proj)
@@ -103,3 +99,11 @@ class Attention(nnx.Module):
             backend=backend,
         )
         return self.o_proj(out.reshape(*rows, -1), adapters=adapters), cache
+
+
+def check_tokens(x: jax.Array, meta: ja.AttentionMetadata) -> None:
+    if x.shape[:-1] != meta.positions.shape:
+        raise ValueError(
+            f"x has shape {x.shape}, but meta describes tokens of shape "
+            f"{meta.positions.shape}. Pad the tokens to that shape."
+        )

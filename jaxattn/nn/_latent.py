@@ -1,0 +1,188 @@
+"""Multi-head latent attention (MLA), as in DeepSeek-V2 and V3."""
+
+import functools
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.typing import DTypeLike
+
+import jaxattn as ja
+from jaxattn.nn._attention import check_tokens
+from jaxattn.nn._linear import linear, matmul_precision
+from jaxattn.nn._norm import RMSNorm
+from jaxattn.nn._rope import Rope, YarnScaling
+
+
+class Projected(NamedTuple):
+    """A step's tokens, as `LatentAttention.project` gives them.
+
+    Attributes:
+        q_latent: `[..., q_rank]`: the normed low-rank query, which an indexer reads too. With no
+            `q_rank` it is the input.
+        q_nope: `[..., heads, nope_dim]`.
+        q_rope: `[..., heads, rope_dim]`, rotated.
+        kv: `[..., 1, kv_rank + rope_dim]`: what is cached, the normed latent and the rotated key.
+    """
+
+    q_latent: jax.Array
+    q_nope: jax.Array
+    q_rope: jax.Array
+    kv: jax.Array
+
+
+class LatentAttention(nnx.Module):
+    """Self-attention that caches one latent for each token, whatever the number of heads.
+
+    Cached tokens are never expanded. The matrices that would expand them are absorbed: applied to
+    the queries and the outputs instead. The attributes have the names of transformers' layer, and
+    the default sizes are DeepSeek-V3's.
+
+    Args:
+        q_rank: The size of the low-rank query, or `None` for a single projection.
+        kv_rank: The size of the latent.
+        nope_dim: The part of each query and key that has no position.
+        rope_dim: The rotated part, whose key all heads share.
+        bias: Whether the projections to the latents, and the output's, have biases.
+        max_absorbed: In a step with a higher `meta.max_q_len`, the new tokens attend to each other
+            expanded. That takes fewer multiplications from about 340 tokens, at the default sizes.
+    """
+
+    def __init__(
+        self,
+        features: int,
+        *,
+        heads: int,
+        q_rank: int | None = 1536,
+        kv_rank: int = 512,
+        nope_dim: int = 128,
+        rope_dim: int = 64,
+        v_dim: int = 128,
+        rope: Rope,
+        bias: bool = False,
+        norm_eps: float = 1e-6,
+        max_absorbed: int = 256,
+        dtype: DTypeLike = jnp.float32,
+        rngs: nnx.Rngs,
+    ) -> None:
+        self.heads, self.q_rank, self.kv_rank = heads, q_rank, kv_rank
+        self.nope_dim, self.rope_dim = nope_dim, rope_dim
+        self.rope = rope
+        self.max_absorbed = max_absorbed
+        self.scale = (nope_dim + rope_dim) ** -0.5
+        if isinstance(rope.scaling, YarnScaling) and rope.scaling.mscale_all_dim:
+            self.scale *= rope.scaling.gain(rope.scaling.mscale_all_dim) ** 2
+
+        projection = functools.partial(linear, bias=False, dtype=dtype, rngs=rngs)
+        if q_rank is None:
+            self.q_proj = projection(features, heads * (nope_dim + rope_dim))
+        else:
+            self.q_a_proj = projection(features, q_rank, bias=bias)
+            self.q_a_layernorm = RMSNorm(q_rank, eps=norm_eps, dtype=dtype)
+            self.q_b_proj = projection(q_rank, heads * (nope_dim + rope_dim))
+        self.kv_a_proj_with_mqa = projection(features, kv_rank + rope_dim, bias=bias)
+        self.kv_a_layernorm = RMSNorm(kv_rank, eps=norm_eps, dtype=dtype)
+        self.kv_b_proj = projection(kv_rank, heads * (nope_dim + v_dim))
+        self.o_proj = projection(heads * v_dim, features, bias=bias)
+
+    @property
+    def layer_spec(self) -> ja.LayerSpec:
+        """What this layer needs in a `CacheSpec`."""
+        width = self.kv_rank + self.rope_dim
+        return ja.LayerSpec(kv_heads=1, head_dim=width, v_dim=self.kv_rank, latent=True)
+
+    def __call__(
+        self,
+        x: jax.Array,
+        cache: ja.KVCache,
+        meta: ja.AttentionMetadata,
+        *,
+        layer: int | jax.Array,
+        backend: str = "auto",
+    ) -> tuple[jax.Array, ja.KVCache]:
+        """Appends the latents of `x` to the cache's `layer`, and attends, as `Attention` does."""
+        check_tokens(x, meta)
+        new = self.project(x, meta.positions)
+        return self.attend(new, cache, meta, layer=layer, backend=backend)
+
+    def project(self, x: jax.Array, positions: jax.Array) -> Projected:
+        """The first half of a call: what does not need the cache."""
+        if self.q_rank is None:
+            q_latent, q = x, self.q_proj(x)
+        else:
+            q_latent = self.q_a_layernorm(self.q_a_proj(x))
+            q = self.q_b_proj(q_latent)
+        q_nope, q_rope = jnp.split(self._by_head(q), [self.nope_dim], axis=-1)
+        latent, k_rope = jnp.split(
+            self.kv_a_proj_with_mqa(x)[..., None, :], [self.kv_rank], axis=-1
+        )
+        kv = jnp.concatenate([self.kv_a_layernorm(latent), self.rope(k_rope, positions)], axis=-1)
+        return Projected(q_latent, q_nope, self.rope(q_rope, positions), kv)
+
+    def attend(
+        self,
+        new: Projected,
+        cache: ja.KVCache,
+        meta: ja.AttentionMetadata,
+        *,
+        layer: int | jax.Array,
+        extra: Mapping[str, jax.Array] | None = None,
+        backend: str = "auto",
+    ) -> tuple[jax.Array, ja.KVCache]:
+        """The second half of a call. `extra` is for the layer's extra planes, as in `ja.attend`."""
+        einsum = functools.partial(jnp.einsum, precision=matmul_precision(new.kv.dtype))
+        expand = self._by_head(self.kv_b_proj.kernel[...])
+        to_keys, to_values = jnp.split(expand, [self.nope_dim], axis=-1)
+        q = jnp.concatenate([einsum("...hd,chd->...hc", new.q_nope, to_keys), new.q_rope], axis=-1)
+
+        expands = meta.max_q_len > self.max_absorbed and _is_plain(meta)
+        (latents, lse), cache = ja.attend(
+            cache,
+            meta,
+            q,
+            new.kv,
+            None,
+            layer=layer,
+            extra=extra,
+            mask=ja.Cached() if expands else ja.Causal(),
+            scale=self.scale,
+            return_lse=True,
+            backend=backend,
+        )
+        out = einsum("...hc,chd->...hd", latents, to_values)
+        if expands:
+            out, _ = ja.merge_attention((out, lse), self._among_new_tokens(new, meta, backend))
+        return self.o_proj(out.reshape(*out.shape[:-2], -1)), cache
+
+    def _among_new_tokens(
+        self, new: Projected, meta: ja.AttentionMetadata, backend: str
+    ) -> tuple[jax.Array, jax.Array]:
+        latent, k_rope = jnp.split(new.kv, [self.kv_rank], axis=-1)
+        k_nope, v = jnp.split(self._by_head(self.kv_b_proj(latent[:, 0])), [self.nope_dim], axis=-1)
+        return ja.ragged_attention(
+            jnp.concatenate([new.q_nope, new.q_rope], axis=-1),
+            jnp.concatenate([k_nope, jnp.broadcast_to(k_rope, new.q_rope.shape)], axis=-1),
+            v,
+            meta.batch.q_starts,
+            mask=ja.Causal(),
+            scale=self.scale,
+            max_q_len=meta.max_q_len,
+            return_lse=True,
+            backend=backend,
+        )
+
+    def _by_head(self, x: jax.Array) -> jax.Array:
+        return x.reshape(*x.shape[:-1], self.heads, -1)
+
+
+def _is_plain(meta: ja.AttentionMetadata) -> bool:
+    """Whether the new tokens are packed, and see each other causally just as they were computed."""
+    spec = meta.spec
+    return (
+        meta.positions.ndim == 1
+        and spec.kv_dtype is None
+        and spec.sparse is None
+        and not any(layer.latent and (layer.window or layer.chunk) for layer in spec.layers)
+    )
