@@ -7,6 +7,7 @@ import pytest
 
 ROOT = pathlib.Path(__file__).parent.parent
 PAGES = ["README.md", "docs/attention.md", "docs/cache.md", "docs/manager.md", "docs/backends.md"]
+PAGES += ["docs/lora.md"]
 
 
 @pytest.mark.parametrize("page", PAGES)

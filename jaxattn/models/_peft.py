@@ -58,7 +58,7 @@ def read_adapter(
     settings.require(_IMPLEMENTED)
     # PEFT's variants of LoRA, present and future, are all off when null, false or empty.
     others = values.keys() - _IMPLEMENTED.keys() - _READ - _WITHOUT_EFFECT
-    settings.require(dict.fromkeys(sorted(others), (False,)))
+    settings.require({key: () for key in sorted(others) if values[key] is not False})
 
     with open_tensors(files, "adapter_model", "PEFT") as readers:
         modules = _modules(settings, readers, projections, files.source)

@@ -55,7 +55,7 @@ def step(model, tokens, cache, meta, slots):
 
 class Server:
     def __init__(self, model):
-        spec = spec_for(model.config.layer_specs)
+        spec = spec_for(model.config.layer_specs, dtype=model.dtype)
         self.model, self.cache, self.manager = model, ja.KVCache.create(spec), ja.CacheManager(spec)
 
     def run(self, slot=-1, key=None, *, step=step, **options):
@@ -199,3 +199,14 @@ def test_memory_does_not_grow_as_slots_by_tokens_by_features():
     update = jax.jit(lambda down, up, *args: LoraSlots(down, up)(*args))
     compiled = update.lower(weights, weights, x, np.zeros(tokens, np.int32)).compile()
     assert compiled.memory_analysis().temp_size_in_bytes <= 2 * 4 * x.size
+
+
+@pytest.mark.strict
+def test_narrow_dtypes(checkpoint, tmp_path):
+    model = checkpoint.load_model(dtype="float16")
+    adapters = Adapters.holding(model, {"x": write_adapter(tmp_path)})
+    with pytest.raises(CheckpointError, match="infinite in float16"):
+        adapters.load("x", write_adapter(tmp_path / "large", lora_alpha=1e7))
+    wide = checkpoint.load_model()
+    Adapters.holding(wide, {"x": tmp_path})
+    np.testing.assert_allclose(Server(model).run(0)[1], Server(wide).run(0)[1], atol=0.05)
