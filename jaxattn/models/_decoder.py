@@ -136,7 +136,9 @@ class Decoder(nnx.Module):
         self._check_cache(cache)
         if adapters is not None:
             adapters = self._checked_adapters(adapters, meta.positions.shape)
-        meta = ja.plan(cache, meta, heads=self.config.heads, backend=backend)
+        meta = ja.plan(
+            cache, meta, heads=self.config.heads, soft_cap=self.config.soft_cap, backend=backend
+        )
 
         # Under its own jit the block is traced and lowered once, even when unrolled.
         @jax.jit

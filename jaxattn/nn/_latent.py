@@ -146,7 +146,7 @@ class LatentAttention(nnx.Module):
             None,
             layer=layer,
             extra=extra,
-            mask=ja.Cached() if expands else ja.Causal(),
+            mask=ja.Cached() if expands else None,
             scale=self.scale,
             return_lse=True,
             backend=backend,
@@ -182,6 +182,8 @@ def _is_plain(meta: ja.AttentionMetadata) -> bool:
     spec = meta.spec
     return (
         meta.positions.ndim == 1
+        and meta.mask == ja.Causal()
+        and not meta.batch_invariant
         and spec.kv_dtype is None
         and spec.sparse is None
         and not any(layer.latent and (layer.window or layer.chunk) for layer in spec.layers)

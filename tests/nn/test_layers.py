@@ -1,5 +1,6 @@
 """The layers give the outputs of transformers' GPT-OSS and DeepSeek-V3 attention."""
 
+import dataclasses
 import functools
 
 import jax
@@ -54,8 +55,12 @@ def with_weights(make, weights):
     return layer
 
 
-def step_of(layer, backend="xla"):
-    return jax.jit(functools.partial(layer, layer=0, backend=backend))
+def step_of(layer, backend="xla", **options):
+    @jax.jit
+    def step(x, cache, meta):
+        return layer(x, cache, ja.with_options(cache, meta, **options), layer=0, backend=backend)
+
+    return step
 
 
 @pytest.mark.parametrize("window", [5, None])
@@ -139,3 +144,39 @@ def test_deepseek_in_a_fixed_batch():
     spec = spec_for([layer.layer_spec])
     out = through_fixed_batch(step_of(layer, "reference"), spec, SEQUENCES)
     np.testing.assert_allclose(out, expected, atol=5e-5)
+
+
+def test_deepseek_with_a_window():
+    layer, expected = deepseek(window=5)
+    spec = spec_for([dataclasses.replace(layer.layer_spec, window=5)])
+    out = through_manager(step_of(layer, "reference"), spec, SEQUENCES, [{0: 37, 1: 9}])
+    np.testing.assert_allclose(out, expected, atol=5e-5)
+
+
+@pytest.mark.parametrize(
+    ("options", "kv_dtype", "expands"),
+    [
+        ({"cascade": True}, None, True),
+        ({"batch_invariant": True}, None, False),
+        ({"mask": ja.Full()}, None, False),
+        ({"mask": ja.ImageSpans(np.zeros(16, np.int32))}, None, False),
+        ({}, jnp.int8, False),
+    ],
+)
+def test_only_plain_steps_are_expanded(expansions, options, kv_dtype, expands):
+    layer, _ = deepseek()
+    spec = spec_for([layer.layer_spec], kv_dtype=kv_dtype)
+    manager = ja.CacheManager(spec)
+    manager.add(0, range(16))
+    cache, meta = manager.prepare(ja.KVCache.create(spec), {0: 16})
+    jax.eval_shape(step_of(layer, **options), SEQUENCES[0][:16], cache, meta)
+    assert bool(expansions) == expands
+
+
+def test_deepseek_follows_the_mask_of_the_step():
+    """With `Full()`, all rows see the keys that the last one sees under a causal mask."""
+    layer, expected = deepseek()
+    step = step_of(layer, "reference", mask=ja.Full())
+    out = through_manager(step, spec_for([layer.layer_spec]), SEQUENCES[:1], [{0: 16}])
+    np.testing.assert_allclose(out[15], expected[15], atol=5e-5)
+    assert np.abs(out[0] - expected[0]).max() > 0.1
