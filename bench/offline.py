@@ -1,5 +1,6 @@
 """What can be measured of the GPU kernels with no GPU: machine code and bytes. None is a timing."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -9,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxattn as ja
-from jaxattn.testing import GPUS, KernelReport, compile_for, interpret_gpu
+from jaxattn.testing import GPUS, KernelReport, compile_for, conformance, interpret_gpu
 from pallas_kernels import assume_arch
 from pallas_kernels.config import Tuning, override_tuning
 
@@ -22,30 +23,37 @@ DECODE_BATCHES = {
 
 def compile_kernels(
     gpu: str,
-    *,
-    head_dim: int = 128,
-    v_dim: int | None = None,
-    group: int = 4,
-    page_size: int = 16,
+    *features: str,
     dtype: str = "bfloat16",
     seqs: int = 8,
     tuning: Tuning | None = None,
-    **options: Any,
+    **changes: Any,
 ) -> dict[str, KernelReport]:
-    """The kernels for a batch of 16k tokens and 8 KV heads, by phase."""
+    """The kernels for a batch of 16k tokens and 8 KV heads, by phase.
+
+    `features` are those of `conformance.FEATURES`, and `changes` are fields of its `Case`.
+    """
+    tokens = 16384 // seqs
+    usual = conformance.Case("usual", ((tokens, tokens),) * seqs, group=4, kv_heads=8, head_dim=128)
+    case = dataclasses.replace(usual.using(*features), **changes)
+    small = conformance.inputs(dataclasses.replace(case, seqs=((1, 1),) * seqs), dtype)
+
+    def enlarged(x: Any, size: int) -> Any:
+        return jax.ShapeDtypeStruct((size, *x.shape[1:]), x.dtype) if x.ndim > 1 else x
 
     def attend(*arrays: jax.Array) -> Any:
         with override_tuning(tuning):
-            return ja.paged_attention(*arrays, return_lse=True, backend="mosaic", **options)
+            return conformance.call(case, backend="mosaic")(*arrays)
 
-    pool = 4096, 8, page_size
-    floats = (16384, 8 * group, head_dim), (*pool, head_dim), (*pool, v_dim or head_dim)
-    shapes = [jax.ShapeDtypeStruct(shape, dtype) for shape in floats]
-    shapes += [
-        jax.ShapeDtypeStruct(shape, "int32") for shape in ((seqs, 1024), (seqs,), (seqs + 1,))
-    ]
-    kernels = compile_for(gpu, attend, *shapes).kernels
-    return {kernel.name.split("_")[1]: kernel for kernel in kernels}
+    pools = jax.tree.map(lambda x: enlarged(x, 4096), small[1:3])
+    table = jax.ShapeDtypeStruct((seqs, 1024), "int32")
+    found: dict[str, KernelReport] = {}
+    for kernel in compile_for(
+        gpu, attend, enlarged(small.q, 16384), *pools, table, *small[4:]
+    ).kernels:
+        phase = kernel.name.split("_")[1]
+        found[f"shared {phase}" if phase in found else phase] = kernel
+    return found
 
 
 def decode_traffic(

@@ -5,7 +5,8 @@ A consumer calls `acquire` for a step's tile, and `release` once it has finished
 
 import abc
 import functools
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,21 +14,98 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from pallas_kernels._operands import Paged
 from pallas_kernels._rules import nth_slice, rows_for_tma
-from pallas_kernels._tiles import Ref, copy_layout, div, rem, swizzle_columns, tiled_smem
+from pallas_kernels._tiles import (
+    Layout,
+    Ref,
+    copy_layout,
+    div,
+    rem,
+    swizzle_columns,
+    tiled_smem,
+)
 from pallas_kernels._work import Item
 from pallas_kernels.config import Config
 
 KEYS, VALUES = 0, 1
+_STRIP_ROWS = 32
 
 
-class PageRefs(NamedTuple):
-    """The kernel's inputs that locate a key: `planes[role][table[rows[seq], column] + offset]`."""
+class Source(abc.ABC):
+    """Where a consumer gets its tiles."""
 
-    planes: tuple[Ref, Ref]
-    table: Ref
-    rows: Ref
-    offset: Ref
+    @abc.abstractmethod
+    def start(self, item: Item) -> None:
+        """Called before an item's first step."""
+
+    @abc.abstractmethod
+    def acquire(self, role: int, item: Item, step: jax.Array) -> Ref:
+        """Waits for a step's keys or values. Unused rows of the values are 0."""
+
+    @abc.abstractmethod
+    def tile(self, role: int, item: Item, step: jax.Array) -> Ref:
+        """A tile that has been acquired."""
+
+    @abc.abstractmethod
+    def release(self, role: int, item: Item, step: jax.Array) -> None:
+        """Lets it be overwritten. Every matmul that reads it must have finished."""
+
+
+class Latent(Source):
+    """The values are some columns of the keys, so one tile is loaded, and serves as both."""
+
+    def __init__(self, keys: Source, columns: pl.Slice) -> None:
+        self._keys, self._columns = keys, columns
+
+    def start(self, item: Item) -> None:
+        self._keys.start(item)
+
+    def acquire(self, role: int, item: Item, step: jax.Array) -> Ref:
+        return (self._keys.acquire if role == KEYS else self.tile)(role, item, step)
+
+    def tile(self, role: int, item: Item, step: jax.Array) -> Ref:
+        whole = self._keys.tile(KEYS, item, step)
+        return whole if role == KEYS else whole.at[:, self._columns]
+
+    def release(self, role: int, item: Item, step: jax.Array) -> None:
+        if role == VALUES:
+            self._keys.release(KEYS, item, step)
+
+
+def for_each_strip(tile: Ref, width: int, body: Callable[[Any, jax.Array, Layout], None]) -> None:
+    """Calls `body(slice, row numbers, layout)` for a few rows at a time, to spare registers."""
+    layout = copy_layout((_STRIP_ROWS, width), tile.dtype)
+
+    @pl.loop(0, tile.shape[0] // _STRIP_ROWS)
+    def strip(index: jax.Array) -> None:
+        row = plgpu.broadcasted_iota(jnp.int32, (_STRIP_ROWS, width), 0, layout=layout)
+        body(nth_slice(index, _STRIP_ROWS), index * _STRIP_ROWS + row, layout)
+
+
+def _has_unused_rows(config: Config, item: Item, step: jax.Array) -> jax.Array:
+    first = step * config.tuning.keys
+    return (first < item.tile.live_start) | (first + config.tuning.keys > item.tile.live_stop)
+
+
+def zero_unused_rows(
+    config: Config, tile: Ref, item: Item, step: jax.Array, width: int, *, commit: bool = False
+) -> None:
+    """Masking the scores is not enough, since 0 × NaN is NaN."""
+
+    def one_strip(rows: Any, row: jax.Array, layout: Layout) -> None:
+        key = step * config.tuning.keys + row
+        used = (key >= item.tile.live_start) & (key < item.tile.live_stop)
+        for column in range(0, config.v_dim, width):
+            part = tile.at[rows, pl.ds(column, width)]
+            values = plgpu.load(part, layout=layout, optimized=False)
+            part[...] = jnp.where(used, values, jnp.zeros((), tile.dtype))
+
+    @pl.when(_has_unused_rows(config, item, step))
+    def clean() -> None:
+        for_each_strip(tile, width, one_strip)
+        if commit:
+            plgpu.commit_smem()
 
 
 def _swizzle(config: Config, columns: int) -> int:
@@ -37,30 +115,21 @@ def _swizzle(config: Config, columns: int) -> int:
     return width if config.target.has_tma or divides else width // 2
 
 
-class Pipeline(abc.ABC):
-    """What does not depend on the copy instruction."""
+class Pipeline(Source):
+    """What does not depend on the copy instruction. 8-bit tiles are left for others to clean."""
 
-    def __init__(self, config: Config, pages: PageRefs, scratch: dict[str, Any]) -> None:
+    def __init__(self, config: Config, pages: Paged, scratch: dict[str, Any]) -> None:
         self.config, self.pages, self.scratch = config, pages, scratch
         self.keys, self.stages = config.tuning.keys, config.tuning.stages
+        self.roles = range(len(config.plane_dims))
+        self.cleaned = self.roles[-1] if config.kv_dtype is None else None
 
     @classmethod
     def scratch_types(cls, config: Config) -> dict[str, Any]:
-        ring = config.tuning.stages, config.tuning.keys
-        sizes = config.head_dim, config.v_dim
-        return {"rings": [tiled_smem((*ring, n), config.dtype, _swizzle(config, n)) for n in sizes]}
-
-    @abc.abstractmethod
-    def start(self, item: Item) -> None:
-        """Called by the consumer before an item's first step."""
-
-    @abc.abstractmethod
-    def acquire(self, role: int, item: Item, step: jax.Array) -> Ref:
-        """Waits for a step's keys or values. Unused rows of the values are 0."""
-
-    @abc.abstractmethod
-    def release(self, role: int, item: Item, step: jax.Array) -> None:
-        """Lets them be overwritten. Every matmul that reads them must have finished."""
+        ring, dtype = (config.tuning.stages, config.tuning.keys), config.stored_dtype
+        return {
+            "rings": [tiled_smem((*ring, n), dtype, _swizzle(config, n)) for n in config.plane_dims]
+        }
 
     def _stage(self, item: Item, step: jax.Array) -> jax.Array:
         return rem(step + item.lead, self.stages)
@@ -68,12 +137,15 @@ class Pipeline(abc.ABC):
     def tile(self, role: int, item: Item, step: jax.Array) -> Ref:
         return self.scratch["rings"][role].at[self._stage(item, step)]
 
+    def in_pool(self, listed: jax.Array) -> jax.Array:
+        """The page that an entry of the table names, moved inside the pool if it is not there."""
+        last = self.pages.planes[KEYS].shape[0] - 1
+        return jnp.minimum(jnp.maximum(listed + self.pages.offset[0], 0), last)
+
     def _page(self, item: Item, key: jax.Array) -> jax.Array:
-        """The page that the table names for `key`, moved inside the pool if it is not there."""
-        table, pool = self.pages.table, self.pages.planes[KEYS].shape[0]
-        row = self.pages.rows[item.tile.seq]
+        table, row = self.pages.table, self.pages.rows[item.tile.seq]
         column = jnp.minimum(div(key, self.config.page_size), table.shape[1] - 1)
-        return jnp.minimum(jnp.maximum(table[row, column] + self.pages.offset[0], 0), pool - 1)
+        return self.in_pool(table[row, column])
 
     def _source(self, role: int, item: Item, page: jax.Array, key: jax.Array) -> Ref:
         rows, whole = self.config.copy_rows, self.pages.planes[role].at[page, item.head]
@@ -81,25 +153,10 @@ class Pipeline(abc.ABC):
             return whole
         return whole.at[nth_slice(rem(div(key, rows), self.config.page_size // rows), rows)]
 
-    def _has_unused_slots(self, item: Item, step: jax.Array) -> jax.Array:
-        first = step * self.keys
-        return (first < item.tile.live_start) | (first + self.keys > item.tile.kv_len)
-
-    def _zero_unused_values(self, item: Item, step: jax.Array) -> None:
-        """Masking the scores is not enough, since 0 × NaN is NaN."""
-        tile, dtype = self.tile(VALUES, item, step), self.config.dtype
-        shape = 32, _swizzle(self.config, tile.shape[1])  # Small, for the loader has few registers.
-        layout = copy_layout(shape, dtype)
-
-        @pl.loop(0, self.keys // shape[0])
-        def strip(index: jax.Array) -> None:
-            key = plgpu.broadcasted_iota(jnp.int32, shape, 0, layout=layout)
-            key += step * self.keys + index * shape[0]
-            used = (key >= item.tile.live_start) & (key < item.tile.kv_len)
-            for column in range(0, tile.shape[1], shape[1]):
-                part = tile.at[nth_slice(index, shape[0]), pl.ds(column, shape[1])]
-                values = plgpu.load(part, layout=layout, optimized=False)
-                part[...] = jnp.where(used, values, jnp.zeros((), dtype))
+    def _clean(self, role: int, item: Item, step: jax.Array, *, commit: bool) -> None:
+        tile = self.tile(role, item, step)
+        width = _swizzle(self.config, tile.shape[1])
+        zero_unused_rows(self.config, tile, item, step, width, commit=commit)
 
 
 class TmaPipeline(Pipeline):
@@ -109,14 +166,15 @@ class TmaPipeline(Pipeline):
     def scratch_types(cls, config: Config) -> dict[str, Any]:
         tuning = config.tuning
         copies = tuning.keys // config.copy_rows
+        readers = tuning.consumers if config.kv_dtype is None else 1
 
         def ring(arrivals: int) -> Any:
             return plgpu.Barrier(num_arrivals=arrivals, num_barriers=tuning.stages)
 
         # Values that the loader must clean report to `landed`; it then fills `full` itself.
         return super().scratch_types(config) | {
-            "full": [ring(copies), ring(copies)],
-            "free": [ring(tuning.consumers), ring(tuning.consumers)],
+            "full": [ring(copies) for _ in config.plane_dims],
+            "free": [ring(readers) for _ in config.plane_dims],
             "landed": plgpu.Barrier(num_arrivals=copies),
         }
 
@@ -133,7 +191,9 @@ class TmaPipeline(Pipeline):
         def one_step(step: jax.Array) -> None:
             stage, keys = self._stage(item, step), [step * self.keys + i for i in offsets]
             # TMA fills what lies past the pool with zeros, and reads no memory for it.
-            used = [(key < item.tile.kv_len) & (key + rows > item.tile.live_start) for key in keys]
+            used = [
+                (key < item.tile.live_stop) & (key + rows > item.tile.live_start) for key in keys
+            ]
             pages = [
                 jnp.where(wanted, self._page(item, key), pool)
                 for key, wanted in zip(keys, used, strict=True)
@@ -148,41 +208,33 @@ class TmaPipeline(Pipeline):
                     into = rows_for_tma(self.tile(role, item, step), index, stride=rows, count=rows)
                     plgpu.copy_gmem_to_smem(self._source(role, item, page, key), into, barrier)
 
-            def copy_and_clean() -> None:
-                copy(VALUES, self.scratch["landed"])
+            def copy_and_clean(role: int, full: Ref) -> None:
+                copy(role, self.scratch["landed"])
                 plgpu.barrier_wait(self.scratch["landed"])
-                self._zero_unused_values(item, step)
-                plgpu.commit_smem()
+                self._clean(role, item, step, commit=True)
                 for _ in offsets:
-                    plgpu.barrier_arrive(full[VALUES])
+                    plgpu.barrier_arrive(full)
 
-            full = [barriers.at[stage] for barriers in self.scratch["full"]]
-            wait_until_free(KEYS)
-            copy(KEYS, full[KEYS])
-            wait_until_free(VALUES)
-            copy_values = functools.partial(copy, VALUES, full[VALUES])
-            if self._loader_cleans:
-                lax.cond(self._has_unused_slots(item, step), copy_and_clean, copy_values)
-            else:
-                copy_values()
+            for role in self.roles:
+                wait_until_free(role)
+                full = self.scratch["full"][role].at[stage]
+                plain, careful = (functools.partial(f, role, full) for f in (copy, copy_and_clean))
+                if role == self.cleaned and self._loader_cleans:
+                    lax.cond(_has_unused_rows(self.config, item, step), careful, plain)
+                else:
+                    plain()
 
     def start(self, item: Item) -> None:
         """The loader has started already."""
 
     def acquire(self, role: int, item: Item, step: jax.Array) -> Ref:
         plgpu.barrier_wait(self.scratch["full"][role].at[self._stage(item, step)])
-        if role == VALUES and not self._loader_cleans:
-
-            @pl.when(self._has_unused_slots(item, step))
-            def clean() -> None:
-                self._zero_unused_values(item, step)
-                if self.config.target.has_wgmma:
-                    plgpu.commit_smem()
-
+        if role == self.cleaned and not self._loader_cleans:
+            self._clean(role, item, step, commit=self.config.target.has_wgmma)
         return self.tile(role, item, step)
 
     def release(self, role: int, item: Item, step: jax.Array) -> None:
-        if not self.config.target.has_wgmma:
+        if not self.config.target.has_wgmma or self.config.kv_dtype is not None:
             plgpu.commit_smem()  # Orders ordinary loads of the tile before the copy over it.
         plgpu.barrier_arrive(self.scratch["free"][role].at[self._stage(item, step)])
 
@@ -193,20 +245,19 @@ class AsyncCopyPipeline(Pipeline):
     def start(self, item: Item) -> None:
         @pl.loop(item.begin, jnp.minimum(item.begin + self.stages, item.end))
         def fill(step: jax.Array) -> None:
-            self._copy(KEYS, item, step)
-            self._copy(VALUES, item, step)
+            for role in self.roles:
+                self._copy(role, item, step)
 
     def acquire(self, role: int, item: Item, step: jax.Array) -> Ref:
         # Copies finish in order. Until the ring begins to drain, every other tile is newer.
-        newer = (2 * self.stages - 1) * (self.keys // self.config.copy_rows)
+        newer = (len(self.roles) * self.stages - 1) * (self.keys // self.config.copy_rows)
         lax.cond(
             step + self.stages - 1 + role < item.end,
             lambda: plgpu.wait_gmem_to_smem(newer),
             lambda: plgpu.wait_gmem_to_smem(0),
         )
-        if role == VALUES:
-            clean = functools.partial(self._zero_unused_values, item, step)
-            pl.when(self._has_unused_slots(item, step))(clean)
+        if role == self.cleaned:
+            self._clean(role, item, step, commit=False)
         return self.tile(role, item, step)
 
     def release(self, role: int, item: Item, step: jax.Array) -> None:
@@ -218,7 +269,7 @@ class AsyncCopyPipeline(Pipeline):
         for offset in range(0, self.keys, rows):
             # Every step makes as many copies, so an unused one repeats the nearest used one.
             key = jnp.maximum(
-                jnp.minimum(step * self.keys + offset, tile.kv_len - 1), tile.live_start
+                jnp.minimum(step * self.keys + offset, tile.live_stop - 1), tile.live_start
             )
             plgpu.copy_gmem_to_smem(
                 self._source(role, item, self._page(item, key), key),

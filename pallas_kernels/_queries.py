@@ -9,16 +9,24 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels._rules import rows_for_tma
-from pallas_kernels._tiles import Ref, copy_layout, div, rem, tiled_smem
-from pallas_kernels._work import Item
-from pallas_kernels.config import ROWS, Config
+from pallas_kernels._rules import nth_slice, rows_for_tma
+from pallas_kernels._tiles import Ref, copy_layout, div, rem, swizzle_columns, tiled_smem
+from pallas_kernels._work import Item, Part
+from pallas_kernels.config import MAX_HEAD_DIM, ROWS, Config
 
 
 class QueryRefs(NamedTuple):
     q: Ref
     out: Ref
     lse: Ref
+
+
+class Rows(NamedTuple):
+    """For each of a warpgroup's rows. The token of one that is not live may be out of range."""
+
+    token: jax.Array  # Its index in the batch.
+    head: jax.Array  # The query head.
+    live: jax.Array
 
 
 class SlottedQueries:
@@ -28,50 +36,74 @@ class SlottedQueries:
     """
 
     def __init__(
-        self, config: Config, refs: QueryRefs, scratch: dict[str, Any], consumer: jax.Array
+        self, config: Config, refs: QueryRefs, scratch: dict[str, Any], part: Part
     ) -> None:
-        self.config, self.refs, self.scratch, self.consumer = config, refs, scratch, consumer
-        self.tile = scratch["q"].at[consumer]
+        self.config, self.refs, self.scratch, self.part = config, refs, scratch, part
+        self.tile = scratch["q"].at[0 if config.shares_queries else part.consumer]
 
     @classmethod
     def scratch_types(cls, config: Config) -> dict[str, Any]:
-        types = {"q": tiled_smem((config.tuning.consumers, ROWS, config.head_dim), config.dtype)}
+        consumers = config.tuning.consumers
+        tiles = 1 if config.shares_queries else consumers
+        types = {"q": tiled_smem((tiles, ROWS, config.head_dim), config.dtype)}
+        if config.shares_queries:
+            types["meeting"] = plgpu.Barrier(num_arrivals=consumers)
         if config.stored_rows < ROWS:
-            types["staging"] = plgpu.SMEM((ROWS, config.stored_columns), jnp.float32)
+            types["staging"] = plgpu.SMEM((consumers, ROWS, config.stored_columns), jnp.float32)
         return types
 
-    def tokens(self, item: Item, row: jax.Array) -> jax.Array:
-        """The token to which each row of the tile belongs."""
-        return div(self._first_row(item) + row, self.config.group)
+    def rows(self, item: Item, row: jax.Array) -> Rows:
+        row, group = self._first_row(item) + row, self.config.group
+        live = row < item.tile.first_row + item.tile.rows
+        return Rows(div(row, group), item.head * group + rem(row, group), live)
 
     def load(self, item: Item) -> Ref:
-        self._retile(self.refs.q.at[item.head, pl.ds(self._first_row(item), ROWS)])
+        source = self.refs.q.at[item.head]
+        if not self.config.shares_queries:
+            self._retile(source.at[pl.ds(self._first_row(item), ROWS)], self.tile)
+            return self.tile
+        half, consumer = ROWS // 2, self.part.consumer
+        source = source.at[pl.ds(self._first_row(item) + consumer * half, half)]
+        self._meet()  # The other has finished with the last item's queries.
+        self._retile(source, self.tile.at[nth_slice(consumer, half)])
+        self._meet()
         return self.tile
 
     def store(self, item: Item, out: jax.Array, lse: jax.Array) -> None:
-        self.refs.lse[item.slot, self.consumer] = lse
+        @pl.when(self.part.columns == 0 if self.config.column_parts > 1 else True)
+        def store_lse() -> None:
+            self.refs.lse[item.slot, self.part.rows] = lse
+
         self._store_output(item, out.astype(self.refs.out.dtype))
 
-    def _first_row(self, item: Item) -> jax.Array:
-        return item.tile.first_row + self.consumer * self.config.consumer_rows
+    def _meet(self) -> None:
+        plgpu.barrier_arrive(self.scratch["meeting"])
+        plgpu.barrier_wait(self.scratch["meeting"])
 
-    def _retile(self, source: Ref) -> None:
-        layout = copy_layout(source.shape, source.dtype)
-        self.tile[...] = plgpu.load(source, layout=layout, optimized=False)
+    def _first_row(self, item: Item) -> jax.Array:
+        return item.tile.first_row + self.part.rows * self.config.consumer_rows
+
+    def _retile(self, source: Ref, target: Ref) -> None:
+        rows, columns = source.shape
+        width = columns if columns <= MAX_HEAD_DIM else swizzle_columns(columns)
+        layout = copy_layout((rows, width), source.dtype)
+        for first in range(0, columns, width):
+            part = slice(None), pl.ds(first, width)
+            target[part] = plgpu.load(source.at[part], layout=layout, optimized=False)
         if self.config.target.has_wgmma:
             plgpu.commit_smem()
 
     def _store_output(self, item: Item, out: jax.Array) -> None:
-        slot = self.refs.out.at[item.slot, self.consumer]
-        parts, rows, columns = slot.shape
+        slot = self.refs.out.at[item.slot, self.part.rows, self.part.columns]
+        pieces, rows, columns = slot.shape
         if rows == ROWS:
             _store_untiled(slot.at[0], out)
             return
         # Registers can be stored only 64 rows at a time.
-        staging = self.scratch["staging"]
-        for part in range(parts):
-            _store_untiled(staging, out[:, part * columns : (part + 1) * columns])
-            slot[part] = staging[:rows]
+        staging = self.scratch["staging"].at[self.part.consumer]
+        for piece in range(pieces):
+            _store_untiled(staging, out[:, piece * columns : (piece + 1) * columns])
+            slot[piece] = staging[:rows]
 
 
 class InPlaceQueries(SlottedQueries):
@@ -93,15 +125,18 @@ class InPlaceQueries(SlottedQueries):
     def _length(self) -> int:
         return ROWS // self.config.group
 
-    def tokens(self, item: Item, row: jax.Array) -> jax.Array:
-        return self._first_token(item) + rem(row, self._length)
+    def rows(self, item: Item, row: jax.Array) -> Rows:
+        group, head = self.config.group, div(row, self._length)
+        token = self._first_token(item) + rem(row, self._length)
+        live = (head < group) & (token * group < item.tile.first_row + item.tile.rows)
+        return Rows(token, item.head * group + jnp.minimum(head, group - 1), live)
 
     def load(self, item: Item) -> Ref:
-        staged = self.scratch["staged"].at[self.consumer]
+        staged = self.scratch["staged"].at[self.part.consumer]
         for in_smem, in_gmem in self._views(item, self.refs.q, 0, self._length):
             plgpu.copy_gmem_to_smem(in_gmem, in_smem, staged)
         plgpu.barrier_wait(staged)
-        self._retile(self.scratch["staging"].at[self.consumer])
+        self._retile(self.scratch["staging"].at[self.part.consumer], self.tile)
         return self.tile
 
     def _first_token(self, item: Item) -> jax.Array:
@@ -109,7 +144,7 @@ class InPlaceQueries(SlottedQueries):
 
     def _views(self, item: Item, array: Ref, token: Any, count: int) -> list[tuple[Ref, Ref]]:
         """For each head: `count` of the tile's tokens in the staging buffer, and in `array`."""
-        staging, group = self.scratch["staging"].at[self.consumer], self.config.group
+        staging, group = self.scratch["staging"].at[self.part.consumer], self.config.group
         tokens = pl.ds(self._first_token(item) + token, count)
         return [
             (
@@ -122,7 +157,7 @@ class InPlaceQueries(SlottedQueries):
     def _store_output(self, item: Item, out: jax.Array) -> None:
         self.tile[...] = out  # A detour, but neither store then has bank conflicts.
         rows = plgpu.load(self.tile, layout=copy_layout(out.shape, out.dtype))
-        _store_untiled(self.scratch["staging"].at[self.consumer], rows)
+        _store_untiled(self.scratch["staging"].at[self.part.consumer], rows)
         plgpu.commit_smem()
 
         def copy(token: Any, count: int) -> None:
@@ -130,7 +165,7 @@ class InPlaceQueries(SlottedQueries):
                 plgpu.copy_smem_to_gmem(in_smem, in_gmem)
 
         # Rows past the tile's last token belong to the next sequence.
-        live = div(item.tile.rows, self.config.group) - self.consumer * self._length
+        live = div(item.tile.rows, self.config.group) - self.part.consumer * self._length
         lax.cond(
             live >= self._length,
             functools.partial(copy, 0, self._length),

@@ -11,6 +11,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 Ref = Any  # Pallas has no one public type for a reference and its views.
 Layout = Any
+STRIP = 8
 
 
 def swizzle_columns(columns: int) -> int:
@@ -37,6 +38,11 @@ def full(shape: tuple[int, ...], value: float, layout: Layout) -> jax.Array:
 
 def by_row(column: jax.Array, like: jax.Array) -> jax.Array:
     return lax.broadcast_in_dim(column, like.shape, [0])
+
+
+def strips(tile: jax.Array) -> dict[int, jax.Array]:
+    """The tile in strips, by first column. A thread holds the same places in every strip."""
+    return {first: tile[:, first : first + STRIP] for first in range(0, tile.shape[1], STRIP)}
 
 
 def div(x: jax.Array, n: int) -> jax.Array:

@@ -24,8 +24,23 @@ class Item(NamedTuple):
     lead: jax.Array  # A step's number plus this counts the steps that the block took before it.
 
 
+class Part(NamedTuple):
+    """A consumer's share of every item: 64 of its rows, and some of the values' columns."""
+
+    consumer: jax.Array  # Its number in its block.
+    rows: jax.Array
+    columns: jax.Array
+
+    @classmethod
+    def of(cls, config: Config, consumer: jax.Array) -> "Part":
+        part = consumer
+        if config.blocks_per_worker > 1:
+            part += rem(lax.axis_index("block"), config.blocks_per_worker) * config.tuning.consumers
+        return cls(consumer, div(part, config.column_parts), rem(part, config.column_parts))
+
+
 def for_each_item(config: Config, tiles: Ref, runs: Ref, body: Callable[[Item], None]) -> None:
-    worker = lax.axis_index("worker")
+    worker = div(lax.axis_index("block"), config.blocks_per_worker)
     run = Runs(*(runs[worker, field] for field in range(runs.shape[1])))
 
     def visit(index: jax.Array, taken: jax.Array) -> jax.Array:

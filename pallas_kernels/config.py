@@ -7,19 +7,22 @@ import importlib.resources
 import json
 import math
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from pallas_kernels.schedule import cdiv
+from pallas_kernels.scoring import BiasKind
 from pallas_kernels.sight import Visibility
 from pallas_kernels.target import SMEM_BYTES, Target
 
 ROWS = 64  # Query rows of one computing warpgroup.
 MAX_HEAD_DIM = 256
-_RESERVED_SMEM = 1024  # Barriers and alignment.
+_MAX_LATENT = 576, 512  # Of a key, and of the value within it.
+_MAX_SOFT_CAP = 1000
+_RESERVED_SMEM = 1024  # Barriers, one step's int8 scales, and alignment.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,9 +46,25 @@ class Tuning:
     blocks_per_sm: int = 1
 
 
+class Registers(NamedTuple):
+    """Of each thread, by what its warpgroup does."""
+
+    computing: int
+    loading: int
+    converting: int = 0
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Config:
-    """One kernel. With `split`, long sequences are cut so that all SMs have equal work."""
+    """One kernel. With `split`, long sequences are cut so that all SMs have equal work.
+
+    Attributes:
+        visibility: `None` if a `Sight` says what each token sees; with drafts if `tree`.
+        kv_dtype: float8_e4m3fn or int8, if the pages are not of `dtype`.
+        latent: A value is the first `v_dim` channels of its key.
+        invariant: Every step runs the same instructions, so that a row's bits do not depend on
+            which tile it is in.
+    """
 
     target: Target
     split: bool
@@ -56,20 +75,66 @@ class Config:
     page_size: int
     max_q_len: int
     dtype: np.dtype
-    visibility: Visibility
+    visibility: Visibility | None
+    tree: bool = False
+    soft_cap: float | None = None
+    bias: BiasKind | None = None
+    skip_softmax: bool = False
+    kv_dtype: np.dtype | None = None
+    latent: bool = False
+    invariant: bool = False
     tuning: Tuning
 
     @classmethod
     def tuned(cls, **fields: Any) -> "Config":
         """The config with the architecture's stored parameters, unless they are overridden."""
-        phase = "decode" if fields["split"] else "prefill"
-        by_size = _stored_tunings()[fields["target"].arch][phase]
-        size = max(fields["head_dim"], fields["v_dim"])
-        fitting = min((int(most) for most in by_size if int(most) >= size), default=MAX_HEAD_DIM)
-        stored = Tuning(**by_size[str(fitting)])
+        if _override.value:
+            return cls(**fields, tuning=_override.value)
+        one_tile = fields["split"] and fields["max_q_len"] * fields["group"] <= ROWS
+        by_size = _stored_tunings()[fields["target"].arch]["decode" if one_tile else "prefill"]
+        sizes, size = sorted(map(int, by_size)), max(fields["head_dim"], fields["v_dim"])
+        fitting = next((most for most in sizes if most >= size), sizes[-1])
+        return cls(**fields, tuning=Tuning(**by_size[str(fitting)]))._adapted()
+
+    def _adapted(self) -> "Config":
+        """Changes parameters that were stored for plain attention to suit the features."""
+        stored = self.tuning
         # The loader has registers for the ids of eight copies.
-        keys = min(stored.keys, max(8 * math.gcd(fields["page_size"], stored.keys), 64))
-        return cls(**fields, tuning=_override.value or dataclasses.replace(stored, keys=keys))
+        keys = min(stored.keys, max(8 * math.gcd(self.page_size, stored.keys), 64))
+        tuning = dataclasses.replace(stored, keys=keys)
+        looks_up = self.tree or self.bias in (BiasKind.BY_DISTANCE, BiasKind.DENSE)
+        if looks_up or self.skip_softmax or self.latent or self.kv_dtype is not None:
+            tuning = dataclasses.replace(tuning, overlap=False, q_in_registers=False)
+        if self.kv_dtype is None:
+            return dataclasses.replace(self, tuning=tuning)
+
+        # As many 8-bit stages as fit beside the converted ones, and beside in-place queries.
+        tuning = dataclasses.replace(tuning, keys=min(keys, 128), blocks_per_sm=1)
+        configs = [
+            dataclasses.replace(self, tuning=dataclasses.replace(tuning, stages=stages))
+            for stages in range(2 * stored.stages, 0, -1)
+        ]
+        return max(configs, key=lambda config: (config.refusal() is None, config.in_place))
+
+    @property
+    def fp8(self) -> bool:
+        return self.kv_dtype == jnp.float8_e4m3fn
+
+    @property
+    def stored_dtype(self) -> np.dtype:
+        """Of the pages as the kernel takes them: fp8 comes as its bits."""
+        if self.kv_dtype is None:
+            return self.dtype
+        return jnp.dtype(jnp.uint8) if self.fp8 else self.kv_dtype
+
+    @property
+    def plane_dims(self) -> tuple[int, ...]:
+        return (self.head_dim,) if self.latent else (self.head_dim, self.v_dim)
+
+    @property
+    def has_start(self) -> bool:
+        """Whether a row may see less than everything from key 0 on."""
+        return self.visibility is None or self.visibility.reach is not None
 
     @property
     def copy_rows(self) -> int:
@@ -77,10 +142,40 @@ class Config:
         return math.gcd(self.page_size, self.tuning.keys)
 
     @property
+    def wide_stages(self) -> int:
+        """Steps of converted 8-bit pages that shared memory holds. Each consumer may be at one."""
+        return 1 if self.shares_queries else self.tuning.consumers
+
+    @property
+    def column_parts(self) -> int:
+        """How many consumers share a row. The output of a latent is too wide for one."""
+        return 1 if self.v_dim <= MAX_HEAD_DIM else 2
+
+    @property
+    def row_parts(self) -> int:
+        """How many times 64 rows a tile has."""
+        if self.column_parts == 1:
+            return self.tuning.consumers
+        return 2 if self.split and self.max_q_len * self.group > ROWS else 1
+
+    @property
+    def blocks_per_worker(self) -> int:
+        """Blocks that take parts of the same items side by side, and so share their keys in L2."""
+        return self.row_parts * self.column_parts // self.tuning.consumers
+
+    @property
+    def shares_queries(self) -> bool:
+        return self.column_parts > 1 and self.tuning.consumers > 1
+
+    @property
+    def own_columns(self) -> int:
+        return self.v_dim // self.column_parts
+
+    @property
     def in_place(self) -> bool:
         """Whether TMA reads queries and writes outputs where they are, with no pass in XLA."""
         # A copy may start at any row of shared memory, and must be aligned to 128 bytes.
-        aligned = self.head_dim == self.v_dim and self.head_dim * self.dtype.itemsize % 128 == 0
+        aligned = self.head_dim == self.v_dim <= MAX_HEAD_DIM and self.head_dim % 64 == 0
         possible = self.target.has_tma and not self.split and self.group <= ROWS and aligned
         return possible and self._smem_bytes(in_place=True) <= SMEM_BYTES[self.target.arch]
 
@@ -91,7 +186,7 @@ class Config:
 
     @property
     def tile_rows(self) -> int:
-        return self.consumer_rows * self.tuning.consumers
+        return self.consumer_rows * self.row_parts
 
     @property
     def stored_rows(self) -> int:
@@ -101,39 +196,71 @@ class Config:
     @property
     def stored_columns(self) -> int:
         """Fewer than 64 rows are stored through shared memory, this many columns at a time."""
-        return math.gcd(self.v_dim, 32) if self.stored_rows < ROWS else self.v_dim
+        if self.stored_rows == ROWS:
+            return self.own_columns
+        return math.gcd(self.own_columns, 32 // self.column_parts)
+
+    @property
+    def looks_ahead(self) -> bool:
+        """Whether a consumer takes the next step's keys while it still holds this one's values."""
+        return self.target.has_wgmma and not (self.latent or self.skip_softmax)
 
     @property
     def has_unmasked_loop(self) -> bool:
         """Decode waits for memory anyway, and with `mma` a second loop makes large heads spill."""
-        return not self.split and (self.target.has_wgmma or self.v_dim <= 128)
+        if self.invariant or not (self.target.has_wgmma or self.v_dim <= 128):
+            return False
+        return not self.split or self.tree or self.row_parts > 1
 
     @property
-    def registers(self) -> tuple[int, int] | None:
-        """Registers of a computing and of the loading warpgroup, if an even share is too few."""
-        if not self.target.has_tma or self.tuning.consumers == 1:
+    def warpgroups(self) -> int:
+        return self.tuning.consumers + self.target.has_tma * (1 + (self.kv_dtype is not None))
+
+    @property
+    def registers(self) -> Registers | None:
+        """How the warpgroups share them, if an even share is too few for a consumer."""
+        if self.warpgroups < 3:
             return None
-        return 232, 40
+        if self.kv_dtype is None:
+            return Registers(232, 40)
+        return Registers(216, 40, 40) if self.tuning.consumers > 1 else Registers(256, 80, 168)
 
     def refusal(self) -> str | None:
         """Why no kernel can be built for this, if none can."""
+        return self._shape_refusal() or self._tuning_refusal()
+
+    def _shape_refusal(self) -> str | None:
         if self.dtype not in (jnp.bfloat16, jnp.float16):
             return f"the tensor cores take bfloat16 or float16, not {self.dtype}"
         # `cp.async` spreads a copy over all 128 threads, which needs at least 16 rows of 64.
         columns, rows = (16, 8) if self.target.has_tma else (64, 16)
-        for size in self.head_dim, self.v_dim:
-            if size % columns or size > MAX_HEAD_DIM:
-                return f"head sizes must be multiples of {columns} up to {MAX_HEAD_DIM}, not {size}"
+        columns = 64 if self.latent else columns * 2 // self.stored_dtype.itemsize
+        for size, most in zip((self.head_dim, self.v_dim), _MAX_LATENT, strict=True):
+            most = most if self.latent else MAX_HEAD_DIM
+            if size % columns or size > most:
+                return f"head sizes must be multiples of {columns} up to {most}, not {size}"
+        if self.latent and self.own_columns % 64:
+            return f"a latent wider than {MAX_HEAD_DIM} must be a multiple of 128, not {self.v_dim}"
         if self.page_size % rows:
             return f"page_size must be a multiple of {rows}, not {self.page_size}"
+        if self.soft_cap is not None and self.soft_cap > _MAX_SOFT_CAP:
+            return f"a soft_cap above {_MAX_SOFT_CAP} would round small logits too much"
+        return None
+
+    def _tuning_refusal(self) -> str | None:
         tuning = self.tuning
         sizes = (64, 128, 256) if self.target.has_wgmma else (32, 64, 128)
+        sizes = sizes[: 2 if self.kv_dtype is not None and 256 in sizes else 3]
         if tuning.keys not in sizes or tuning.stages < 1 + tuning.overlap:
             return f"{tuning} needs keys in {sizes}, and a stage for each step in flight"
-        if not 1 <= tuning.consumers <= (2 if self.target.has_tma and not self.split else 1):
-            return f"{tuning} has too many consumers: only prefill with TMA can have two"
-        if (tuning.overlap or tuning.q_in_registers) and not self.target.has_wgmma:
+        if not 1 <= tuning.consumers <= 1 + self.target.has_tma:
+            return f"{tuning} has too many consumers: a GPU with TMA can have two"
+        if tuning.consumers > 1 and self.stored_rows < ROWS and not self.shares_queries:
+            return f"{tuning} has too many consumers: decode has too few rows for two"
+        if tuning.q_in_registers and not self.target.has_wgmma:
             return f"{tuning} needs Hopper's matmul"
+        if tuning.overlap and (not self.looks_ahead or self.kv_dtype is not None):
+            return f"{tuning} needs Hopper's matmul, and 16-bit keys and values of their own"
         if (needed := self._smem_bytes(self.in_place)) > SMEM_BYTES[self.target.arch]:
             return (
                 f"{tuning} needs {needed} bytes of shared memory, too many for {self.target.arch}"
@@ -141,13 +268,14 @@ class Config:
         return None
 
     def _smem_bytes(self, in_place: bool) -> int:
-        tuning = self.tuning
-        per_row = self.head_dim + (0 if self.target.has_wgmma else tuning.keys)
-        per_row += self.v_dim if in_place else 0
-        elements = tuning.stages * tuning.keys * (self.head_dim + self.v_dim)
-        elements += tuning.consumers * ROWS * per_row
+        tuning, step = self.tuning, self.tuning.keys * sum(self.plane_dims)
+        per_row = (0 if self.target.has_wgmma else tuning.keys) + (self.v_dim if in_place else 0)
+        elements = tuning.consumers * ROWS * per_row
+        elements += (1 if self.shares_queries else tuning.consumers) * ROWS * self.head_dim
+        elements += 0 if self.kv_dtype is None else self.wide_stages * step
         staging = ROWS * self.stored_columns * 4 if self.stored_rows < ROWS else 0
-        return elements * self.dtype.itemsize + staging + _RESERVED_SMEM
+        other = tuning.stages * step * self.stored_dtype.itemsize + tuning.consumers * staging
+        return elements * self.dtype.itemsize + other + _RESERVED_SMEM
 
 
 _override = jax.make_user_context(default_value=None)

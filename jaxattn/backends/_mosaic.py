@@ -6,16 +6,21 @@ import jax
 import jax.numpy as jnp
 
 from jaxattn._batch import Batch, Pages
-from jaxattn.backends._base import Backend, Problem
-from jaxattn.backends._phases import Phases, put_rows
+from jaxattn._quantized import Quantized
+from jaxattn.backends._base import FEATURES, Backend, Problem
+from jaxattn.backends._phases import Phases, count_sinks, put_rows
 from pallas_kernels.config import ROWS, Config
 from pallas_kernels.schedule import Spans
+from pallas_kernels.scoring import Scoring
 from pallas_kernels.target import H100, SMEM_BYTES
 
 _OLDEST_JAX = (0, 11, 2)
+_LATENT_DRAFTS = 4
 
 
 class MosaicBackend(Backend):
+    features = FEATURES
+
     def supports(self, problem: Problem) -> str | None:
         if jax.__version_info__ < _OLDEST_JAX:
             return f"the kernels need JAX 0.11.2 or newer, and this is {jax.__version__}"
@@ -29,15 +34,18 @@ class MosaicBackend(Backend):
 
         phases, configs, tokens = _phases(problem), _configs(problem), problem.tokens
         plan: dict[str, Any] = {}
+        sight = problem.sight(batch)
         wanted = jnp.arange(tokens, dtype=jnp.int32)
         if "prefill" in configs:
             spans = _with_padding(phases.prefill_spans(batch), batch, tokens)
-            plan["prefill"] = attention.plan(configs["prefill"], spans, wanted, tokens=tokens)
+            plan["prefill"] = attention.plan(
+                configs["prefill"], spans, sight, wanted, tokens=tokens
+            )
         if "decode" in configs:
             if "prefill" in configs:  # Then decode takes only sequences of one new token.
                 plan["rows"] = wanted = phases.decode_rows(batch, tokens)
             spans = phases.decode_spans(batch)
-            plan["decode"] = attention.plan(configs["decode"], spans, wanted, tokens=tokens)
+            plan["decode"] = attention.plan(configs["decode"], spans, sight, wanted, tokens=tokens)
         return plan
 
     def run(
@@ -47,22 +55,30 @@ class MosaicBackend(Backend):
         batch: Batch,
         q: jax.Array,
         pages: Pages,
-        scoring: Any,
+        scoring: Scoring,
     ) -> tuple[jax.Array, jax.Array]:
         from pallas_kernels import attention
 
-        arrays = q, pages.k, pages.v, pages.table, pages.rows, pages.offset, scoring.scale
+        planes = [plane for plane in (pages.k, pages.v) if plane is not None]
+        narrow = [plane for plane in planes if isinstance(plane, Quantized)]
+        scales = tuple(plane.scale.reshape(plane.scale.shape[:3]) for plane in narrow)
+        values = tuple(plane.values for plane in narrow) or tuple(planes)
+        paged = attention.Paged(values, pages.table, pages.rows, pages.offset, scales)
         results = {
-            phase: attention.attend(config, plan[phase], *arrays)
+            phase: attention.attend(config, plan[phase], q, paged, scoring, batch.sight)
             for phase, config in _configs(problem).items()
         }
-        if len(results) == 1:
-            return results.popitem()[1]
-        return put_rows(results["prefill"], plan["rows"], results["decode"])
+        out, lse = results.popitem()[1]
+        if results:
+            out, lse = put_rows(results["prefill"], plan["rows"], (out, lse))
+        return out, count_sinks(lse, scoring.sinks, batch)
 
 
 def _phases(problem: Problem) -> Phases:
-    return Phases.of(problem, most_short=max(ROWS // problem.group, 1))
+    # With many heads to a latent, even a short draft has more rows than a tile.
+    drafts = _LATENT_DRAFTS if problem.latent else 1
+    short = problem.max_q_len if problem.few_tiles else max(ROWS // problem.group, drafts)
+    return Phases.of(problem, most_short=short)
 
 
 def _configs(problem: Problem) -> dict[str, Config]:
@@ -79,7 +95,14 @@ def _configs(problem: Problem) -> dict[str, Config]:
             page_size=problem.page_size,
             max_q_len=max_q_len,
             dtype=problem.dtype,
-            visibility=problem.mask.visibility,
+            visibility=problem.mask and problem.mask.visibility,
+            tree=problem.tree,
+            soft_cap=problem.soft_cap,
+            bias=problem.bias,
+            skip_softmax=problem.skip_softmax,
+            kv_dtype=problem.kv_dtype,
+            latent=problem.latent,
+            invariant=problem.batch_invariant,
         )
         for phase, max_q_len in bounds.items()
         if max_q_len

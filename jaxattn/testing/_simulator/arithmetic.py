@@ -6,7 +6,6 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -117,8 +116,6 @@ def function_for(eqn: Any) -> Function | None:
     name, params = eqn.primitive.name.removeprefix("mosaic_gpu_"), eqn.params
     if name in _EXACT:
         return _EXACT[name]
-    if name == "inline_mgpu":
-        return _inline(eqn)
     if len(eqn.outvars) != 1 or eqn.primitive.multiple_results:
         return None
     shape, dtype = eqn.outvars[0].aval.shape, eqn.outvars[0].aval.dtype
@@ -181,23 +178,3 @@ def _rearrangement(eqn: Any, name: str, shape: tuple[int, ...], dtype: Any) -> F
         case "concatenate":
             return lambda *xs: np.concatenate(xs, params["dimension"])
     return None
-
-
-def _inline(eqn: Any) -> Function:
-    """Inline MLIR cannot run here, so its author says what it computes."""
-    inlined = eqn.params["mgpu_fn"]
-    equivalent = getattr(inlined, "numpy_equivalent", None)
-    if equivalent is None or any(hasattr(v.aval, "inner_aval") for v in eqn.invars):
-        raise NotImplementedError(
-            f"interpret_gpu cannot run the inline_mgpu function {inlined.__name__}. If it takes "
-            "only arrays, set its `numpy_equivalent` attribute to a function of NumPy arrays."
-        )
-    tree, avals = eqn.params["pytree_args"], [v.aval for v in eqn.outvars]
-
-    def run(*operands: Any) -> list[np.ndarray]:
-        results = jax.tree.leaves(equivalent(*tree.unflatten(operands)))
-        return [
-            np.asarray(x, a.dtype).reshape(a.shape) for x, a in zip(results, avals, strict=True)
-        ]
-
-    return run

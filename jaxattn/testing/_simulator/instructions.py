@@ -14,7 +14,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxattn.testing._failures import KernelError, OutOfBoundsError
 from jaxattn.testing._simulator.arithmetic import matmul
-from jaxattn.testing._simulator.memory import Locator, View, locator, poison
+from jaxattn.testing._simulator.memory import Buffer, Locator, View, locator, poison
 from jaxattn.testing._simulator.ordering import Barrier, Kind, Warpgroup
 
 Instruction = Callable[..., Any]
@@ -321,6 +321,35 @@ def _set_max_registers(eqn: Any) -> Instruction:
     return set_max_registers
 
 
+def _inline(eqn: Any) -> Instruction:
+    """Inline MLIR cannot run here, so its author says what it computes. It may read references."""
+    inlined, tree = eqn.params["mgpu_fn"], eqn.params["pytree_args"]
+    equivalent = getattr(inlined, "numpy_equivalent", None)
+    if equivalent is None or any(
+        eqn.params["pytree_ref_transforms"].unflatten(eqn.invars[tree.num_leaves :])
+    ):
+        raise NotImplementedError(
+            f"interpret_gpu cannot run the inline_mgpu function {inlined.__name__}. If it only "
+            "reads arrays and whole references, set its `numpy_equivalent` attribute to a function "
+            "of NumPy arrays."
+        )
+    avals = [variable.aval for variable in eqn.outvars]
+
+    def read(group: Warpgroup, operand: Any) -> Any:
+        if not isinstance(operand, Buffer):
+            return operand
+        values = _touch(group, operand.whole, "inline load", write=False).view()
+        values.flags.writeable = False
+        return values
+
+    def run(group: Warpgroup, *operands: Any) -> list[np.ndarray]:
+        results = equivalent(*tree.unflatten([read(group, operand) for operand in operands]))
+        pairs = zip(jax.tree.leaves(results), avals, strict=True)
+        return [np.asarray(x, aval.dtype).reshape(aval.shape) for x, aval in pairs]
+
+    return run
+
+
 def _debug_print(eqn: Any) -> Instruction:
     return lambda _, *values: print(eqn.params["fmt"].format(*values))
 
@@ -344,6 +373,7 @@ BUILDERS: dict[str, Callable[[Any], Instruction]] = {
     "get": _load,
     "griddepcontrol_launch_dependents": _no_effect,
     "griddepcontrol_wait": _no_effect,
+    "inline_mgpu": _inline,
     "load": _load,
     "multiple_of": _multiple_of,
     "print_layout": _no_effect,

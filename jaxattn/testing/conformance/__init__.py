@@ -25,6 +25,7 @@ __all__ = [
     "Errors",
     "Inputs",
     "attention",
+    "call",
     "can_combine",
     "check",
     "compare",
@@ -45,12 +46,17 @@ def check(
     Raises:
         jaxattn.Unsupported: The backend refuses the case.
     """
-    given, chosen = inputs(case, dtype), options(case)
+    given = inputs(case, dtype)
+    return compare(transform(call(case, backend=backend))(*given), given, **options(case))
+
+
+def call(case: Case, *, backend: str) -> Callable[..., Any]:
+    """`paged_attention` with the case's options: from `Inputs` to `(out, lse)`."""
 
     def attend(*arrays: Any) -> Any:
         return ja.paged_attention(
             *arrays,
-            **chosen,
+            **options(case),
             max_q_len=case.max_q_len,
             cascade=case.shared > 0,
             batch_invariant=case.batch_invariant,
@@ -58,4 +64,4 @@ def check(
             backend=backend,
         )
 
-    return compare(transform(attend)(*given), given, **chosen)
+    return attend
