@@ -7,7 +7,7 @@ import pytest
 
 ROOT = pathlib.Path(__file__).parent.parent
 PAGES = ["README.md", "docs/attention.md", "docs/cache.md", "docs/manager.md", "docs/backends.md"]
-PAGES += ["docs/lora.md"]
+PAGES += ["docs/lora.md", "docs/encoder-decoder.md"]
 
 
 @pytest.mark.parametrize("page", PAGES)

@@ -141,7 +141,8 @@ def _describe(
 
     rows = P(placement.batch_axis)
     fields, cross_lens = placement.map(shard, (rows, rows, rows), rows)(*arrays)
-    fields = *fields, spec, fields[0].shape[1]
+    positions, last_rows, batch, table_rows, padding = fields
+    fields = positions, last_rows, batch, table_rows, padding, spec, positions.shape[1]
     return AttentionMetadata(*fields, cross_lens=cross_lens, encoding=encoding)
 
 

@@ -88,7 +88,12 @@ def _generate(args: argparse.Namespace, status: Status) -> Iterator[str]:
         on_compile=lambda tokens: status.show(f"Compiling a {tokens}-token step"),
     )
     tokens = engine.generate(
-        step, spec, prompts, max_new_tokens=args.max_new_tokens, end_tokens=checkpoint.end_tokens
+        step,
+        spec,
+        prompts,
+        max_new_tokens=args.max_new_tokens,
+        end_tokens=checkpoint.end_tokens,
+        start_token=checkpoint.start_token,
     )
     decode = functools.partial(
         tokenizer.decode, skip_special_tokens=True, clean_up_tokenization_spaces=False
@@ -109,13 +114,17 @@ def _check_backend_accepts(name: str, spec: ja.CacheSpec, heads: int) -> None:
         layers=spec.layers,
         page_size=spec.page_size,
         max_seq_len=spec.page_size,
+        max_encoder_len=spec.max_encoder_len and spec.page_size,
         max_seqs=1,
         dtype=spec.dtype,
     )
 
     def plan() -> ja.AttentionMetadata:
         cache = ja.KVCache.create(small, batch=1)
-        meta = ja.metadata(cache, jnp.zeros(1, jnp.int32), jnp.ones((1, spec.page_size), bool))
+        valid, inputs = jnp.ones((1, spec.page_size), bool), jnp.ones(1, jnp.int32)
+        meta = ja.metadata(
+            cache, 0 * inputs, valid, encoder_lens=inputs if spec.max_encoder_len else None
+        )
         return ja.plan(cache, meta, heads=heads, backend=name)
 
     jax.eval_shape(plan)

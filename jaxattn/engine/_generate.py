@@ -26,35 +26,49 @@ def generate(
     *,
     max_new_tokens: int,
     end_tokens: Collection[int] = (),
+    start_token: int | None = None,
 ) -> Iterator[Token]:
     """Yields the prompts' new tokens as they are produced, a final end token included.
 
     Prompts start in order, each when the cache has room for all that it may come to hold, so none
     is ever interrupted. A step decodes every running prompt that it can, and fills the rest of
     `spec.max_step_tokens` with chunks of those still being read.
+
+    With cross layers the prompts go to the encoder, and the decoder starts from `start_token`.
     """
-    capacity = max(pool.pages for pool in spec.pools) * spec.page_size
-    check_prompts(prompts, max_new_tokens, min(spec.max_seq_len, capacity))
-    held = [tokens_held(prompt, max_new_tokens, spec.page_size) for prompt in prompts]
+    encoded = spec.max_encoder_len is not None
+    if encoded != (start_token is not None):
+        raise ValueError("start_token is needed with cross layers, and only with them.")
+    pages = [max(pool.pages for pool in spec.pools if pool.cross == c) for c in {False, encoded}]
+    capacity = min(pages) * spec.page_size
+    limit = min(spec.max_seq_len, spec.max_encoder_len or capacity, capacity)
+    check_prompts(prompts, max_new_tokens, limit, encoded)
+    held = [tokens_held(prompt, max_new_tokens, spec.page_size, encoded) for prompt in prompts]
     cache, manager = ja.KVCache.create(spec), ja.CacheManager(spec)
     waiting = collections.deque(range(len(prompts)))
     unread: dict[int, Sequence[int]] = {}  # of each running prompt, oldest first
     produced = [0] * len(prompts)
 
     while waiting or unread:
+        to_encode = {}
         while (
             waiting
             and len(unread) < spec.max_seqs
             and sum(held[index] for index in (*unread, waiting[0])) <= capacity
         ):
             index = waiting.popleft()
-            unread[index] = prompts[index][manager.add(index, prompts[index]) :]
+            if start_token is None:
+                unread[index] = prompts[index][manager.add(index, prompts[index]) :]
+            else:
+                unread[index], to_encode[index] = [start_token], prompts[index]
+                manager.add(index, [start_token], encoder_tokens=prompts[index])
+        for group in _groups(to_encode, spec.encoder_buckets[-1]):
+            cache, meta = manager.prepare_encoder(cache, group)
+            cache = step.encode(cache, meta, _pack(meta, [prompts[index] for index in group]))
 
         counts = _share(unread, spec.max_step_tokens)
         cache, meta = manager.prepare(cache, counts)
-        packed = [token for index, count in counts.items() for token in unread[index][:count]]
-        tokens = np.zeros(meta.padded_tokens, np.int32)
-        tokens[: len(packed)] = packed
+        tokens = _pack(meta, [unread[index][:count] for index, count in counts.items()])
         next_tokens, cache = step(cache, meta, tokens)
 
         for (index, count), token in zip(counts.items(), next_tokens.tolist(), strict=False):
@@ -68,6 +82,26 @@ def generate(
                 del unread[index]
                 manager.release(index)
             yield Token(index, token, last)
+
+
+def _pack(meta: ja.AttentionMetadata, parts: Sequence[Sequence[int]]) -> np.ndarray:
+    packed = [token for part in parts for token in part]
+    tokens = np.zeros(meta.padded_tokens, np.int32)
+    tokens[: len(packed)] = packed
+    return tokens
+
+
+def _groups(inputs: dict[int, Sequence[int]], budget: int) -> list[list[int]]:
+    """Divides whole inputs, in order, among steps of at most `budget` tokens."""
+    groups: list[list[int]] = []
+    room = 0
+    for index, tokens in inputs.items():
+        if len(tokens) > room:
+            groups.append([])
+            room = budget
+        groups[-1].append(index)
+        room -= len(tokens)
+    return groups
 
 
 def _share(unread: dict[int, Sequence[int]], budget: int) -> dict[int, int]:

@@ -5,15 +5,19 @@ from collections.abc import Sequence
 from jax.typing import DTypeLike
 
 import jaxattn as ja
-from jaxattn.models import DecoderConfig
+from jaxattn.models import DecoderConfig, T5Config
 
 
-def tokens_held(prompt: Sequence[int], max_new_tokens: int, page_size: int) -> int:
-    """The most cache that a prompt takes, in whole pages. Its last new token is never cached."""
-    return -(-(len(prompt) + max_new_tokens - 1) // page_size) * page_size
+def tokens_held(prompt: Sequence[int], max_new_tokens: int, page_size: int, encoded: bool) -> int:
+    """The most that a prompt takes of any pool, in whole pages. An `encoded` one has its own."""
+    # The last new token is never cached.
+    tokens = max(len(prompt), max_new_tokens) if encoded else len(prompt) + max_new_tokens - 1
+    return -(-tokens // page_size) * page_size
 
 
-def check_prompts(prompts: Sequence[Sequence[int]], max_new_tokens: int, limit: int) -> None:
+def check_prompts(
+    prompts: Sequence[Sequence[int]], max_new_tokens: int, limit: int, encoded: bool
+) -> None:
     """Refuses prompts that are empty, or that would run past `limit` positions."""
     if max_new_tokens < 1:
         raise ValueError(f"max_new_tokens must be at least 1; got {max_new_tokens}.")
@@ -26,7 +30,7 @@ def check_prompts(prompts: Sequence[Sequence[int]], max_new_tokens: int, limit: 
             raise ValueError(
                 f"prompt {number} has {len(prompt)} tokens, past the limit of {limit}. Shorten it."
             )
-        if max_new_tokens > (room := limit - len(prompt) + 1):
+        if max_new_tokens > (room := limit if encoded else limit - len(prompt) + 1):
             raise ValueError(
                 f"prompt {number} has {len(prompt)} tokens, and {max_new_tokens} more would pass "
                 f"the limit of {limit}. Shorten it, or lower max_new_tokens to {room}."
@@ -34,7 +38,7 @@ def check_prompts(prompts: Sequence[Sequence[int]], max_new_tokens: int, limit: 
 
 
 def size_cache(
-    config: DecoderConfig,
+    config: DecoderConfig | T5Config,
     prompts: Sequence[Sequence[int]],
     *,
     max_new_tokens: int,
@@ -48,14 +52,15 @@ def size_cache(
 
     Raises `ValueError` for a prompt that the model or that cache could never take.
     """
-    check_prompts(prompts, max_new_tokens, config.max_positions)
+    encoded = isinstance(config, T5Config)
+    check_prompts(prompts, max_new_tokens, config.max_positions, encoded)
     for number, prompt in enumerate(prompts, 1):
         if unknown := [token for token in prompt if not 0 <= token < config.vocab_size]:
             raise ValueError(
                 f"prompt {number} has token id {unknown[0]}, outside the model's vocabulary of "
                 f"{config.vocab_size}. Use the tokenizer that belongs to the model."
             )
-    held = [tokens_held(prompt, max_new_tokens, page_size) for prompt in prompts]
+    held = [tokens_held(prompt, max_new_tokens, page_size, encoded) for prompt in prompts]
     capacity, longest = sum(sorted(held)[-max_seqs:]), max(held)
     if max_cache_tokens is not None:
         if max_cache_tokens < longest:
@@ -69,6 +74,7 @@ def size_cache(
         layers=config.layer_specs,
         page_size=page_size,
         max_seq_len=longest,
+        max_encoder_len=longest if encoded else None,
         max_seqs=min(max_seqs, len(prompts), capacity // min(held)),
         max_tokens=capacity,
         max_step_tokens=max_step_tokens,

@@ -33,16 +33,31 @@ class GreedyStep:
         graph, state = nnx.split(model)
         self.weights, structure = jax.tree.flatten(state)
 
+        def trace(weights: list[Any], tokens: jax.Array) -> Any:
+            if on_compile is not None:  # This runs only when JAX traces a step.
+                on_compile(tokens.size)
+            return nnx.merge(graph, jax.tree.unflatten(structure, weights))
+
         def step(
             weights: list[Any], cache: ja.KVCache, meta: ja.AttentionMetadata, tokens: jax.Array
         ) -> tuple[jax.Array, ja.KVCache]:
-            if on_compile is not None:  # This body runs only when JAX traces it.
-                on_compile(tokens.size)
-            merged: Any = nnx.merge(graph, jax.tree.unflatten(structure, weights))
+            merged = trace(weights, tokens)
             logits, cache = merged(tokens, cache, meta, rows=meta.last_rows, backend=backend)
             return jnp.argmax(logits, axis=-1), cache
 
+        def encode(
+            weights: list[Any], cache: ja.KVCache, meta: ja.AttentionMetadata, tokens: jax.Array
+        ) -> ja.KVCache:
+            return trace(weights, tokens).encode(tokens, cache, meta, backend=backend)
+
         self.jitted = jax.jit(step, donate_argnames="cache")
+        self._encode = jax.jit(encode, donate_argnames="cache")
+
+    def encode(
+        self, cache: ja.KVCache, meta: ja.AttentionMetadata, tokens: ArrayLike
+    ) -> ja.KVCache:
+        """Runs an encoder-decoder's encoder. Consumes `cache`."""
+        return self._encode(self.weights, cache, meta, tokens)
 
     def __call__(
         self, cache: ja.KVCache, meta: ja.AttentionMetadata, tokens: ArrayLike

@@ -5,5 +5,15 @@ from jaxattn.models._checkpoint import Checkpoint
 from jaxattn.models._config import DecoderConfig
 from jaxattn.models._decoder import Decoder
 from jaxattn.models._errors import CheckpointError
+from jaxattn.models._t5 import T5, T5Config
 
-__all__ = ["Adapter", "Adapters", "Checkpoint", "CheckpointError", "Decoder", "DecoderConfig"]
+__all__ = [
+    "T5",
+    "Adapter",
+    "Adapters",
+    "Checkpoint",
+    "CheckpointError",
+    "Decoder",
+    "DecoderConfig",
+    "T5Config",
+]

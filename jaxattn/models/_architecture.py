@@ -1,7 +1,7 @@
 """What `Checkpoint` needs to know about a kind of model."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from jaxattn.models._settings import Settings
@@ -18,6 +18,7 @@ class Architecture:
         parse: Gives the model's config. Refuses whatever is not implemented.
         build: `(config, *, dtype, scan_layers, rngs)` to a model with random weights.
         layout: Says where that model's parameters are in the checkpoint.
+        for_tensors: Corrects a config, given the names of the checkpoint's tensors.
     """
 
     classes: tuple[str, ...]
@@ -25,3 +26,4 @@ class Architecture:
     parse: Callable[[Settings], Any]
     build: Callable[..., Any]
     layout: Callable[[Any], Layout]
+    for_tensors: Callable[[Any, Collection[str]], Any] = lambda config, _: config

@@ -13,11 +13,12 @@ from jaxattn.models._errors import CheckpointError, import_extra
 from jaxattn.models._files import Files
 from jaxattn.models._hf_decoder import DECODERS
 from jaxattn.models._settings import Settings
+from jaxattn.models._t5_hf import T5_ARCHITECTURE
 from jaxattn.models._tensors import open_tensors
 from jaxattn.models._weights import fill
 
 # By config.json's model_type.
-_ARCHITECTURES: dict[str, Architecture] = {**DECODERS}
+_ARCHITECTURES: dict[str, Architecture] = {**DECODERS, "t5": T5_ARCHITECTURE}
 # Settings that no architecture implements.
 _NOT_IMPLEMENTED = ("per_layer_config", "quantization_config", "quantization", "auto_map")
 
@@ -30,6 +31,7 @@ class Checkpoint:
     Attributes:
         config: The model's sizes and options.
         end_tokens: The ids that end a text.
+        start_token: The id that an encoder-decoder's output starts from; otherwise `None`.
     """
 
     def __init__(self, name_or_folder: str | os.PathLike[str]) -> None:
@@ -48,6 +50,12 @@ class Checkpoint:
         self.end_tokens = _end_tokens(
             generation if generation.has("eos_token_id") else self._settings
         )
+        self.start_token = None
+        if (key := "decoder_start_token_id") in self._architecture.defaults:
+            source = generation if generation.has(key) else self._settings
+            self.start_token = source.count(key, self._architecture.defaults[key], zero=True)
+            if self.start_token >= self.config.vocab_size:
+                raise source.invalid(key, "less than vocab_size")
 
     def load_model(
         self,
@@ -59,12 +67,13 @@ class Checkpoint:
         """Loads the weights onto the default device, calling `progress(parameters, total)`."""
         if dtype is None or jnp.dtype(dtype) not in (jnp.float32, jnp.bfloat16, jnp.float16):
             raise ValueError(f"dtype must be float32, bfloat16 or float16; got {dtype}.")
-        abstract = nnx.eval_shape(
-            lambda: self._architecture.build(
-                self.config, dtype=dtype, scan_layers=scan_layers, rngs=nnx.Rngs(0)
-            )
-        )
         with open_tensors(self._files) as readers:
+            config = self._architecture.for_tensors(self.config, readers)
+            abstract = nnx.eval_shape(
+                lambda: self._architecture.build(
+                    config, dtype=dtype, scan_layers=scan_layers, rngs=nnx.Rngs(0)
+                )
+            )
             return fill(abstract, self._architecture.layout(abstract), readers, progress)
 
     def load_tokenizer(self) -> Any:

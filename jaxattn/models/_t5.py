@@ -1,0 +1,264 @@
+"""T5: an encoder that fills the cache's cross layers, and a decoder that reads them."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.typing import DTypeLike
+
+import jaxattn as ja
+from jaxattn.models._config import ACTIVATIONS
+from jaxattn.nn import RMSNorm, linear, matmul_precision
+
+_ACTIVATIONS = ACTIVATIONS | {"relu": jax.nn.relu}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class T5Config:
+    """The sizes and options of a `T5`. The defaults are version 1.0's.
+
+    Attributes:
+        buckets, max_distance: Of the relative bias.
+        activation: Of the MLP: "relu", "silu", "gelu" or "gelu_tanh".
+        gated: The activation multiplies a second projection, as in version 1.1 and Flan.
+        scale_outputs: Multiplies the decoder's output by `features ** -0.5`.
+    """
+
+    vocab_size: int
+    features: int
+    mlp_features: int
+    encoder_layers: int
+    decoder_layers: int
+    heads: int
+    head_dim: int
+    buckets: int = 32
+    max_distance: int = 128
+    activation: str = "relu"
+    gated: bool = False
+    norm_eps: float = 1e-6
+    scale_outputs: bool = True
+    tie_embeddings: bool = True
+    max_positions: ClassVar[int] = 2**30  # The cache's limit. The model has none.
+
+    def __post_init__(self) -> None:
+        if self.activation not in _ACTIVATIONS:
+            raise ValueError(
+                f"activation must be among {[*_ACTIVATIONS]}; got {self.activation!r}."
+            )
+
+    @property
+    def layer_specs(self) -> list[ja.LayerSpec]:
+        """The `layers` of this model's `CacheSpec`: the self-attention ones, then cross ones."""
+        kinds = (ja.LayerSpec(self.heads, self.head_dim, cross=cross) for cross in (False, True))
+        return [kind for kind in kinds for _ in range(self.decoder_layers)]
+
+
+class Projections(nnx.Module):
+    """An attention sublayer's weights."""
+
+    def __init__(self, config: T5Config, dtype: DTypeLike, rngs: nnx.Rngs) -> None:
+        self.heads, inner = config.heads, config.heads * config.head_dim
+        projection = functools.partial(linear, bias=False, dtype=dtype, rngs=rngs)
+        self.layer_norm = RMSNorm(config.features, eps=config.norm_eps, dtype=dtype)
+        self.q, self.k, self.v = (projection(config.features, inner) for _ in "qkv")
+        self.o = projection(inner, config.features)
+
+    def split(self, x: jax.Array, roles: str) -> list[jax.Array]:
+        """Those of q, k and v that `roles` names, each `[..., heads, head_dim]`."""
+        return [getattr(self, role)(x).reshape(*x.shape[:-1], self.heads, -1) for role in roles]
+
+    def join(self, out: jax.Array) -> jax.Array:
+        return self.o(out.reshape(*out.shape[:-2], -1))
+
+
+class MLP(nnx.Module):
+    """A feed-forward sublayer, with its norm."""
+
+    def __init__(self, config: T5Config, dtype: DTypeLike, rngs: nnx.Rngs) -> None:
+        self.activation, self.gated = config.activation, config.gated
+        projection = functools.partial(linear, bias=False, dtype=dtype, rngs=rngs)
+        self.layer_norm = RMSNorm(config.features, eps=config.norm_eps, dtype=dtype)
+        for name in ("wi_0", "wi_1") if config.gated else ("wi",):
+            setattr(self, name, projection(config.features, config.mlp_features))
+        self.wo = projection(config.mlp_features, config.features)
+
+    def __call__(self: Any, x: jax.Array) -> jax.Array:
+        x, activation = self.layer_norm(x), _ACTIVATIONS[self.activation]
+        if self.gated:
+            return self.wo(activation(self.wi_0(x)) * self.wi_1(x))
+        return self.wo(activation(self.wi(x)))
+
+
+class Block(nnx.Module):
+    """One layer of the encoder or, with `cross`, of the decoder."""
+
+    def __init__(self, config: T5Config, cross: bool, dtype: DTypeLike, rngs: nnx.Rngs) -> None:
+        self.attention = Projections(config, dtype, rngs)
+        if cross:
+            self.cross = Projections(config, dtype, rngs)
+        self.mlp = MLP(config, dtype, rngs)
+
+
+class Tower(nnx.Module):
+    """The encoder's or the decoder's layers, which share one table of biases."""
+
+    def __init__(
+        self, config: T5Config, *, decoder: bool, dtype: DTypeLike, scan: bool, rngs: nnx.Rngs
+    ) -> None:
+        self.count = config.decoder_layers if decoder else config.encoder_layers
+        self.scan, self.bidirectional, self.max_distance = scan, not decoder, config.max_distance
+        self.relative_attention_bias = nnx.Embed(
+            config.buckets, config.heads, param_dtype=dtype, rngs=rngs
+        )
+        new_block = jax.jit(lambda key: Block(config, decoder, dtype, nnx.Rngs(key)))
+        keys = jax.random.split(rngs.params(), self.count)
+        self.block = jax.vmap(new_block)(keys) if scan else nnx.List(map(new_block, keys))
+        self.final_layer_norm = RMSNorm(config.features, eps=config.norm_eps, dtype=dtype)
+
+    def bias(self) -> ja.RelativeBias:
+        table = self.relative_attention_bias.embedding[...].T.astype(jnp.float32)
+        return ja.RelativeBias(
+            table, max_distance=self.max_distance, bidirectional=self.bidirectional
+        )
+
+    def fold(self, layer: Callable[[Any, Block, jax.Array], Any], carry: Any) -> Any:
+        """Passes `carry` through `layer(carry, block, index)` for each block."""
+        # Under its own jit the layer is traced and lowered once, even when unrolled.
+        run = jax.jit(lambda carry, item: (layer(carry, *item), None))
+        if self.scan:
+            return jax.lax.scan(run, carry, (self.block, jnp.arange(self.count, dtype=jnp.int32)))[
+                0
+            ]
+        for index, block in enumerate(self.block):
+            carry, _ = run(carry, (block, jnp.int32(index)))
+        return carry
+
+
+class T5(nnx.Module):
+    """A T5 with random weights. `Checkpoint.load_model` gives a trained one.
+
+    `encode` each sequence's input once, then call the model as you would a `Decoder`.
+    """
+
+    def __init__(
+        self,
+        config: T5Config,
+        *,
+        dtype: DTypeLike = jnp.float32,
+        scan_layers: bool = True,
+        rngs: nnx.Rngs,
+    ) -> None:
+        if jnp.dtype(dtype) == jnp.float16:
+            raise ValueError("T5's activations overflow in dtype=float16. Use bfloat16 or float32.")
+        self.config = config
+        self.dtype = jnp.dtype(dtype)
+        self.scan_layers = scan_layers
+        self.shared = nnx.Embed(config.vocab_size, config.features, param_dtype=dtype, rngs=rngs)
+        tower = functools.partial(Tower, config, dtype=dtype, scan=scan_layers, rngs=rngs)
+        self.encoder, self.decoder = tower(decoder=False), tower(decoder=True)
+        if not config.tie_embeddings:
+            self.lm_head = linear(
+                config.features, config.vocab_size, bias=False, dtype=dtype, rngs=rngs
+            )
+
+    def encode(
+        self,
+        tokens: jax.Array,
+        cache: ja.KVCache,
+        meta: ja.AttentionMetadata,
+        *,
+        backend: str = "auto",
+    ) -> ja.KVCache:
+        """Runs the encoder on `tokens`, and writes every cross layer's keys and values.
+
+        `meta` comes from `manager.prepare_encoder` or `ja.encoder_metadata`, and `tokens` has the
+        shape of `meta.positions`.
+        """
+        self._check_step(tokens, cache, meta, encoding=True)
+        bias, padding = self.encoder.bias(), meta.padding
+
+        def layer(x: jax.Array, block: Block, _: jax.Array) -> jax.Array:
+            q, k, v = block.attention.split(block.attention.layer_norm(x), "qkv")
+            out = ja.ragged_attention(
+                q, k, v, meta.batch.q_starts, scale=1.0, bias=bias, backend=backend
+            )
+            x += block.attention.join(out)
+            return x + block.mlp(x)
+
+        packed = tokens if padding is None else jnp.ravel(tokens)[padding.source]
+        encoded = self.encoder.final_layer_norm(self.encoder.fold(layer, self.shared(packed)))
+        if padding is not None:
+            encoded = encoded[padding.row].reshape(*tokens.shape, -1)
+
+        def write(cache: ja.KVCache, block: Block, index: jax.Array) -> ja.KVCache:
+            k, v = block.cross.split(encoded, "kv")
+            return ja.append(cache, meta, k, v, layer=self.decoder.count + index)
+
+        return self.decoder.fold(write, cache)
+
+    def __call__(
+        self,
+        tokens: jax.Array,
+        cache: ja.KVCache,
+        meta: ja.AttentionMetadata,
+        *,
+        rows: jax.Array | None = None,
+        backend: str = "auto",
+    ) -> tuple[jax.Array, ja.KVCache]:
+        """Runs one step of the decoder. The arguments and results are those of a `Decoder`."""
+        self._check_step(tokens, cache, meta, encoding=False)
+        bias = self.decoder.bias()
+        meta = ja.plan(cache, meta, heads=self.config.heads, bias=bias, backend=backend)
+        attend = functools.partial(ja.attend, scale=1.0, backend=backend)
+
+        def layer(carry: Any, block: Block, index: jax.Array) -> tuple[jax.Array, ja.KVCache]:
+            x, cache = carry
+            q, k, v = block.attention.split(block.attention.layer_norm(x), "qkv")
+            out, cache = attend(cache, meta, q, k, v, layer=index, bias=bias)
+            x += block.attention.join(out)
+            [q] = block.cross.split(block.cross.layer_norm(x), "q")
+            out, _ = attend(cache, meta, q, None, None, layer=self.decoder.count + index)
+            x += block.cross.join(out)
+            return x + block.mlp(x), cache
+
+        x, cache = self.decoder.fold(layer, (self.shared(tokens), cache))
+        if rows is not None:
+            x = x.reshape(-1, self.config.features)[rows]
+        x = self.decoder.final_layer_norm(x)
+        if self.config.scale_outputs:
+            x *= self.config.features**-0.5
+        tied = self.config.tie_embeddings
+        head = self.shared.embedding[...].T if tied else self.lm_head.kernel[...]
+        precision = matmul_precision(self.dtype)
+        return jnp.dot(x, head, precision=precision, preferred_element_type=jnp.float32), cache
+
+    def _check_step(
+        self, tokens: jax.Array, cache: ja.KVCache, meta: ja.AttentionMetadata, *, encoding: bool
+    ) -> None:
+        if not isinstance(cache, ja.KVCache) or not isinstance(meta, ja.AttentionMetadata):
+            raise TypeError("Pass tokens, a ja.KVCache and its step's metadata, in that order.")
+        given, needed = (
+            [(layer.cross, layer.window, layer.chunk) for layer in layers]
+            for layers in (cache.spec.layers, self.config.layer_specs)
+        )
+        if given != needed:
+            raise ValueError(
+                "cache has other layers than the model. Make its CacheSpec with "
+                "layers=model.config.layer_specs."
+            )
+        if meta.encoding != encoding:
+            raise ValueError(
+                "meta is for the other half of the model. Pass an encoder step's to model.encode, "
+                "and a decoder step's to the model."
+            )
+        if encoding and cache.placement.batch_axis is not None:
+            raise ja.Unsupported("T5's encoder packs all rows together. Leave out batch_axis.")
+        if tokens.shape != meta.positions.shape:
+            raise ValueError(
+                f"tokens has shape {tokens.shape}, but meta describes tokens of shape "
+                f"{meta.positions.shape}. Pad them to that shape."
+            )
