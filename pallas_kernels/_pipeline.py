@@ -29,7 +29,6 @@ from pallas_kernels._work import Item
 from pallas_kernels.config import Config
 
 KEYS, VALUES = 0, 1
-_STRIP_ROWS = 32
 
 
 class Source(abc.ABC):
@@ -73,14 +72,22 @@ class Latent(Source):
             self._keys.release(KEYS, item, step)
 
 
-def for_each_strip(tile: Ref, width: int, body: Callable[[Any, jax.Array, Layout], None]) -> None:
-    """Calls `body(slice, row numbers, layout)` for a few rows at a time, to spare registers."""
-    layout = copy_layout((_STRIP_ROWS, width), tile.dtype)
+def for_each_patch(
+    tile: Ref, columns: int, shape: tuple[int, int], body: Callable[[Any, jax.Array, Layout], None]
+) -> None:
+    """Calls `body(index, row numbers, layout)` for the first `columns`, a `shape` at a time."""
+    height, width = shape
+    layout, across = copy_layout(shape, tile.dtype), columns // width
 
-    @pl.loop(0, tile.shape[0] // _STRIP_ROWS)
-    def strip(index: jax.Array) -> None:
-        row = plgpu.broadcasted_iota(jnp.int32, (_STRIP_ROWS, width), 0, layout=layout)
-        body(nth_slice(index, _STRIP_ROWS), index * _STRIP_ROWS + row, layout)
+    @pl.loop(0, tile.shape[0] // height)
+    def strip(down: jax.Array) -> None:
+        rows = nth_slice(down, height)
+        row = down * height + plgpu.broadcasted_iota(jnp.int32, shape, 0, layout=layout)
+        if across > 2:
+            pl.loop(0, across)(lambda i: body((rows, nth_slice(i, width)), row, layout))
+            return
+        for first in range(0, columns, width):
+            body((rows, pl.ds(first, width)), row, layout)
 
 
 def _has_unused_rows(config: Config, item: Item, step: jax.Array) -> jax.Array:
@@ -93,17 +100,15 @@ def zero_unused_rows(
 ) -> None:
     """Masking the scores is not enough, since 0 × NaN is NaN."""
 
-    def one_strip(rows: Any, row: jax.Array, layout: Layout) -> None:
+    def zero(patch: Any, row: jax.Array, layout: Layout) -> None:
         key = step * config.tuning.keys + row
         used = (key >= item.tile.live_start) & (key < item.tile.live_stop)
-        for column in range(0, config.v_dim, width):
-            part = tile.at[rows, pl.ds(column, width)]
-            values = plgpu.load(part, layout=layout, optimized=False)
-            part[...] = jnp.where(used, values, jnp.zeros((), tile.dtype))
+        values = plgpu.load(tile.at[patch], layout=layout, optimized=False)
+        tile[patch] = jnp.where(used, values, jnp.zeros((), tile.dtype))
 
     @pl.when(_has_unused_rows(config, item, step))
     def clean() -> None:
-        for_each_strip(tile, width, one_strip)
+        for_each_patch(tile, config.v_dim, (32, width), zero)  # Registers are few.
         if commit:
             plgpu.commit_smem()
 

@@ -14,7 +14,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels._inline import gather
-from pallas_kernels._pipeline import Pipeline, Source, for_each_strip, zero_unused_rows
+from pallas_kernels._pipeline import Pipeline, Source, for_each_patch, zero_unused_rows
 from pallas_kernels._tiles import Layout, Ref, div, rem, swizzle_columns, tiled_smem
 from pallas_kernels._work import Item
 from pallas_kernels.config import Config
@@ -83,22 +83,23 @@ class Widening(Source):
             self.scratch["row_scales"][...] = self._row_scales(role, item, step)
         narrow = self.narrow.acquire(role, item, step)
 
-        def one_strip(rows: Any, row: jax.Array, layout: Layout) -> None:
-            if not config.fp8:
-                scale = gather(self.scratch["row_scales"], row, layout=layout)
-            for first in range(0, wide.shape[1], width := swizzle_columns(wide.shape[1])):
-                part = rows, pl.ds(first, width)
-                values = plgpu.load(narrow.at[part], layout=layout, optimized=False)
-                if config.fp8:  # The GPU converts fp8 only to float16.
-                    values = lax.bitcast_convert_type(values, jnp.float8_e4m3fn).astype("float16")
-                    values = values if config.dtype == jnp.float16 else values.astype("float32")
-                else:
-                    values = values.astype("bfloat16").astype("float32") * scale
-                wide[part] = values.astype(config.dtype)
+        def widen(patch: Any, row: jax.Array, layout: Layout) -> None:
+            values = plgpu.load(narrow.at[patch], layout=layout, optimized=False)
+            if config.fp8:
+                values = _from_fp8(config, values)
+            else:  # Through bfloat16 is faster, but Mosaic's way there needs Hopper or newer.
+                values = values.astype("bfloat16" if config.target.has_tma else "int32")
+                values = values.astype("float32")
+                values *= gather(self.scratch["row_scales"], row, layout=layout)
+            wide[patch] = values.astype(config.dtype)
 
-        for_each_strip(wide, swizzle_columns(wide.shape[1]), one_strip)
+        width = swizzle_columns(wide.shape[1])
+        # Each patch waits for its loads and at two barriers, so it is as large as registers allow.
+        roomy = config.target.has_tma and config.tuning.consumers == 1
+        height = min(config.tuning.keys, 128 if roomy else 64 if config.fp8 else 32)
+        for_each_patch(wide, wide.shape[1], (height, width), widen)
         if role == len(config.plane_dims) - 1:
-            zero_unused_rows(config, wide, item, step, swizzle_columns(wide.shape[1]))
+            zero_unused_rows(config, wide, item, step, width)
         self.narrow.release(role, item, step)
 
     def _row_scales(self, role: int, item: Item, step: jax.Array) -> jax.Array:
@@ -111,3 +112,13 @@ class Widening(Source):
         listed = gather(pages.table, pages.rows[item.tile.seq], column, layout=layout)
         page = self.narrow.in_pool(listed)
         return gather(pages.scales[role], page, item.head, rem(key, size), layout=layout)
+
+
+def _from_fp8(config: Config, bits: jax.Array) -> jax.Array:
+    if config.target.has_fp8:  # The instruction gives only float16.
+        half = lax.bitcast_convert_type(bits, jnp.float8_e4m3fn).astype("float16")
+        return half if config.dtype == jnp.float16 else half.astype("float32")
+    # Moved to the same fields of a float32, the bits are off only by the exponents' biases.
+    word = bits.astype("int32")
+    moved = lax.bitcast_convert_type((word & 0x80) << 24 | (word & 0x7F) << 20, jnp.float32)
+    return jnp.where(word & 0x7F == 0x7F, jnp.nan, moved * 2.0 ** (127 - 7))

@@ -105,11 +105,13 @@ class Config:
         looks_up = self.tree or self.bias in (BiasKind.BY_DISTANCE, BiasKind.DENSE)
         if looks_up or self.skip_softmax or self.latent or self.kv_dtype is not None:
             tuning = dataclasses.replace(tuning, overlap=False, q_in_registers=False)
+        if looks_up:  # Each score has an address beside it, so there are registers for fewer.
+            tuning = dataclasses.replace(tuning, keys=min(keys, 64))
         if self.kv_dtype is None:
             return dataclasses.replace(self, tuning=tuning)
 
         # As many 8-bit stages as fit beside the converted ones, and beside in-place queries.
-        tuning = dataclasses.replace(tuning, keys=min(keys, 128), blocks_per_sm=1)
+        tuning = dataclasses.replace(tuning, keys=min(tuning.keys, 128), blocks_per_sm=1)
         configs = [
             dataclasses.replace(self, tuning=dataclasses.replace(tuning, stages=stages))
             for stages in range(2 * stored.stages, 0, -1)
@@ -207,8 +209,8 @@ class Config:
 
     @property
     def has_unmasked_loop(self) -> bool:
-        """Decode waits for memory anyway, and with `mma` a second loop makes large heads spill."""
-        if self.invariant or not (self.target.has_wgmma or self.v_dim <= 128):
+        """Decode waits for memory anyway, and a second loop makes large heads spill."""
+        if self.invariant or self.v_dim > (MAX_HEAD_DIM if self.target.has_wgmma else 128):
             return False
         return not self.split or self.tree or self.row_parts > 1
 
@@ -222,7 +224,7 @@ class Config:
         if self.warpgroups < 3:
             return None
         if self.kv_dtype is None:
-            return Registers(232, 40)
+            return Registers(224, 56) if self.split else Registers(232, 40)
         return Registers(216, 40, 40) if self.tuning.consumers > 1 else Registers(256, 80, 168)
 
     def refusal(self) -> str | None:

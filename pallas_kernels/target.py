@@ -29,6 +29,10 @@ class Target:
         return self.arch.endswith("a")
 
     @property
+    def has_fp8(self) -> bool:
+        return self.arch not in ("sm_80", "sm_86")
+
+    @property
     def has_wgmma(self) -> bool:
         return self.arch == "sm_90a"
 

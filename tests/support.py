@@ -1,6 +1,7 @@
 """What several test files share."""
 
 import contextlib
+import itertools
 
 import jax
 import numpy as np
@@ -10,6 +11,12 @@ import jaxattn as ja
 from jaxattn.testing import conformance, interpret_gpu
 
 BACKENDS = "reference", "xla", "mosaic"
+FEATURE_PAIRS = [
+    pair
+    for pair in itertools.combinations(conformance.FEATURES, 2)
+    if conformance.can_combine(*pair)
+]
+fresh_trace = jax.make_user_context(None)  # Under a new value, nothing comes from JAX's caches.
 
 needs_interpreter = pytest.mark.skipif(
     jax.__version_info__ < (0, 12), reason="the interpreter needs JAX 0.12"

@@ -21,7 +21,7 @@ def generations():
         for one in conformance.CASES:
             # sm_89 differs from sm_80, and sm_120a from sm_100a, only in their tuning.
             by_size = one.name in ("mixed", "decode", "head-256", "window-over-many-tiles")
-            if by_size or arch in ("sm_80", "sm_100a"):
+            if by_size or one.name.startswith("both+") or arch in ("sm_80", "sm_100a"):
                 marks = () if one.name == "mixed" else pytest.mark.exhaustive
                 yield pytest.param(arch, one, marks=marks, id=f"{arch}-{one}")
 
@@ -29,8 +29,9 @@ def generations():
 @pytest.mark.parametrize(("arch", "one"), list(generations()))
 def test_other_generations(arch, one):
     needs_tma = one.head_dim % 64 or one.page_size % 16
-    if one.head_dim == 512 or (needs_tma and arch == "sm_80"):
-        with assume_arch(arch), pytest.raises(ja.Unsupported, match="multiple"):
+    too_large = one.head_dim == 512 or (one.head_dim == 576 and arch in ("sm_89", "sm_120a"))
+    if too_large or (needs_tma and arch == "sm_80"):
+        with assume_arch(arch), pytest.raises(ja.Unsupported, match=r"multiple|shared memory"):
             conformance.check(one, backend="mosaic")
     else:
         with interpret_gpu(arch):

@@ -5,11 +5,13 @@ import pytest
 
 import jaxattn as ja
 from bench.offline import compile_kernels
-from jaxattn.testing import GPUS
+from jaxattn.testing import GPUS, conformance
 from pallas_kernels.config import Tuning
+from tests.support import FEATURE_PAIRS, fresh_trace
 
 pytestmark = pytest.mark.skipif(jax.__version_info__ < (0, 11, 2), reason="needs JAX 0.11.2")
 
+DECODE = {"seqs": 32, "max_q_len": 1}
 WINDOW = ja.Causal(window=1000)
 OTHER_SHAPES = [
     ("h100", {"mask": WINDOW, "page_size": 256, "dtype": "float16", "group": 1}),
@@ -22,6 +24,12 @@ OTHER_SHAPES = [
     ("h100", {"head_dim": 256, "mask": WINDOW}),
     ("h100", {"max_q_len": 4, "group": 5}),
     ("h100", {"seqs": 1, "tuning": Tuning(128, 2, 2, overlap=True, q_in_registers=True)}),
+    ("h100", {"head_dim": 64, "group": 8, "sinks": True, "mask": ja.Causal(128)}),  # GPT-OSS
+    ("h100", {"head_dim": 256, "group": 2, "soft_cap": 50.0, "mask": WINDOW}),  # Gemma 2
+    ("h100", {"head_dim": 256, "group": 2, "special": "spans", "kv_dtype": "float8_e4m3fn"}),
+    ("h100", {"head_dim": 64, "group": 1, "mask": ja.Full(), "bias": "t5-bidirectional"}),
+    ("h100", {"head_dim": 96, "kv_dtype": "int8", "dtype": "float16", "page_size": 64}),
+    ("h100", conformance.FEATURES["latent"] | DECODE | {"group": 128, "page_size": 64}),
     ("a100", {"mask": WINDOW, "page_size": 256, "dtype": "float16", "group": 7}),
     ("b200", {"mask": WINDOW, "head_dim": 80, "group": 3}),
 ]
@@ -33,7 +41,7 @@ def assert_fits(gpu, kernels):
         assert (kernel.spill_bytes, kernel.serialized) == (0, False), kernel.name
         assert kernel.smem_bytes <= GPUS[gpu].smem_bytes - 1024
         if "USETMAXREG" in kernel.sass:  # The warpgroups can share only what the launch took.
-            assert kernel.registers * 3 == 504
+            assert kernel.registers in (504 // 3, 512 // 4)
 
 
 @pytest.mark.parametrize("page_size", [16, pytest.param(64, marks=pytest.mark.exhaustive)])
@@ -58,3 +66,53 @@ def test_every_generation(gpu, head_dim):
 @pytest.mark.parametrize(("gpu", "options"), OTHER_SHAPES, ids=str)
 def test_other_shapes(gpu, options):
     assert_fits(gpu, compile_kernels(gpu, **options))
+
+
+def same_kernels(features):
+    """The features that stand for these. All masks with per-row bounds are one to the kernel."""
+    names = {"spans" if name == "cached" else name for name in features}
+    if names & {"spans", "tree", "cascade"}:
+        names -= {"window", "chunk"} | ({"spans"} if names & {"tree", "cascade"} else set())
+    return tuple(sorted(names))
+
+
+def test_features_that_stand_for_others_do_have_their_kernels(monkeypatch):
+    from pallas_kernels import attention
+
+    def kernels(features):
+        seen, original = set(), attention.launch
+
+        def launch(config, operands, out_type):
+            seen.add((config, operands.sinks is None))
+            return original(config, operands, out_type)
+
+        one = conformance.BOTH_PHASES.using(*features)
+        with monkeypatch.context() as patch, fresh_trace(object()):
+            patch.setattr(attention, "launch", launch)
+            jax.eval_shape(
+                conformance.call(one, backend="mosaic"), *conformance.inputs(one, "float16")
+            )
+        return seen
+
+    assert kernels(["cached", "window"]) == kernels(["cascade", "chunk"]) == kernels(["spans"])
+    assert kernels(["window"]) != kernels(["chunk"])
+
+
+def combinations():
+    alone = {same_kernels([name]) for name in conformance.FEATURES}
+    for gpu in GPUS:
+        pairs = set(map(same_kernels, FEATURE_PAIRS)) if gpu == "h100" else set()
+        for features in sorted(alone | pairs):
+            yield pytest.param(gpu, features, id=f"{gpu}-{'+'.join(features)}")
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(("gpu", "features"), list(combinations()))
+def test_features(gpu, features):
+    # Only in decode does a shared prefix have a kernel of its own.
+    changes = DECODE if "cascade" in features else {}
+    if "latent" in features and GPUS[gpu].smem_bytes < 2**17:
+        with pytest.raises(ja.Unsupported, match="shared memory"):
+            compile_kernels(gpu, *features, **changes)
+    else:
+        assert_fits(gpu, compile_kernels(gpu, *features, **changes))

@@ -9,14 +9,13 @@ import dataclasses
 import pathlib
 import sys
 
-import jax
 import pytest
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 import pallas_kernels
 from jaxattn.testing import KernelError, RaceError, conformance, interpret_gpu
-from pallas_kernels.config import Config, Tuning, override_tuning
-from tests.support import needs_interpreter
+from pallas_kernels.config import Config, Registers, Tuning, override_tuning
+from tests.support import fresh_trace, needs_interpreter
 
 pytestmark = needs_interpreter
 
@@ -36,8 +35,9 @@ WHOLE = conformance.Case("whole", ((40, 128),), head_dim=128)
 SCENES = [("sm_90a", PREFILL), ("sm_90a", DECODE), ("sm_90a", WHOLE)]
 SCENES += [("sm_80", PREFILL), ("sm_120a", PREFILL)]
 SCENES += [("sm_90a", PREFILL, Tuning(128, 2, consumers=2, overlap=True))]
-
-fresh_trace = jax.make_user_context(None)
+SCENES += [("sm_90a", PREFILL.using("fp8"))]
+# Several items to a block, whose two consumers share their queries.
+SCENES += [("sm_90a", conformance.Case("mla", ((1, 70),) * 7, max_q_len=1).using("latent"))]
 
 
 def calls():
@@ -121,7 +121,10 @@ def test_keys_released_while_their_matmul_runs_are_a_race(monkeypatch):
 
 @pytest.mark.parametrize(
     ("field", "value", "message"),
-    [("in_place", True, "aligned to 128 bytes"), ("registers", (240, 40), "504 registers")],
+    [
+        ("in_place", True, "aligned to 128 bytes"),
+        ("registers", Registers(240, 40), "504 registers"),
+    ],
 )
 def test_hardware_rules_are_checked_while_tracing(monkeypatch, field, value, message):
     monkeypatch.setattr(Config, field, value)

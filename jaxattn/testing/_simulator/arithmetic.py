@@ -17,11 +17,15 @@ _SERIAL_PRODUCT = 2**18
 
 
 def matmul(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    """A tensor core's product: exact for integers, and otherwise at least float32."""
-    wide = np.float32 if jnp.issubdtype(a.dtype, jnp.floating) and a.itemsize < 8 else np.float64
+    """A tensor core's product: exact for integers, and otherwise at least float32.
+
+    It is summed in float64, so that a row's bits do not depend on its place, as on the hardware.
+    """
+    narrow = jnp.issubdtype(a.dtype, jnp.floating) and a.itemsize < 8
     (m, k), n = a.shape, b.shape[1]
     rows = math.gcd(m, 2 ** max((_SERIAL_PRODUCT // (k * n)).bit_length() - 1, 0))
-    return (a.astype(wide).reshape(-1, rows, k) @ b.astype(wide)).reshape(m, n)
+    product = (a.astype(np.float64).reshape(-1, rows, k) @ b.astype(np.float64)).reshape(m, n)
+    return product.astype(np.float32) if narrow else product
 
 
 def _identity(x: Any) -> Any:
