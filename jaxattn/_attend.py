@@ -16,7 +16,7 @@ from jaxattn._masks import Full, Mask, Tree, checked_mask
 from jaxattn._mesh import Placement
 from jaxattn._options import Options, check_modes
 from jaxattn.cache import AttentionMetadata, KVCache
-from jaxattn.cache._pytrees import check_cache
+from jaxattn.cache._pytrees import check_step
 
 
 def with_options(
@@ -32,7 +32,7 @@ def with_options(
     With a `Tree`, `meta.positions` become the drafts' depths. For a manager's step, the tree may
     list just the step's sequences, in their order.
     """
-    _check_step(cache, meta)
+    check_step(cache, meta)
     modes = _modes(meta, cascade, batch_invariant)
     check_modes(**modes)
     meta = dataclasses.replace(meta, **modes, plans=(), planned=())
@@ -61,7 +61,7 @@ def plan(
     layers by itself, but does not lift it out of a loop. `heads` is the number of query heads, and
     of `sinks` and `bias` only the kind counts. An `attend` with other options makes its own plan.
     """
-    _check_step(cache, meta)
+    check_step(cache, meta)
     heads = _checks.count("heads", heads)
     kv_heads = [planes["key"].shape[1] for planes in cache.planes]
     indices = [i for i, count in enumerate(kv_heads) if heads % count == 0]
@@ -115,7 +115,7 @@ def attend(
     Returns:
         The output (with `return_lse`, the pair of it and the log-sum-exp), and the updated cache.
     """
-    _check_step(cache, meta)
+    check_step(cache, meta)
     if meta.encoding:
         raise ValueError(
             "meta is for an encoder step, which only writes. Use ja.ragged_attention for the "
@@ -158,7 +158,7 @@ def append(
     extra: Mapping[str, jax.Array] | None = None,
 ) -> KVCache:
     """The writing half of `attend`. It is how an encoder step fills the cross layers."""
-    _check_step(cache, meta)
+    check_step(cache, meta)
     if (new := _checked_new(cache, k, v, extra)) is None:
         raise TypeError("k must be an array, got None.")
     layer, indices = _stacks_for(cache, layer, functools.partial(_check_new, cache, meta, new))
@@ -223,17 +223,6 @@ def _target(
         extra=stack.extra,
     )
     return Target(index, job, key=(job, stack.pool, jax.tree.structure(mask)))
-
-
-def _check_step(cache: KVCache, meta: AttentionMetadata) -> None:
-    check_cache(cache)
-    if not isinstance(meta, AttentionMetadata):
-        raise TypeError(
-            f"meta must come from ja.metadata or manager.prepare, got {type(meta).__name__}."
-        )
-    fixed_rows = None if meta.positions.ndim == 1 else len(meta.positions)
-    if meta.spec != cache.spec or fixed_rows != (cache.batch and len(cache.tables[0])):
-        raise ValueError("meta was made for another cache. Make it from this one.")
 
 
 def _check_array(cache: KVCache, name: str, x: Any, *, any_dtype: bool = False) -> None:
