@@ -1,6 +1,6 @@
 """Paged attention and KV caches for LLM inference in JAX."""
 
-from jaxattn import backends
+from jaxattn import backends, sparse
 from jaxattn._attend import append, attend, plan, with_options
 from jaxattn._biases import Alibi, RelativeBias
 from jaxattn._cacheless import dot_product_attention, ragged_attention
@@ -58,5 +58,6 @@ __all__ = [
     "paged_attention",
     "plan",
     "ragged_attention",
+    "sparse",
     "with_options",
 ]

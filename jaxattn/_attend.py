@@ -87,6 +87,7 @@ def attend(
     *,
     layer: int | jax.Array,
     extra: Mapping[str, jax.Array] | None = None,
+    sparse_inputs: Mapping[str, jax.Array] | None = None,
     mask: Mask | None = None,
     scale: float | jax.Array | None = None,
     soft_cap: float | None = None,
@@ -106,6 +107,7 @@ def attend(
         layer: An index into `spec.layers`. It may be traced, as in a `lax.scan` over layers; then
             one that is out of range, or has another shape, writes nothing and gives NaN.
         extra: Like `k`, for each of the layer's extra planes, by role.
+        sparse_inputs: What the cache's sparse algorithm needs, by name, with rows like `q`'s.
         mask: By default `meta.mask`, which is `Causal()` unless `with_options` set it. Window and
             chunk come from the `LayerSpec`. A cross layer's queries see all its keys.
         cascade, batch_invariant: By default those of `meta`.
@@ -123,7 +125,12 @@ def attend(
         )
     new = _checked_new(cache, k, v, extra)
     _check_array(cache, "q", q)
-    heads, dim = q.shape[-2:]
+    (heads, dim), inputs = q.shape[-2:], dict(sparse_inputs or {})
+    for name, x in inputs.items():
+        if getattr(x, "shape", ())[: meta.positions.ndim] != meta.positions.shape:
+            raise ValueError(
+                f"sparse_inputs[{name!r}] must be an array with a row for each of q's."
+            )
 
     def check_stack(index: int) -> None:
         _, kv_heads, _, head_dim = cache.planes[index]["key"].shape
@@ -132,6 +139,12 @@ def attend(
         _checks.heads_divide(heads, kv_heads)
         if cache.spec.stacks[index].cross and not (bias is None and isinstance(mask, Full | None)):
             raise ValueError("A cross layer sees all its keys alike. Leave out mask and bias.")
+        sparse = cache.spec.stacks[index].sparse
+        if inputs.keys() != (names := set(sparse.input_names if sparse else ())):
+            raise ValueError(
+                f"sparse_inputs must have what this layer's algorithm needs, {sorted(names)}, and "
+                f"has {sorted(inputs)}. Pass those, or change CacheSpec(sparse=)."
+            )
         if new is not None:
             _check_new(cache, meta, new, index)
 
@@ -142,7 +155,7 @@ def attend(
         meta = _with_mask(meta, mask)
     placement = cache.placement.following(q, meta.positions)
     targets = tuple(_target(cache, meta, placement, i, heads, options, backend) for i in indices)
-    arrays = _run.no_gradient((q, new, options))
+    arrays = _run.no_gradient((q, new, inputs, options))
     with _run.explaining_no_gpu():
         out, lse, planes = _layer.attend(placement, targets, cache, meta, layer, *arrays)
     return (out, lse) if return_lse else out, dataclasses.replace(cache, planes=planes)
@@ -162,6 +175,8 @@ def append(
     if (new := _checked_new(cache, k, v, extra)) is None:
         raise TypeError("k must be an array, got None.")
     layer, indices = _stacks_for(cache, layer, functools.partial(_check_new, cache, meta, new))
+    if any(cache.spec.stacks[index].sparse_planes for index in indices):
+        raise ValueError("This layer's sparse algorithm writes planes too. Use ja.attend.")
     placement = cache.placement.following(k, meta.positions)
     planes = _layer.append(placement, tuple(indices), cache, meta, layer, _run.no_gradient(new))
     return dataclasses.replace(cache, planes=planes)
@@ -177,8 +192,8 @@ def _modes(meta: AttentionMetadata, cascade: Any = None, batch_invariant: Any = 
 def _with_mask(meta: AttentionMetadata, mask: Any) -> AttentionMetadata:
     seqs = len(meta.table_rows)
     if isinstance(mask, Tree) and meta.positions.ndim == 1 and np.ndim(mask.visible) == 3:
-        listed, *square = np.shape(mask.visible)
-        unused = jnp.broadcast_to(jnp.tri(*square, dtype=bool), (max(seqs - listed, 0), *square))
+        listed, n, m = np.shape(mask.visible)
+        unused = jnp.broadcast_to(jnp.tri(n, m, dtype=bool), (max(seqs - listed, 0), n, m))
         mask = dataclasses.replace(mask, visible=jnp.concatenate([mask.visible, unused]))
     mask = checked_mask(mask, rows=meta.positions.shape, seqs=seqs)
     if not isinstance(mask, Full) and (mask.window, mask.chunk) != (None, None):
@@ -208,6 +223,7 @@ def _target(
         backend,
         mask,
         options,
+        stack.sparse,
         tokens=meta.padded_tokens // row_shards,
         seqs=len(meta.table_rows) // row_shards,
         max_q_len=meta.max_q_len,

@@ -80,13 +80,13 @@ class Pages:
     def append(
         self,
         batch: Batch,
-        k: jax.Array,
+        k: jax.Array | None,
         v: jax.Array | None,
         extra: Mapping[str, jax.Array] | None = None,
     ) -> "Pages":
         """Writes each real row of the new arrays, all `[tokens, heads, dim]`, at its position."""
         pages, _, page_size, _ = self.k.shape
-        seq, position, real = batch.locate(k.shape[0])
+        seq, position, real = batch.locate(len(jax.tree.leaves((k, extra))[0]))
         column, slot = jnp.divmod(position, page_size)
         page = self.ids(seq, column)
         writes = real & (position >= 0) & (column < self.table.shape[1]) & (page >= 0)
@@ -99,11 +99,14 @@ class Pages:
             return plane.at[page[:, None], head, slot[:, None]].set(new, mode="drop")
 
         def write(plane: Any, new: Any) -> Any:
+            if new is None:
+                return plane
             return by_page(put, plane, plane.encode(new) if isinstance(plane, Quantized) else new)
 
         written = {role: put(self.extra[role], new) for role, new in (extra or {}).items()}
-        v_pages = None if self.v is None else write(self.v, v)
-        return dataclasses.replace(self, k=write(self.k, k), v=v_pages, extra=self.extra | written)
+        return dataclasses.replace(
+            self, k=write(self.k, k), v=write(self.v, v), extra=self.extra | written
+        )
 
 
 def by_page(fn: Callable[..., jax.Array], plane: Any, *others: Any) -> Any:

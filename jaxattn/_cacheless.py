@@ -11,6 +11,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.sharding import PartitionSpec as P
 
 from jaxattn import _checks, _run
@@ -19,6 +20,9 @@ from jaxattn._biases import Bias
 from jaxattn._masks import Causal, Full, Mask, checked_mask
 from jaxattn._mesh import Placement, spec_of
 from jaxattn._options import Options
+from jaxattn._selected import JobCall
+from jaxattn.sparse import Params
+from jaxattn.sparse._config import checked_params
 from pallas_kernels.merge import Partial
 from pallas_kernels.schedule import bucket_of, cdiv, running_total
 from pallas_kernels.scoring import BiasKind, BiasTable
@@ -42,6 +46,7 @@ def ragged_attention(
     sinks: jax.Array | None = None,
     bias: Bias | None = None,
     max_q_len: int | None = None,
+    sparse: Params | None = None,
     batch_invariant: bool = False,
     return_lse: bool = False,
     backend: str = "auto",
@@ -54,6 +59,8 @@ def ragged_attention(
         v: `[kv_tokens, kv_heads, v_dim]`.
         q_starts: int32 `[seqs + 1]`: where each sequence starts in `q`.
         kv_starts: The same for `k` and `v`, if they are packed otherwise.
+        sparse: Lowered params. Of the built-in algorithms only skip-softmax applies here; the
+            others leave attention dense.
 
     The options and the result are those of `paged_attention`, but the mask is `Full()` by default.
     """
@@ -74,7 +81,7 @@ def ragged_attention(
     options = Options.checked(*q.shape[1:], **given, batch_invariant=batch_invariant)
 
     placement = _placement(q, k)._replace(batch_axis=None)
-    job = _job(backend, mask, options, placement, q, v, seqs=seqs, max_q_len=bound)
+    job = _job(backend, mask, options, sparse, placement, q, v, seqs=seqs, max_q_len=bound)
     arrays = _run.no_gradient((q, k, v, options))
     with _run.explaining_no_gpu():
         out, lse = _ragged(placement, job, *arrays, mask, q_starts, kv_starts)
@@ -95,6 +102,7 @@ def dot_product_attention(
     local_window_size: int | tuple[int, int] | None = None,
     soft_cap: float | None = None,
     sinks: jax.Array | None = None,
+    sparse: Params | None = None,
     batch_invariant: bool = False,
     return_residual: bool = False,
     backend: str = "auto",
@@ -117,7 +125,7 @@ def dot_product_attention(
             `t - left` to `t + right`.
         return_residual: Also return the log-sum-exp, `[B, T, heads]`.
 
-    The other options are those of `paged_attention`.
+    The other options are those of `ragged_attention`.
     """
     unbatched = getattr(query, "ndim", None) == 3
     axes = "tokens, heads, dim" if unbatched else "batch, tokens, heads, dim"
@@ -148,7 +156,7 @@ def dot_product_attention(
     placement = _placement(q, k)
     marked = options if dense is None else _with_dense(options, dense, None)
     seqs = rows // placement.shards(placement.batch_axis)
-    job = _job(backend, rule, marked, placement, q, v, seqs=seqs, max_q_len=width)
+    job = _job(backend, rule, marked, sparse, placement, q, v, seqs=seqs, max_q_len=width)
     arrays = _run.no_gradient((q, k, v, options, dense))
     with _run.explaining_no_gpu():
         out, lse = _batched(placement, job, reach, *arrays, lengths)
@@ -172,7 +180,7 @@ def _ragged(placement: Placement, job: _run.Job, *arrays: Any) -> Partial:
         k, v = (x.at[source].get(mode="clip").swapaxes(1, 2) for x in (k, v))
         columns = jnp.arange(cdiv(len(arrays[1]), _PAGE), dtype=jnp.int32)
         pages = Pages.of(k, v, (ends - counts)[:, None] + columns[None])
-        result = job.run(job.plan(mask, batch, pages), q, pages, options.scoring)
+        result = JobCall.of(job, mask, batch, q, pages, options.scoring).finish()
         return _run.poison_too_long(job.problem, batch, result)
 
     heads = P(None, placement.head_axis)
@@ -206,7 +214,7 @@ def _batched(placement: Placement, job: _run.Job, reach: tuple[int, int], *array
 
         table = jnp.arange(rows * cdiv(keys, _PAGE), dtype=jnp.int32).reshape(rows, -1)
         pages, packed = Pages.of(paged(k), paged(v), table), q.reshape(-1, *q.shape[2:])
-        out, lse = job.run(job.plan(None, batch, pages), packed, pages, options.scoring)
+        out, lse = JobCall.of(job, job.problem.mask, batch, packed, pages, options.scoring).finish()
         lse = jnp.where(real[:, None], lse, -jnp.inf)
         return out.reshape(*q.shape[:3], -1), lse.reshape(q.shape[:3])
 
@@ -228,13 +236,21 @@ def _with_dense(options: Options, dense: jax.Array, rows: jax.Array | None) -> O
 
 
 def _job(
-    backend: str, mask: Any, options: Options, placement: Placement, q: Any, v: Any, **batch: int
+    backend: str,
+    mask: Any,
+    options: Options,
+    sparse: Any,
+    placement: Placement,
+    q: Any,
+    v: Any,
+    **batch: int,
 ) -> _run.Job:
-    head_shards = placement.shards(placement.head_axis)
+    head_shards, sparse = placement.shards(placement.head_axis), checked_params("sparse", sparse)
     return _run.Job.of(
         backend,
         mask,
         options,
+        sparse if sparse is not None and sparse.in_encoder else None,
         **batch,
         tokens=math.prod(q.shape[:-2]) // placement.shards(placement.batch_axis),
         heads=q.shape[-2] // head_shards,
@@ -291,7 +307,7 @@ def _reach(window: Any, causal: bool) -> tuple[int, int]:
 
 def _dense_bias(bias: Any, mask: Any, shape: tuple[int, ...]) -> jax.Array | None:
     """The two arrays as one float32 bias with four axes, each of them 1 or as in `shape`."""
-    for name, x, kind in ("bias", bias, jnp.floating), ("mask", mask, jnp.bool_):
+    for name, x, kind in ("bias", bias, np.floating), ("mask", mask, np.bool_):
         if x is None:
             continue
         if not hasattr(x, "dtype") or not jnp.issubdtype(x.dtype, kind):
@@ -303,5 +319,5 @@ def _dense_bias(bias: Any, mask: Any, shape: tuple[int, ...]) -> jax.Array | Non
             raise ValueError(f"{name} has shape {x.shape}, which does not broadcast to {shape}.")
     if bias is None and mask is None:
         return None
-    bias = jnp.array(0 if bias is None else bias, jnp.float32, copy=None, ndmin=4)
-    return bias if mask is None else jnp.where(jnp.array(mask, copy=None, ndmin=4), bias, -jnp.inf)
+    bias = jnp.array(0 if bias is None else bias, jnp.float32, ndmin=4)
+    return bias if mask is None else jnp.where(jnp.array(mask, ndmin=4), bias, -jnp.inf)

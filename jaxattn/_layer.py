@@ -16,6 +16,7 @@ from jaxattn._masks import Full, ImageSpans, Mask
 from jaxattn._mesh import Placement, spec_of
 from jaxattn._options import Options
 from jaxattn._quantized import INT8, Quantized
+from jaxattn._selected import JobCall
 from jaxattn.cache import AttentionMetadata, KVCache
 from jaxattn.cache._spec import Stack
 
@@ -67,7 +68,8 @@ def positions(placement: Placement, meta: AttentionMetadata) -> jax.Array:
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def plan(placement: Placement, target: Target, cache: KVCache, meta: AttentionMetadata) -> Any:
     def shard(cache: KVCache, meta: AttentionMetadata) -> Any:
-        own = _plan(target, meta, _pages(cache, meta, target.stack, jnp.int32(0)))
+        pages = _pages(cache, meta, target.stack, jnp.int32(0))
+        own = target.job.plan(*_mask_and_batch(target, meta), pages)
         # A leading axis holds each batch shard's own plan.
         return jax.tree.map(lambda x: jnp.asarray(x)[None], own)
 
@@ -84,22 +86,37 @@ def attend(
     layer: jax.Array,
     q: jax.Array,
     new: New | None,
+    inputs: dict[str, jax.Array],
     options: Options,
 ) -> tuple[jax.Array, jax.Array, Planes]:
     def shard(
-        cache: KVCache, meta: AttentionMetadata, layer: Any, q: Any, new: Any, options: Options
+        cache: KVCache,
+        meta: AttentionMetadata,
+        layer: Any,
+        q: Any,
+        new: Any,
+        inputs: Any,
+        options: Options,
     ) -> tuple[jax.Array, jax.Array, Planes]:
-        q, new = _packed(meta, (q, new))
+        q, new, inputs = _packed(meta, (q, new, inputs))
         by_stack = {target.stack: target for target in targets}
 
         def attend_stack(index: int, pages: Pages, found: jax.Array) -> tuple[Any, Pages]:
             target = by_stack[index]
             pages = pages if new is None else pages.append(meta.batch, *new)
-            if (ready := dict(zip(meta.planned, meta.plans, strict=True)).get(target.key)) is None:
-                plans = _plan(target, meta, pages)
-            else:
-                plans = jax.tree.map(lambda x: x[0], ready)
-            return target.job.run(plans, _run.poison(q, ~found), pages, options.scoring), pages
+            ready = dict(zip(meta.planned, meta.plans, strict=True)).get(target.key)
+            call = JobCall.of(
+                target.job,
+                *_mask_and_batch(target, meta),
+                _run.poison(q, ~found),
+                pages,
+                options.scoring,
+                inputs=inputs,
+                plans=jax.tree.map(lambda x: x[0], ready),
+            )
+            if new is not None and target.job.sparse is not None:
+                call = dataclasses.replace(call, pages=target.job.sparse.write(call))
+            return call.finish(), call.pages
 
         result, planes = _in_layer(cache, meta, layer, [*by_stack], attend_stack)
         if meta.padding is not None:
@@ -108,9 +125,9 @@ def attend(
 
     rows, by_head = _step_specs(placement, meta)
     own = _cache_specs(placement, cache)
-    specs = own, rows, P(), by_head, by_head, options.specs(placement.head_axis)
+    specs = own, rows, P(), by_head, by_head, rows, options.specs(placement.head_axis)
     run = placement.map(shard, specs, (by_head, by_head, own.planes))
-    out, lse, planes = run(cache, meta, layer, q, new, options)
+    out, lse, planes = run(cache, meta, layer, q, new, inputs, options)
     like_q = spec_of(q)
     return placement.reshard(like_q, out), placement.reshard(P(*like_q[:-1]), lse), planes
 
@@ -197,12 +214,12 @@ def _by_role(pages: Pages) -> dict[str, jax.Array]:
     return planes
 
 
-def _plan(target: Target, meta: AttentionMetadata, pages: Pages) -> Any:
+def _mask_and_batch(target: Target, meta: AttentionMetadata) -> tuple[Mask, Batch]:
     stack, batch = meta.spec.stacks[target.stack], meta.batch
     if stack.cross:
         assert meta.cross_lens is not None
         batch = Batch(meta.cross_lens, batch.q_starts)
-    return target.job.plan(_packed_mask(meta, mask_for(stack, meta)), batch, pages)
+    return _packed_mask(meta, mask_for(stack, meta)), batch
 
 
 def _packed(meta: AttentionMetadata, tree: Any) -> Any:

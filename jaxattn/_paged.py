@@ -11,10 +11,14 @@ from jax.sharding import PartitionSpec as P
 from jaxattn import _checks, _run
 from jaxattn._batch import Batch, Pages
 from jaxattn._biases import Bias
+from jaxattn._layer_spec import LayerSpec
 from jaxattn._masks import Causal, Mask, checked_mask
 from jaxattn._mesh import Placement, spec_of
 from jaxattn._options import Options
 from jaxattn._quantized import Plane, Quantized, checked_pages
+from jaxattn._selected import JobCall
+from jaxattn.sparse import ChosenKeys, ChosenPages, Params
+from jaxattn.sparse._config import checked_params
 
 _CAUSAL = Causal()
 
@@ -62,6 +66,7 @@ def paged_attention(
     soft_cap: float | None = None,
     sinks: jax.Array | None = None,
     bias: Bias | None = None,
+    sparse: Params | ChosenPages | ChosenKeys | None = None,
     v_dim: int | None = None,
     max_q_len: int | None = None,
     cascade: bool = False,
@@ -85,6 +90,7 @@ def paged_attention(
         soft_cap: A static `c` that turns each logit `s` into `c * tanh(s / c)`, before the bias.
         sinks: `[heads]`: one more logit for each row's denominator and log-sum-exp.
         bias: `Alibi` or `RelativeBias`.
+        sparse: The pages or keys to read, or the params of an algorithm that stores nothing.
         v_dim: With `v_pages=None`, a value is this many first channels of its key.
         max_q_len: A static bound on one sequence's new tokens. Pass 1 for a pure decode step.
             Inside `jit`, where it cannot be refused, a sequence that passes it gets NaN.
@@ -119,12 +125,15 @@ def paged_attention(
     )
     _check_values(batch, table, k_pages, tokens=tokens, max_q_len=bound)
 
+    params, chosen = _checked_sparse(sparse, LayerSpec(kv_heads, dim), cascade=cascade)
+
     placement = _placement(planes[0], q)
     shards = placement.shards(placement.head_axis)
     job = _run.Job.of(
         backend,
         mask,
         options,
+        params,
         tokens=tokens,
         seqs=len(table),
         max_q_len=bound,
@@ -143,7 +152,7 @@ def paged_attention(
     else:
         arrays = _run.no_gradient((q, planes, options))
         with _run.explaining_no_gpu():
-            out, lse = _attend(placement, job, *arrays, mask, table, batch)
+            out, lse = _attend(placement, job, *arrays, mask, table, batch, chosen)
     return (out, lse) if return_lse else out
 
 
@@ -161,15 +170,26 @@ def _append(placement: Placement, *arrays: Any) -> tuple[Any, Any]:
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _attend(placement: Placement, job: _run.Job, *arrays: Any) -> tuple[jax.Array, jax.Array]:
     def shard(
-        q: jax.Array, planes: Any, options: Options, mask: Mask, table: Any, given: Batch
+        q: jax.Array,
+        planes: Any,
+        options: Options,
+        mask: Mask,
+        table: Any,
+        given: Batch,
+        chosen: Any,
     ) -> tuple[jax.Array, jax.Array]:
         pages = Pages.of(planes[0], planes[1], table)
         batch = given.clamped(tokens=len(q), max_len=_table_tokens(table, pages.k))
-        result = job.run(job.plan(mask, batch, pages), q, pages, options.scoring)
+        call = JobCall.of(job, mask, batch, q, pages, options.scoring)
+        if isinstance(chosen, ChosenPages):
+            result = call.over_pages(chosen.columns)
+        else:
+            result = call.finish() if chosen is None else call.over_keys(chosen.indices)
         return _run.poison_too_long(job.problem, batch, result)
 
     heads, pool = P(None, placement.head_axis), _pool_specs(placement, arrays[1])
-    specs = heads, pool, arrays[2].specs(placement.head_axis), P(), P(), P()
+    chosen = heads if isinstance(arrays[-1], ChosenPages) else P()
+    specs = heads, pool, arrays[2].specs(placement.head_axis), P(), P(), P(), chosen
     return placement.map(shard, specs, heads)(*arrays)
 
 
@@ -189,6 +209,23 @@ def _placement(k_pages: Plane, new: jax.Array) -> Placement:
     if placement.mesh is None:
         return placement
     return placement._replace(head_axis=(*spec_of(keys), None, None)[1])
+
+
+def _checked_sparse(sparse: Any, layer: LayerSpec, *, cascade: bool) -> tuple[Params | None, Any]:
+    """An algorithm, or a ready list."""
+    if not isinstance(sparse, ChosenPages | ChosenKeys):
+        params = checked_params("sparse", sparse)
+        if params is not None and (params.planes(layer) or params.input_names):
+            raise ValueError(
+                f"{type(params).__name__} keeps planes of its own. Use ja.CacheSpec(sparse=) and "
+                "ja.attend, or choose for yourself and pass ja.sparse.ChosenPages."
+            )
+        return params, None
+    if cascade:
+        raise ValueError("cascade cannot go with sparse. Drop one of them.")
+    if isinstance(sparse, ChosenKeys):
+        return None, ChosenKeys(_checks.indices("sparse.indices", sparse.indices, "tokens, n"))
+    return None, ChosenPages(_checks.indices("sparse.columns", sparse.columns, "seqs, kv_heads, n"))
 
 
 def _value_size(v_dim: Any, head_dim: int, v_pages: Any) -> int:

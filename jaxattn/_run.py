@@ -16,6 +16,7 @@ from jaxattn._merge import merge_attention
 from jaxattn._options import Options
 from jaxattn.backends import Problem
 from jaxattn.backends._registry import Choice
+from jaxattn.sparse import Params
 from pallas_kernels.merge import Partial
 from pallas_kernels.scoring import Scoring
 
@@ -39,10 +40,16 @@ class Job(NamedTuple):
     """All that is static about a call: passes over disjoint keys, whose results are merged."""
 
     passes: tuple[Pass, ...]
+    backend: str
+    sparse: Params | None
 
     @classmethod
-    def of(cls, backend: str, mask: Mask | None, options: Options, **shape: Any) -> "Job":
+    def of(
+        cls, backend: str, mask: Mask | None, options: Options, sparse: Params | None, **shape: Any
+    ) -> "Job":
         """Chooses the backends. A `mask` of `None` means that the batch comes with its `sight`."""
+        if sparse is not None:
+            _check_sparse(sparse, options)
         by_rule = isinstance(mask, Causal | Full) and not options.cascade
         problem = Problem(
             **shape,
@@ -50,7 +57,8 @@ class Job(NamedTuple):
             tree=isinstance(mask, Tree),
             soft_cap=options.soft_cap,
             sinks=options.sinks is not None,
-            bias=options.bias and options.bias.kind,
+            bias=None if options.bias is None else options.bias.kind,
+            skip_softmax=sparse is not None and sparse.skips,
             batch_invariant=options.batch_invariant,
         )
         problems = [problem]
@@ -60,7 +68,13 @@ class Job(NamedTuple):
                 "few_tiles": problem.max_q_len <= _FEW_QUERIES,
             }
             problems.append(dataclasses.replace(problem, tree=False, sinks=False, **changes))
-        return cls(tuple(Pass(backends.select(backend, each), each) for each in problems))
+        passes = tuple(Pass(backends.select(backend, each), each) for each in problems)
+        return cls(passes, backend, sparse)
+
+    def changed(self, **changes: Any) -> "Job":
+        """One dense pass of a problem that differs from this job's."""
+        problem = dataclasses.replace(self.problem, skip_softmax=False, **changes)
+        return Job((Pass(backends.select(self.backend, problem), problem),), self.backend, None)
 
     @property
     def problem(self) -> Problem:
@@ -84,6 +98,16 @@ class Job(NamedTuple):
             _run_pass(*each, q, pages, scoring) for each in zip(self.passes, plans, strict=True)
         ]
         return results[0] if len(results) == 1 else merge_attention(*results)
+
+
+def _check_sparse(sparse: Params, options: Options) -> None:
+    clashes = {
+        "cascade": options.cascade,
+        "batch_invariant": options.batch_invariant and sparse.skips,
+        "bias": options.bias is not None and not sparse.takes_bias,
+    }
+    for name in filter(clashes.get, clashes):
+        raise Unsupported(f"{name} cannot go with {type(sparse).__name__}. Drop one of them.")
 
 
 def _run_pass(step: Pass, plan: PassPlan, q: jax.Array, pages: Pages, scoring: Scoring) -> Partial:

@@ -63,7 +63,7 @@ def any_row(flags: jax.Array, layout: Layout) -> jax.Array:
         return mgpu.FragmentedArray.splat(found, (), is_signed=True)
 
     vote.numpy_equivalent = np.any  # type: ignore[attr-defined]
-    result = plgpu.ShapeDtypeStruct((), jnp.int32, layout=plgpu.Layout.WG_SPLAT(()))
+    result = plgpu.ShapeDtypeStruct((), jnp.dtype("int32"), layout=plgpu.Layout.WG_SPLAT(()))
     inlined = plgpu.inline_mgpu(arg_types=(layout,), return_type=result)(vote)
     return inlined(plgpu.layout_cast(flags.astype(jnp.int32), layout)) != 0
 

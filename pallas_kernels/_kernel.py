@@ -33,7 +33,7 @@ def launch(config: Config, operands: Operands, out_type: Any) -> tuple[jax.Array
     arrays, structure = jax.tree.flatten(operands)
 
     def body(*flat: Ref, **scratch: Any) -> None:
-        refs, (out, lse) = structure.unflatten(flat[:-2]), flat[-2:]
+        refs, (out, lse) = jax.tree.unflatten(structure, flat[:-2]), flat[-2:]
         pipeline = pipeline_type(config, refs.pages, scratch)
         widening = Widening(config, pipeline, scratch)
         warpgroup = lax.axis_index("warpgroup")

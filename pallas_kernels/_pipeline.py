@@ -107,8 +107,8 @@ def zero_unused_rows(
         tile[patch] = jnp.where(used, values, jnp.zeros((), tile.dtype))
 
     @pl.when(_has_unused_rows(config, item, step))
-    def clean() -> None:
-        for_each_patch(tile, config.v_dim, (32, width), zero)  # Registers are few.
+    def clean() -> None:  # In small patches, for the loader has few registers.
+        for_each_patch(tile, config.v_dim, (min(1024 // width, 32), width), zero)
         if commit:
             plgpu.commit_smem()
 

@@ -224,7 +224,9 @@ class Config:
         if self.warpgroups < 3:
             return None
         if self.kv_dtype is None:
-            return Registers(224, 56) if self.split else Registers(232, 40)
+            return (
+                Registers(224, 56) if self.split and not self.shares_queries else Registers(232, 40)
+            )
         return Registers(216, 40, 40) if self.tuning.consumers > 1 else Registers(256, 80, 168)
 
     def refusal(self) -> str | None:
@@ -251,8 +253,8 @@ class Config:
 
     def _tuning_refusal(self) -> str | None:
         tuning = self.tuning
-        sizes = (64, 128, 256) if self.target.has_wgmma else (32, 64, 128)
-        sizes = sizes[: 2 if self.kv_dtype is not None and 256 in sizes else 3]
+        sizes = [64, 128, 256] if self.target.has_wgmma else [32, 64, 128]
+        sizes = [size for size in sizes if size <= 128 or self.kv_dtype is None]
         if tuning.keys not in sizes or tuning.stages < 1 + tuning.overlap:
             return f"{tuning} needs keys in {sizes}, and a stage for each step in flight"
         if not 1 <= tuning.consumers <= 1 + self.target.has_tma:

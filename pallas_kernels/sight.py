@@ -52,8 +52,8 @@ class Sight(NamedTuple):
         )
 
     def look(self, key: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """For each token and each of the keys with these indices: is it visible, and how far."""
-        key = key[None]
+        """For each token and each key, `[keys]` or `[tokens, keys]`: is it visible, and how far."""
+        key = key[None] if key.ndim == 1 else key
         visible = (key >= self.start[:, None]) & (key < self.stop[:, None])
         distance = key - self.position[:, None]
         if self.drafts is not None and self.first_draft is not None:

@@ -59,7 +59,7 @@ class MosaicBackend(Backend):
     ) -> tuple[jax.Array, jax.Array]:
         from pallas_kernels import attention
 
-        planes = [plane for plane in (pages.k, pages.v) if plane is not None]
+        planes: list[Any] = [plane for plane in (pages.k, pages.v) if plane is not None]
         narrow = [plane for plane in planes if isinstance(plane, Quantized)]
         scales = tuple(plane.scale.reshape(plane.scale.shape[:3]) for plane in narrow)
         values = tuple(plane.values for plane in narrow) or tuple(planes)

@@ -1,8 +1,8 @@
 """The KV cache: its description, its arrays, and the sources of a step's metadata."""
 
+from jaxattn._layer_spec import LayerSpec, PlaneSpec
 from jaxattn.cache._ahead import advance
 from jaxattn.cache._fixed import encoder_metadata, metadata
-from jaxattn.cache._layers import LayerSpec, PlaneSpec
 from jaxattn.cache._manager import CacheManager
 from jaxattn.cache._paths import keep_path
 from jaxattn.cache._pytrees import AttentionMetadata, KVCache

@@ -12,8 +12,8 @@ from jax.sharding import PartitionSpec as P
 
 from jaxattn import _checks
 from jaxattn._batch import Batch
+from jaxattn._layer_spec import FP8
 from jaxattn._mesh import Placement
-from jaxattn.cache._layers import FP8
 from jaxattn.cache._pytrees import AttentionMetadata, KVCache, check_step
 from jaxattn.cache._spec import CacheSpec
 

@@ -16,9 +16,9 @@ from jax.sharding import PartitionSpec as P
 
 from jaxattn import _checks
 from jaxattn._batch import Batch
+from jaxattn._layer_spec import FP8
 from jaxattn._masks import Causal, Mask
 from jaxattn._mesh import Placement
-from jaxattn.cache._layers import FP8
 from jaxattn.cache._spec import CacheSpec, PoolSpec
 
 _STATIC = {"static": True}

@@ -13,8 +13,9 @@ import numpy as np
 
 from jaxattn import _checks
 from jaxattn._checks import MAX_SEQ_LEN
-from jaxattn._errors import Unsupported
-from jaxattn.cache._layers import FP8, INT8, LayerSpec, PlaneSpec, normalise_counts
+from jaxattn._layer_spec import FP8, INT8, LayerSpec, PlaneSpec, normalise_counts
+from jaxattn.sparse import Config, Params
+from jaxattn.sparse._config import checked_params
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,6 +50,8 @@ class Stack:
     extra: tuple[PlaneSpec, ...]  # Those of `planes` that the `LayerSpec` added.
     latent: bool
     cross: bool
+    sparse: Params | None
+    sparse_planes: tuple[PlaneSpec, ...]  # The last of `planes`, which the algorithm writes.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,7 +72,7 @@ class CacheSpec:
         max_encoder_len: The most tokens in one encoder input. Cross layers need it.
         cross_kv_cache_fraction: The cross pool's share of `max_bytes` (half by default), or of the
             bytes that `max_tokens` tokens take in every pool.
-        sparse: Must be `None`: no sparse algorithm is implemented.
+        sparse: A config from `ja.sparse`, or its params. The spec keeps only the params.
     """
 
     layers: Sequence[LayerSpec]
@@ -85,7 +88,7 @@ class CacheSpec:
     kv_dtype: Any = None
     max_encoder_len: int | None = None
     cross_kv_cache_fraction: float | None = None
-    sparse: None = None
+    sparse: Any = None
 
     def __post_init__(self) -> None:
         layers = tuple(self.layers) if not isinstance(self.layers, LayerSpec) else ()
@@ -103,8 +106,10 @@ class CacheSpec:
         sizes = "page_size", "max_seq_len", "max_seqs", "max_step_tokens"
         normalise_counts(self, *sizes, optional=("max_tokens", "max_bytes", "max_encoder_len"))
         normalise_counts(self, "max_rollback", least=0)
-        if self.sparse is not None:
-            raise Unsupported("sparse attention is not implemented. Leave sparse=None.")
+        if isinstance(self.sparse, dict):
+            raise TypeError("sparse must be a config. Pass ja.sparse.from_dict(...).")
+        sparse = self.sparse.lower() if isinstance(self.sparse, Config) else self.sparse
+        object.__setattr__(self, "sparse", checked_params("sparse", sparse))
         if self.max_tokens is not None and self.max_bytes is not None:
             raise ValueError("max_tokens and max_bytes both set the capacity. Pass only one.")
         self._check_cross()
@@ -185,7 +190,7 @@ class CacheSpec:
         members: dict[Stack, list[int]] = {}
         for index, pool in enumerate(self.pools):
             for i in pool.layers:
-                members.setdefault(self._stack_for(self.layers[i], index), []).append(i)
+                members.setdefault(self._stack_for(i, index), []).append(i)
         return tuple(dataclasses.replace(s, layers=tuple(own)) for s, own in members.items())
 
     @functools.cached_property
@@ -219,13 +224,30 @@ class CacheSpec:
         """The effective window."""
         return min(layer.window or MAX_SEQ_LEN, layer.chunk or MAX_SEQ_LEN, self.max_seq_len)
 
-    def _stack_for(self, layer: LayerSpec, pool: int) -> Stack:
-        """The stack that `layer` belongs in, with no layers yet."""
+    def _stack_for(self, index: int, pool: int) -> Stack:
+        """The stack that a layer belongs in, with no layers yet."""
+        layer, sparse = self.layers[index], None
+        if self.sparse is not None and not layer.cross:
+            sparse = self.sparse.for_layer(index, layer, self)
         chunk = layer.chunk if layer.chunk and layer.chunk < self.max_seq_len else None
         window = self._reach(layer) if self._reach(layer) < (chunk or self.max_seq_len) else None
-        planes, v_dim = layer.planes(self.dtype, self.kv_dtype), layer.v_dim or layer.head_dim
-        extra = planes[len(planes) - len(layer.extra) :]
-        return Stack(pool, (), planes, window, chunk, v_dim, extra, layer.latent, layer.cross)
+        added = sparse.planes(layer) if sparse else ()
+        stored = dataclasses.replace(layer, extra=(*layer.extra, *added))
+        planes = stored.planes(self.dtype, self.kv_dtype)
+        own = planes[: len(planes) - len(added)]
+        return Stack(
+            pool=pool,
+            layers=(),
+            planes=planes,
+            window=window,
+            chunk=chunk,
+            v_dim=layer.v_dim or layer.head_dim,
+            extra=own[len(own) - len(layer.extra) :],
+            latent=layer.latent,
+            cross=layer.cross,
+            sparse=sparse,
+            sparse_planes=planes[len(own) :],
+        )
 
     def _self_pools(self, full_pages: int) -> tuple[PoolSpec, ...]:
         windows = {i: self._reach(layer) for i, layer in enumerate(self.layers) if not layer.cross}
@@ -246,7 +268,7 @@ class CacheSpec:
         return (PoolSpec(self.max_encoder_len, layers, pages, self._page_bytes(layers), True),)
 
     def _page_bytes(self, layers: Sequence[int]) -> int:
-        planes = (p for i in layers for p in self.layers[i].planes(self.dtype, self.kv_dtype))
+        planes = (p for i in layers for p in self._stack_for(i, 0).planes)
         return self.page_size * sum(p.heads * p.dim * p.dtype.itemsize for p in planes)
 
 

@@ -168,7 +168,7 @@ def test_batch_invariant_rows_are_bitwise_equal(backend, arch, features):
             for got, want in zip(part, whole, strict=True):
                 np.testing.assert_array_equal(got, want[-count:])
         if backend == "mosaic":  # The test can fail: without the mode, split keys round otherwise.
-            assert (last_rows(1, max_q_len=1)[0] != whole[0][-1:]).any()
+            assert (last_rows(1, max_q_len=1)[1] != whole[1][-1:]).any()
 
 
 @pytest.mark.parametrize("dtype", ["float8_e4m3fn", "int8"])

@@ -39,7 +39,7 @@ def test_max_bytes_is_filled_but_never_passed(max_bytes):
         ({"max_tokens": 64, "max_bytes": 9999}, ValueError, "Pass only one"),
         ({"max_bytes": 100}, ValueError, "max_bytes=100 holds no page"),
         ({"dtype": "int8"}, TypeError, "dtype must be float32"),
-        ({"sparse": {"algorithm": "rocket"}}, ja.Unsupported, "sparse"),
+        ({"sparse": {"algorithm": "rocket"}}, TypeError, "sparse.from_dict"),
     ],
 )
 def test_a_bad_spec_is_refused(options, error, message):

@@ -37,9 +37,12 @@ def attention(
     sinks: Any = None,
     bias: Any = None,
     v_dim: int | None = None,
+    allowed: np.ndarray | None = None,
     plain: bool = False,
 ) -> tuple[np.ndarray, np.ndarray]:
     """Paged attention and its log-sum-exp.
+
+    `allowed` is bool `[tokens, kv_heads, keys]`: what a sparse method keeps of the visible keys.
 
     With `plain`, it is computed as an ordinary implementation would: in float32, with dequantized
     int8 pages, the weights and the output rounded to the queries' dtype.
@@ -68,12 +71,16 @@ def attention(
                 logits = soft_cap * np.tanh(logits / soft_cap)
             if bias is not None:
                 logits += _bias(bias, head, distance).astype(work)
-            logits = np.where(visible, logits, -np.inf)
+            kept = True if allowed is None else allowed[rows, slots[1]][:, keys]
+            logits = np.where(visible & kept, logits, -np.inf)
             peak = np.maximum(logits.max(axis=1, keepdims=True), sinks[head])
+            peak = np.maximum(peak, np.finfo(work).min)
             total = np.exp(logits - peak).sum(axis=1, keepdims=True) + np.exp(sinks[head] - peak)
-            weights = (np.exp(logits - peak) / total).astype(rounded).astype(work)
+            weights = (np.exp(logits - peak) / np.maximum(total, 1)).astype(rounded).astype(work)
             out[rows, head] = (weights @ v_pages[slots].astype(work)).astype(rounded)
-            lse[rows, head] = (peak + np.log(total))[:, 0]
+            lse[rows, head] = np.where(total > 0, peak + np.log(np.maximum(total, 1)), -np.inf)[
+                :, 0
+            ]
     return out, lse
 
 

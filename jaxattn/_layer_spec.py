@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxattn import _checks
+from jaxattn._quantized import FP8, INT8
 
-FP8, INT8 = jnp.dtype(jnp.float8_e4m3fn), jnp.dtype(jnp.int8)
 _OWN_ROLES = "key", "value", "key_scale", "value_scale"
 
 

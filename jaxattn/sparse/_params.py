@@ -1,0 +1,126 @@
+"""What an algorithm is once lowered, and what it is given to work with."""
+
+import abc
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+import jax
+
+from jaxattn._batch import Batch, Pages
+from jaxattn._layer_spec import LayerSpec, PlaneSpec
+from pallas_kernels.sight import Sight
+
+Result = tuple[jax.Array, jax.Array]
+
+
+@dataclasses.dataclass(frozen=True)
+class Call(abc.ABC):
+    """One layer's attention on one device, inside `jit`. Its methods are the ways to finish it.
+
+    Each returns `(out, lse)`, and keeps the caller's backend, mask and options.
+
+    Attributes:
+        q: `[tokens, heads, dim]`, packed.
+        pages: With the step's keys and values in them, and the algorithm's planes in `extra`.
+        max_q_len: A static bound on one sequence's new tokens. 1 is a pure decode step.
+        inputs: The `sparse_inputs` of `attend`, each with a row for each row of `q`.
+    """
+
+    q: jax.Array
+    pages: Pages
+    batch: Batch
+    max_q_len: int
+    scale: float | jax.Array
+    inputs: Mapping[str, jax.Array]
+
+    @property
+    @abc.abstractmethod
+    def sight(self) -> Sight:
+        """Each row's position, and the keys that the mask lets it see."""
+
+    @abc.abstractmethod
+    def dense(self, skip_below: jax.Array | None = None) -> Result:
+        """Over every visible key. `skip_below` is that of `Scoring`, and needs `Params.skips`."""
+
+    @abc.abstractmethod
+    def within(self, *ranges: tuple[Any, Any]) -> Result:
+        """Over the keys in some disjoint ranges `(start, stop)`: numbers, or int32 `[tokens]`."""
+
+    @abc.abstractmethod
+    def over_pages(self, columns: jax.Array) -> Result:
+        """Over some pages: int32 `[seqs, kv_heads, n]`, as in `ChosenPages`."""
+
+    @abc.abstractmethod
+    def over_keys(self, indices: jax.Array) -> Result:
+        """Over some keys: int32 `[tokens, n]`, as in `ChosenKeys`."""
+
+    @abc.abstractmethod
+    def only(self, seqs: jax.Array) -> "Call":
+        """The same call, in which the sequences that are not in bool `seqs` have no keys."""
+
+
+class Params(abc.ABC):
+    """A sparse algorithm as a trace sees it. Subclass it as a frozen dataclass.
+
+    Only `attend` is required. Equal params share a compilation, so every field must be hashable.
+    """
+
+    in_encoder: ClassVar[bool] = False
+    """Whether it applies to attention with no cache. If not, that is dense."""
+
+    skips: ClassVar[bool] = False
+    """Whether it passes `skip_below` to `Call.dense`."""
+
+    takes_bias: ClassVar[bool] = False
+    """Whether it works with `bias`. `Call.over_pages` and `Call.over_keys` do not."""
+
+    input_names: ClassVar[tuple[str, ...]] = ()
+    """The `sparse_inputs` that `attend` must be given."""
+
+    def __init_subclass__(cls) -> None:
+        jax.tree_util.register_static(cls)
+
+    def for_layer(self, index: int, layer: LayerSpec, spec: Any) -> "Params | None":
+        """The params of one self-attention layer of a `CacheSpec`, or `None` to leave it dense.
+
+        Raises `ValueError` if they do not suit it. By default, layers with a window stay dense.
+        """
+        reach = min(filter(None, (layer.window, layer.chunk, spec.max_seq_len)))
+        return self if reach == spec.max_seq_len else None
+
+    def planes(self, layer: LayerSpec) -> tuple[PlaneSpec, ...]:
+        """What a layer stores for the algorithm, beside its keys and values."""
+        return ()
+
+    def write(self, call: Call) -> Pages:
+        """`call.pages` with those planes brought up to date. It runs just before `attend`."""
+        return call.pages
+
+    @abc.abstractmethod
+    def attend(self, call: Call) -> Result:
+        """Chooses keys, and attends to them through one of `call`'s methods."""
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class ChosenPages:
+    """For `paged_attention`: each KV head of each sequence reads only the pages listed for it.
+
+    `columns` is int32 `[seqs, kv_heads, n]`: columns of the page table, in any order. One that is
+    negative, repeated, or past the sequence's end is ignored. The mask still applies.
+    """
+
+    columns: jax.Array
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class ChosenKeys:
+    """For `paged_attention`: each token reads only the keys listed for it, with all its heads.
+
+    `indices` is int32 `[tokens, n]`: places in its sequence, in any order. One that is negative,
+    repeated or masked is ignored.
+    """
+
+    indices: jax.Array
