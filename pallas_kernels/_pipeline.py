@@ -108,7 +108,7 @@ def zero_unused_rows(
 
     @pl.when(_has_unused_rows(config, item, step))
     def clean() -> None:  # In small patches, for the loader has few registers.
-        for_each_patch(tile, config.v_dim, (min(1024 // width, 32), width), zero)
+        for_each_patch(tile, config.v_dim, (32, width), zero)
         if commit:
             plgpu.commit_smem()
 
