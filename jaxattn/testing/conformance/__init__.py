@@ -50,13 +50,14 @@ def check(
     return compare(transform(call(case, backend=backend))(*given), given, **options(case))
 
 
-def call(case: Case, *, backend: str) -> Callable[..., Any]:
+def call(case: Case, *, backend: str, **others: Any) -> Callable[..., Any]:
     """`paged_attention` with the case's options: from `Inputs` to `(out, lse)`."""
 
     def attend(*arrays: Any) -> Any:
         return ja.paged_attention(
             *arrays,
             **options(case),
+            **others,
             max_q_len=case.max_q_len,
             cascade=case.shared > 0,
             batch_invariant=case.batch_invariant,
