@@ -75,6 +75,10 @@ class Params(abc.ABC):
     takes_bias: ClassVar[bool] = False
     """Whether it works with `bias`. `Call.over_pages` and `Call.over_keys` do not."""
 
+    recomputable: ClassVar[bool] = True
+    """Whether prefilling a sequence's tokens again gives the cache that decoding them gave. If
+    not, a scheduler must preempt by suspending."""
+
     input_names: ClassVar[tuple[str, ...]] = ()
     """The `sparse_inputs` that `attend` must be given."""
 
