@@ -15,7 +15,7 @@ from jaxattn.cache._reuse import NEVER, Reuse, Trail
 from jaxattn.cache._sequences import Sequences
 from jaxattn.cache._spec import CacheSpec
 from jaxattn.cache._stats import CacheStats, PoolStats
-from jaxattn.cache._step import send_step
+from jaxattn.cache._step import bucket, send_edits, send_step
 from jaxattn.cache._tables import Holding, Tables
 from jaxattn.cache._transfers import Transfers
 
@@ -112,13 +112,23 @@ class CacheManager:
         return reused
 
     def prepare(
-        self, cache: KVCache, new_tokens: Mapping[Any, int]
+        self,
+        cache: KVCache,
+        new_tokens: Mapping[Any, int],
+        *,
+        pad_to: int = 0,
+        prefill: bool = False,
     ) -> tuple[KVCache, AttentionMetadata]:
         """Makes room for each sequence's number of new tokens, and describes the step.
 
         The rows of `q`, `k` and `v` are those tokens in the order given, padded to
         `meta.padded_tokens`. Run the step through every layer before the next call on the manager,
         or take it back with `truncate`. `cache` is consumed: use the one returned.
+
+        Args:
+            pad_to: Use a bucket of at least this many tokens.
+            prefill: Take a prefill step's shape even if no sequence has two new tokens. With
+                `pad_to` and no sequence, this gives an empty step of any shape, to compile with.
 
         Raises:
             CacheFull: There are too few pages. `cache` is still good.
@@ -133,6 +143,8 @@ class CacheManager:
                 f"new_tokens asks for {total} tokens, past max_step_tokens="
                 f"{self.spec.max_step_tokens}. Prefill in smaller chunks, or raise that."
             )
+        tokens = bucket(self.spec.buckets, total, pad_to)
+        decode = not _checks.flag("prefill", prefill) and most <= 1
         cache, edits, cross_lens = self._make_room(cache, new_tokens, rows, counts, lengths)
         result = send_step(
             cache,
@@ -140,8 +152,8 @@ class CacheManager:
             lengths,
             counts,
             edits,
-            total=total,
-            decode=most <= 1,
+            tokens=tokens,
+            decode=decode,
             cross_lens=cross_lens,
         )
         self._tables.length[rows] = lengths
@@ -149,7 +161,7 @@ class CacheManager:
         return result
 
     def prepare_encoder(
-        self, cache: KVCache, seq_ids: Sequence[Hashable]
+        self, cache: KVCache, seq_ids: Sequence[Hashable], *, pad_to: int = 0
     ) -> tuple[KVCache, AttentionMetadata]:
         """Takes cross pages for these sequences' encoder inputs, and describes the encoder's step.
 
@@ -165,12 +177,13 @@ class CacheManager:
             raise ValueError("The cache has no ja.LayerSpec(cross=True). Use manager.prepare.")
         rows = self._seqs.rows_of_list(seq_ids)
         lengths = self._cross.lengths_to_encode(seq_ids)
+        tokens = bucket(self.spec.encoder_buckets, int(lengths.sum()), pad_to)
         self._settle(lag=self._lag)
         [change] = self._cross.tables.grow(rows, lengths, lengths)
         self._cross.mark_encoded(seq_ids, rows, lengths)
         cache = self._transfers[-1].apply(cache, change.moves)
         edits = [*(change.edits[:, :0] for _ in self._tables.pools), change.edits]
-        options: Any = {"total": int(lengths.sum()), "decode": False, "encoding": True}
+        options: Any = {"tokens": tokens, "decode": False, "encoding": True}
         return send_step(cache, rows, lengths, lengths, edits, cross_lens=lengths, **options)
 
     def extend(self, seq_id: Hashable, tokens: Tokens, *, start: int | None = None) -> None:
@@ -297,6 +310,16 @@ class CacheManager:
         for seq_id, trail in self._seqs.trails.items():
             encoded = self._cross is not None and seq_id not in self._cross.waiting
             trail.closed |= encoded or self.length(seq_id) > 0 or seq_id in self._seqs.reserved
+
+    def warm_up(self, cache: KVCache) -> KVCache:
+        """Compiles the table edits, page copies and transfers that a step may need.
+
+        No page changes. `cache` is consumed: use the one returned.
+        """
+        self._check_cache(cache)
+        for transfers in self._transfers:
+            cache = transfers.warm_up(cache)
+        return send_edits(cache, [np.zeros((3, 0), np.int32) for _ in self._pools])
 
     def length(self, seq_id: Hashable) -> int:
         """A sequence's tokens in the cache, those of the step last prepared included."""

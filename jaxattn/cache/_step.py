@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import PartitionSpec as P
 
+from jaxattn import _checks
 from jaxattn._batch import Batch
 from jaxattn._mesh import Placement
 from jaxattn.cache._pytrees import AttentionMetadata, KVCache
@@ -23,6 +24,13 @@ _EDITS_AT_ONCE = 4096
 Tables = tuple[jax.Array, ...]
 
 
+def bucket(buckets: Sequence[int], total: int, pad_to: int) -> int:
+    """The smallest of `buckets` that holds both numbers of tokens."""
+    if _checks.count("pad_to", pad_to, least=0) > buckets[-1]:
+        raise ValueError(f"pad_to={pad_to} is past the largest bucket. Pass at most {buckets[-1]}.")
+    return buckets[bisect.bisect_left(buckets, max(total, pad_to))]
+
+
 def send_step(
     cache: KVCache,
     table_rows: np.ndarray,
@@ -30,7 +38,7 @@ def send_step(
     counts: np.ndarray,
     edits: Sequence[np.ndarray],
     *,
-    total: int,
+    tokens: int,
     decode: bool,
     cross_lens: np.ndarray | None,
     encoding: bool = False,
@@ -40,13 +48,11 @@ def send_step(
     The packed array holds the table rows, `kv_lens`, last rows, `q_starts`, positions, any
     `cross_lens`, and the edits.
     """
-    spec = cache.spec
-    buckets = spec.encoder_buckets if encoding else spec.buckets
-    tokens = buckets[bisect.bisect_left(buckets, total)]
+    spec, ends = cache.spec, counts.cumsum()
     room = tokens // spec.page_size + min(tokens, spec.max_seqs)
     if any(edit.shape[1] > room for edit in edits):  # A row that came with pages.
         cache = send_edits(cache, [edit[:, room:] for edit in edits])
-    seqs, ends = spec.max_seqs, counts.cumsum()
+    seqs, total = spec.max_seqs, ends.item(-1) if ends.size else 0
     header, cross = 4 * seqs + 1 + tokens, cross_lens is not None
     packed = _pack(spec, edits, 0, room, header=header + cross * seqs)
     if cross_lens is not None:

@@ -6,6 +6,8 @@ Nothing here waits for the device.
 import collections
 import dataclasses
 import functools
+import operator
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -20,6 +22,7 @@ from jaxattn.cache._spec import CacheSpec
 
 Planes = Any  # A pool's arrays, by stack and role: [layers * pages, heads, page_size, dim].
 Parcel = Any  # The same for some pages: [count, layers, heads, page_size, dim].
+_AT_ONCE = 64  # Pages in a parcel. This bounds its memory, and the shapes to compile.
 
 
 class Transfers:
@@ -46,13 +49,30 @@ class Transfers:
         planes = [cache.planes[i] for i in self._stacks]
         where = cache.placement.following(cache.tables[0]), self._pages
         arriving = self._fetch(*moves.restores)
-        if (pages := moves.offloads[0]).size:
-            self._send(moves.offloads[1], _gather(*where, planes, _padded(pages, 0)))
+        for pages, slots in _in_parcels(*moves.offloads):
+            self._send(slots, _gather(*where, planes, _padded(pages, 0)))
         for pages, parcel in arriving:
             planes = _scatter(*where, planes, pages, parcel)
-        if (pages := moves.copies[0]).size:
+        for pages, targets in _in_parcels(*moves.copies):
             parcel = _gather(*where, planes, _padded(pages, 0))
-            planes = _scatter(*where, planes, _padded(moves.copies[1], -1), parcel)
+            planes = _scatter(*where, planes, _padded(targets, -1), parcel)
+        return self._with(cache, planes)
+
+    def warm_up(self, cache: KVCache) -> KVCache:
+        """Consumes `cache`, and moves a parcel of every size to nowhere."""
+        planes = [cache.planes[i] for i in self._stacks]
+        where = cache.placement.following(cache.tables[0]), self._pages
+        hosted = len(jax.tree.leaves(self._host)[0]) > 0
+        most = min(_AT_ONCE, self._pages, self._pages if hosted else cache.spec.max_seqs)
+        for power in range((most - 1).bit_length() + 1):
+            first, nowhere = np.zeros(2**power, np.int32), np.full(2**power, -1, np.int32)
+            planes = _scatter(*where, planes, nowhere, _gather(*where, planes, first))
+            if hosted:
+                parcel = jax.tree.map(operator.itemgetter(first), self._host)
+                planes = _scatter(*where, planes, nowhere, parcel)
+        return self._with(cache, planes)
+
+    def _with(self, cache: KVCache, planes: Planes) -> KVCache:
         moved = dict(enumerate(cache.planes)) | dict(zip(self._stacks, planes, strict=True))
         return dataclasses.replace(cache, planes=tuple(moved.values()))
 
@@ -78,11 +98,15 @@ class Transfers:
             wanted = np.array([page_of.pop(slot, -1) for slot in sent.tolist()], np.int32)
             if wanted.max() >= 0:
                 parcels.append((wanted, parcel))
-        if page_of:
-            slots, pages = np.array([*page_of.items()]).T
-            parcel = jax.tree.map(lambda host: host[_padded(slots, 0)], self._host)
+        for slots, pages in _in_parcels(*np.array([*page_of.items()], int).reshape(-1, 2).T):
+            parcel = jax.tree.map(operator.itemgetter(_padded(slots, 0)), self._host)
             parcels.append((_padded(pages, -1), parcel))
         return parcels
+
+
+def _in_parcels(sources: np.ndarray, targets: np.ndarray) -> Iterator[tuple[np.ndarray, ...]]:
+    for start in range(0, sources.size, _AT_ONCE):
+        yield sources[start : start + _AT_ONCE], targets[start : start + _AT_ONCE]
 
 
 def _padded(ids: np.ndarray, fill: int) -> np.ndarray:
