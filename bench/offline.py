@@ -27,6 +27,7 @@ def compile_kernels(
     dtype: str = "bfloat16",
     seqs: int = 8,
     tuning: Tuning | None = None,
+    sparse: Any = None,
     **changes: Any,
 ) -> dict[str, KernelReport]:
     """The kernels for a batch of 16k tokens and 8 KV heads, by phase.
@@ -43,7 +44,7 @@ def compile_kernels(
 
     def attend(*arrays: jax.Array) -> Any:
         with override_tuning(tuning):
-            return conformance.call(case, backend="mosaic")(*arrays)
+            return conformance.call(case, backend="mosaic", sparse=sparse)(*arrays)
 
     pools = jax.tree.map(lambda x: enlarged(x, 4096), small[1:3])
     table = jax.ShapeDtypeStruct((seqs, 1024), "int32")

@@ -94,7 +94,8 @@ class Consumer:
         matmul, source = self.matmul, self.source
 
         def step(i: jax.Array, state: State, masked: bool) -> State:
-            scores = matmul.scores(q, source.acquire(KEYS, item, i), lambda: None)
+            k = source.acquire(KEYS, item, i)
+            scores = matmul.scores(self.queries.in_step(q, i), k, lambda: None)
             source.release(KEYS, item, i)
             scores = logits.of(scores, i, masked=masked)
 

@@ -69,6 +69,12 @@ class SlottedQueries:
         self._meet()
         return self.tile
 
+    def in_step(self, q: Ref, step: jax.Array) -> Ref:
+        """The loaded queries. A latent's get an address that seems to change with the step, or the
+        compiler would keep all 36 of their descriptors in registers.
+        """
+        return self.scratch["q"].at[step >> 31] if self.config.shares_queries else q
+
     def store(self, item: Item, out: jax.Array, lse: jax.Array) -> None:
         @pl.when(self.part.columns == 0 if self.config.column_parts > 1 else True)
         def store_lse() -> None:
@@ -87,9 +93,14 @@ class SlottedQueries:
         rows, columns = source.shape
         width = columns if columns <= MAX_HEAD_DIM else swizzle_columns(columns)
         layout = copy_layout((rows, width), source.dtype)
-        for first in range(0, columns, width):
-            part = slice(None), pl.ds(first, width)
-            target[part] = plgpu.load(source.at[part], layout=layout, optimized=False)
+
+        def move(part: Any) -> None:
+            target[:, part] = plgpu.load(source.at[:, part], layout=layout, optimized=False)
+
+        if width == columns:
+            move(slice(None))
+        else:
+            pl.loop(0, columns // width, unroll=3)(lambda index: move(nth_slice(index, width)))
         if self.config.target.has_wgmma:
             plgpu.commit_smem()
 

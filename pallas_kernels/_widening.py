@@ -25,13 +25,13 @@ _THREADS = 128
 class Widening(Source):
     def __init__(self, config: Config, narrow: Pipeline, scratch: dict[str, Any]) -> None:
         self.config, self.narrow, self.scratch = config, narrow, scratch
-        self.stages = config.wide_stages
+        self.stages = config.tuning.consumers  # Each of them may be at another step.
 
     @classmethod
     def scratch_types(cls, config: Config) -> dict[str, Any]:
         if config.kv_dtype is None:
             return {}
-        ring = config.wide_stages, config.tuning.keys
+        ring = config.tuning.consumers, config.tuning.keys
         types: dict[str, Any] = {
             "wide": [tiled_smem((*ring, n), config.dtype) for n in config.plane_dims]
         }
@@ -39,7 +39,9 @@ class Widening(Source):
             types["row_scales"] = plgpu.SMEM((_THREADS,), jnp.float32)
         if config.target.has_tma:
             for name, arrivals in ("widened", 1), ("spent", config.tuning.consumers):
-                barriers = plgpu.Barrier(num_arrivals=arrivals, num_barriers=config.wide_stages)
+                barriers = plgpu.Barrier(
+                    num_arrivals=arrivals, num_barriers=config.tuning.consumers
+                )
                 types[name] = [barriers for _ in config.plane_dims]
         return types
 

@@ -110,6 +110,8 @@ class Config:
         if self.kv_dtype is None:
             return dataclasses.replace(self, tuning=tuning)
 
+        if self.v_dim > 128:  # Four warpgroups leave too few registers for a wide output.
+            tuning = dataclasses.replace(tuning, consumers=1)
         # As many 8-bit stages as fit beside the converted ones, and beside in-place queries.
         tuning = dataclasses.replace(tuning, keys=min(tuning.keys, 128), blocks_per_sm=1)
         configs = [
@@ -142,11 +144,6 @@ class Config:
     def copy_rows(self) -> int:
         """Keys in one copy, which lies inside one page and one step."""
         return math.gcd(self.page_size, self.tuning.keys)
-
-    @property
-    def wide_stages(self) -> int:
-        """Steps of converted 8-bit pages that shared memory holds. Each consumer may be at one."""
-        return 1 if self.shares_queries else self.tuning.consumers
 
     @property
     def column_parts(self) -> int:
@@ -224,9 +221,7 @@ class Config:
         if self.warpgroups < 3:
             return None
         if self.kv_dtype is None:
-            return (
-                Registers(224, 56) if self.split and not self.shares_queries else Registers(232, 40)
-            )
+            return Registers(224, 56) if self.split else Registers(232, 40)
         return Registers(216, 40, 40) if self.tuning.consumers > 1 else Registers(256, 80, 168)
 
     def refusal(self) -> str | None:
@@ -261,6 +256,8 @@ class Config:
             return f"{tuning} has too many consumers: a GPU with TMA can have two"
         if tuning.consumers > 1 and self.stored_rows < ROWS and not self.shares_queries:
             return f"{tuning} has too many consumers: decode has too few rows for two"
+        if tuning.consumers > 1 and self.kv_dtype is not None and self.v_dim > 128:
+            return f"{tuning} has too many consumers for 8-bit pages of this size"
         if tuning.q_in_registers and not self.target.has_wgmma:
             return f"{tuning} needs Hopper's matmul"
         if tuning.overlap and (not self.looks_ahead or self.kv_dtype is not None):
@@ -276,7 +273,7 @@ class Config:
         per_row = (0 if self.target.has_wgmma else tuning.keys) + (self.v_dim if in_place else 0)
         elements = tuning.consumers * ROWS * per_row
         elements += (1 if self.shares_queries else tuning.consumers) * ROWS * self.head_dim
-        elements += 0 if self.kv_dtype is None else self.wide_stages * step
+        elements += 0 if self.kv_dtype is None else tuning.consumers * step
         staging = ROWS * self.stored_columns * 4 if self.stored_rows < ROWS else 0
         other = tuning.stages * step * self.stored_dtype.itemsize + tuning.consumers * staging
         return elements * self.dtype.itemsize + other + _RESERVED_SMEM
