@@ -12,47 +12,42 @@ import jax
 import jax.numpy as jnp
 
 import jaxattn as ja
+from jaxattn.cli._generate_flags import KV_DTYPES, add_flags, sampling_options
 from jaxattn.cli._output import as_json, as_text
+from jaxattn.cli._prompts import as_chat, read_prompts
+from jaxattn.cli._session import Session
 from jaxattn.cli._status import Status
 
 
 def register(subparsers: Any) -> None:
-    summary = "continue prompts greedily with a Hugging Face model"
+    summary = "continue prompts with a Hugging Face model"
     parser = subparsers.add_parser("generate", help=summary, description=summary)
     parser.set_defaults(run=run)
-    add = parser.add_argument
-    add(
-        "prompts", nargs="+", type=_prompt, metavar="PROMPT", help="text; no chat template is added"
-    )
-    add("--model", required=True, metavar="NAME_OR_FOLDER", help="a model in safetensors")
-    add(
-        "--max-new-tokens", type=_positive, default=64, metavar="N", help="per prompt (default: 64)"
-    )
-    add("--dtype", choices=("float32", "bfloat16"), help="default: bfloat16 on a GPU, else float32")
-    add("--backend", default="auto", metavar="B", help="see `jaxattn backends` (default: auto)")
-    add(
-        "--max-cache-tokens",
-        type=_positive,
-        metavar="N",
-        help="the cache's capacity; prompts wait for room (default: what 64 prompts at once need)",
-    )
-    add("--json", action="store_true", help='print a line of {"tokens", "text"} per prompt')
+    add_flags(parser)
 
 
 def run(args: argparse.Namespace) -> int:
+    if bool(args.prompts) == (args.prompts_file is not None):
+        raise ValueError("give either a PROMPT or --prompts-file. See `jaxattn generate --help`.")
+    if args.logprobs and not args.json:
+        raise ValueError("--logprobs are printed only as JSON. Add --json.")
+    with _blame("--prompts-file"):
+        texts = args.prompts or read_prompts(args.prompts_file)
     status = Status()
     try:
-        for text in _generate(args, status):
-            status.output(text)
+        summary = _generate(args, texts, status)
     finally:
         status.clear()
+    print(summary, file=sys.stderr)
     return 0
 
 
-def _generate(args: argparse.Namespace, status: Status) -> Iterator[str]:
+def _generate(args: argparse.Namespace, texts: list[str], status: Status) -> str:
     # These load Flax, which the other subcommands do without.
     from jaxattn import engine, models
 
+    with _spelled_as_flags("temperature", "top_p", "seed"):
+        sampling = engine.Sampling(**sampling_options(args))
     on_gpu = jax.default_backend() == "gpu"
     dtype = jnp.dtype(args.dtype or ("bfloat16" if on_gpu else "float32"))
     with _blame("--backend"):
@@ -62,19 +57,29 @@ def _generate(args: argparse.Namespace, status: Status) -> Iterator[str]:
         checkpoint = models.Checkpoint(args.model)
         status.update("Loading the tokenizer")
         tokenizer = checkpoint.load_tokenizer()
-    prompts = [tokenizer.encode(prompt, verbose=False) for prompt in args.prompts]
+    if args.chat or args.system is not None:
+        with _blame("--chat"):
+            prompts = [as_chat(tokenizer, text, args.system) for text in texts]
+    else:
+        prompts = [tokenizer.encode(text, verbose=False) for text in texts]
     with _spelled_as_flags("max_new_tokens", "max_cache_tokens"):
         spec = engine.size_cache(
             checkpoint.config,
             prompts,
-            max_new_tokens=args.max_new_tokens,
+            sampling,
             max_cache_tokens=args.max_cache_tokens,
             dtype=dtype,
+            kv_dtype=KV_DTYPES.get(args.kv_dtype),
         )
     if args.backend != "auto":
         with _blame("--backend"):
             _check_backend_accepts(args.backend, spec, checkpoint.config.heads)
+    if args.adapter is not None:
+        with _blame("--adapter"):
+            models.Adapters.check(checkpoint.config, args.adapter, dtype=dtype)
 
+    if args.as_program:
+        engine.use_compilation_cache()
     loading = f"Loading {args.model} in {dtype}"
     status.show(loading)
     with _blame("--model"):
@@ -82,23 +87,34 @@ def _generate(args: argparse.Namespace, status: Status) -> Iterator[str]:
             dtype=dtype,
             progress=lambda done, total: status.update(f"{loading}: {done / total:.0%}"),
         )
-    step = engine.GreedyStep(
+    session = Session(status)
+    served = engine.Engine(
         model,
-        backend=args.backend,
-        on_compile=lambda tokens: status.show(f"Compiling a {tokens}-token step"),
-    )
-    tokens = engine.generate(
-        step,
         spec,
-        prompts,
-        max_new_tokens=args.max_new_tokens,
         end_tokens=checkpoint.end_tokens,
         start_token=checkpoint.start_token,
+        adapters=args.adapter and models.Adapters.holding(model, {args.adapter: args.adapter}),
+        backend=args.backend,
+        on_compile=None if args.warm_up else session.on_compile,
     )
+    if args.warm_up:
+        served.warm_up(
+            lambda done, total, what: status.show(f"Compiling {done + 1} of {total}: {what}"),
+            persistent=False,
+        )
+    requests = [served.add(prompt, sampling, adapter=args.adapter) for prompt in prompts]
+    tokens = session.tokens(served, requests)
     decode = functools.partial(
         tokenizer.decode, skip_special_tokens=True, clean_up_tokenization_spaces=False
     )
-    return as_json(tokens, decode) if args.json else as_text(tokens, decode, args.prompts)
+    if args.json:
+        logprobs = [sample.logprobs for request in requests for sample in request.samples]
+        pieces = as_json(tokens, decode, args.n, logprobs if args.logprobs else None)
+    else:
+        pieces = as_text(tokens, decode, texts, args.n)
+    for piece in pieces:
+        status.output(piece)
+    return session.summary(served, requests)
 
 
 def _check_backend_exists(name: str, on_gpu: bool) -> None:
@@ -117,6 +133,7 @@ def _check_backend_accepts(name: str, spec: ja.CacheSpec, heads: int) -> None:
         max_encoder_len=spec.max_encoder_len and spec.page_size,
         max_seqs=1,
         dtype=spec.dtype,
+        kv_dtype=spec.kv_dtype,
     )
 
     def plan() -> ja.AttentionMetadata:
@@ -145,23 +162,3 @@ def _spelled_as_flags(*keywords: str) -> Iterator[None]:
     except ValueError as error:
         message = re.sub("|".join(keywords), lambda m: "--" + m[0].replace("_", "-"), str(error))
         raise ValueError(message) from error
-
-
-def _positive(text: str) -> int:
-    with contextlib.suppress(ValueError):
-        if int(text) > 0:
-            return int(text)
-    raise argparse.ArgumentTypeError(f"must be a whole number of at least 1, not {text!r}")
-
-
-def _prompt(text: str) -> str:
-    if not text:
-        raise argparse.ArgumentTypeError("a prompt is empty; give it some text")
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        encoding = sys.getfilesystemencoding()
-        raise argparse.ArgumentTypeError(
-            f"character {error.start + 1} is not valid {encoding}; convert the text to {encoding}"
-        ) from None
-    return text

@@ -33,6 +33,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = parser.parse_args(argv)
     if argv is None:
         _set_up_process()
+    args.as_program = argv is None
 
     try:
         status = args.run(args)

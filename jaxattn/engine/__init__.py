@@ -1,7 +1,20 @@
-"""Greedy generation for a batch of prompts that share one paged cache."""
+"""A small engine: continuous batching over one paged cache, with sampling on the device."""
 
-from jaxattn.engine._generate import Token, generate
+from jaxattn.engine._engine import Engine, Stats
+from jaxattn.engine._model import Model
+from jaxattn.engine._requests import Request, Sample, Token
+from jaxattn.engine._runner import use_compilation_cache
+from jaxattn.engine._sampling import Sampling
 from jaxattn.engine._sizing import size_cache
-from jaxattn.engine._step import GreedyStep
 
-__all__ = ["GreedyStep", "Token", "generate", "size_cache"]
+__all__ = [
+    "Engine",
+    "Model",
+    "Request",
+    "Sample",
+    "Sampling",
+    "Stats",
+    "Token",
+    "size_cache",
+    "use_compilation_cache",
+]

@@ -1,67 +1,85 @@
-"""How much cache a set of prompts needs."""
+"""How much cache a prompt needs."""
 
 from collections.abc import Sequence
+from typing import Any
 
-from jax.typing import DTypeLike
+import numpy as np
 
 import jaxattn as ja
+from jaxattn.engine._sampling import Sampling, whole
 from jaxattn.models import DecoderConfig, T5Config
 
 
-def tokens_held(prompt: Sequence[int], max_new_tokens: int, page_size: int, encoded: bool) -> int:
-    """The most that a prompt takes of any pool, in whole pages. An `encoded` one has its own."""
-    # The last new token is never cached.
-    tokens = max(len(prompt), max_new_tokens) if encoded else len(prompt) + max_new_tokens - 1
-    return -(-tokens // page_size) * page_size
+def pages_held(spec: ja.CacheSpec, pool: ja.PoolSpec, tokens: int, chunk: int) -> int:
+    """The most pages of `pool` that `tokens` tokens take, if they are read `chunk` at a time."""
+    in_sight = pool.window + spec.max_rollback + min(chunk, spec.max_step_tokens) - 1
+    return min(spec.pages_for(tokens), spec.pages_for(in_sight - 1) + 1)
 
 
-def check_prompts(
-    prompts: Sequence[Sequence[int]], max_new_tokens: int, limit: int, encoded: bool
-) -> None:
-    """Refuses prompts that are empty, or that would run past `limit` positions."""
-    if max_new_tokens < 1:
-        raise ValueError(f"max_new_tokens must be at least 1; got {max_new_tokens}.")
-    if not len(prompts):
-        raise ValueError("prompts is empty. Give at least one.")
-    for number, prompt in enumerate(prompts, 1):
-        if not len(prompt):
-            raise ValueError(f"prompt {number} has no tokens. Give it some text.")
-        if len(prompt) > limit:
-            raise ValueError(
-                f"prompt {number} has {len(prompt)} tokens, past the limit of {limit}. Shorten it."
-            )
-        if max_new_tokens > (room := limit if encoded else limit - len(prompt) + 1):
-            raise ValueError(
-                f"prompt {number} has {len(prompt)} tokens, and {max_new_tokens} more would pass "
-                f"the limit of {limit}. Shorten it, or lower max_new_tokens to {room}."
-            )
+def capacity(spec: ja.CacheSpec, *, cross: bool) -> int:
+    """The longest sequence, or encoder input, that the cache holds when it has no other."""
+    longest = (spec.max_encoder_len or 0) if cross else spec.max_seq_len
+    short = (
+        p for p in spec.pools if p.cross == cross and pages_held(spec, p, longest, 1) > p.pages
+    )
+    return min([longest, *(pool.pages * spec.page_size for pool in short)])
+
+
+def checked_prompt(
+    name: str, prompt: Any, new_tokens: int, vocab_size: int, limit: int, encoder_limit: int
+) -> list[int]:
+    """Refuses a prompt that could not run to its end. The last new token is never cached."""
+    ids = np.asarray(prompt)
+    if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
+        raise TypeError(f"{name} must be a flat list of token ids, such as tokenizer.encode(text).")
+    if not ids.size:
+        raise ValueError(f"{name} has no tokens. Give it some text.")
+    if (unknown := ids[(ids < 0) | (ids >= vocab_size)]).size:
+        raise ValueError(
+            f"{name} has token id {unknown[0]}, outside the model's vocabulary of {vocab_size}. "
+            "Use the tokenizer that belongs to the model."
+        )
+    if ids.size > (most := encoder_limit or limit):
+        raise ValueError(f"{name} has {ids.size} tokens, past the limit of {most}. Shorten it.")
+    if new_tokens > (room := limit if encoder_limit else limit - ids.size + 1):
+        raise ValueError(
+            f"{name} has {ids.size} tokens, and {new_tokens} more would pass the limit of {limit}. "
+            f"Shorten it, or lower max_new_tokens to {room}."
+        )
+    return ids.tolist()
 
 
 def size_cache(
     config: DecoderConfig | T5Config,
     prompts: Sequence[Sequence[int]],
+    sampling: Sampling,
     *,
-    max_new_tokens: int,
-    dtype: DTypeLike,
     max_cache_tokens: int | None = None,
     max_seqs: int = 64,
     max_step_tokens: int = 512,
     page_size: int = 16,
+    **options: Any,
 ) -> ja.CacheSpec:
-    """The smallest cache that runs `max_seqs` of the prompts at once, up to `max_cache_tokens`.
+    """A cache that runs `max_seqs` samples of these prompts at once, up to `max_cache_tokens`.
 
-    Raises `ValueError` for a prompt that the model or that cache could never take.
+    `options`, such as `dtype`, go to the `CacheSpec`. Raises `ValueError` for a prompt that the
+    model or that cache could never take.
     """
-    encoded = isinstance(config, T5Config)
-    check_prompts(prompts, max_new_tokens, config.max_positions, encoded)
+    if not len(prompts):
+        raise ValueError("prompts is empty. Give at least one.")
+    encoded, new, limit = (
+        isinstance(config, T5Config),
+        sampling.max_new_tokens,
+        config.max_positions,
+    )
+    max_seqs, page_size = whole("max_seqs", max_seqs, 1), whole("page_size", page_size, 1)
+    held = []
     for number, prompt in enumerate(prompts, 1):
-        if unknown := [token for token in prompt if not 0 <= token < config.vocab_size]:
-            raise ValueError(
-                f"prompt {number} has token id {unknown[0]}, outside the model's vocabulary of "
-                f"{config.vocab_size}. Use the tokenizer that belongs to the model."
-            )
-    held = [tokens_held(prompt, max_new_tokens, page_size, encoded) for prompt in prompts]
-    capacity, longest = sum(sorted(held)[-max_seqs:]), max(held)
+        checked_prompt(f"prompt {number}", prompt, new, config.vocab_size, limit, encoded * limit)
+        tokens = max(len(prompt), new) if encoded else len(prompt) + new - 1
+        held.append(-(-tokens // page_size) * page_size)
+    at_once = sorted(held * min(sampling.n, max_seqs))[-max_seqs:]
+    total, longest = sum(at_once), at_once[-1]
     if max_cache_tokens is not None:
         if max_cache_tokens < longest:
             raise ValueError(
@@ -69,14 +87,23 @@ def size_cache(
                 f"{held.index(longest) + 1} and its new tokens. Raise it to {longest}, or lower "
                 "max_new_tokens."
             )
-        capacity = min(capacity, max_cache_tokens // page_size * page_size)
+        total = min(total, max_cache_tokens // page_size * page_size)
+    # Sizes are rounded up, so that similar prompts find their steps in the compilation cache.
+    read = max(sum(map(len, prompts)), len(at_once), 16)
+    longest = min(_rounded(longest), limit)
     return ja.CacheSpec(
         layers=config.layer_specs,
         page_size=page_size,
         max_seq_len=longest,
         max_encoder_len=longest if encoded else None,
-        max_seqs=min(max_seqs, len(prompts), capacity // min(held)),
-        max_tokens=capacity,
-        max_step_tokens=max_step_tokens,
-        dtype=dtype,
+        max_seqs=len(at_once),
+        max_tokens=min(_rounded(total), (max_cache_tokens or 2**62) // page_size * page_size),
+        max_step_tokens=min(max_step_tokens, 1 << (read - 1).bit_length()),
+        **options,
     )
+
+
+def _rounded(tokens: int) -> int:
+    """The next multiple of 256 or, if that is more, of about an eighth of `tokens`."""
+    unit = max(256, 1 << max(tokens.bit_length() - 4, 0))
+    return -(-tokens // unit) * unit

@@ -1,9 +1,12 @@
 """LoRA adapters in a model's slots, by name."""
 
+import collections
+import contextlib
 import functools
 import hashlib
 import numbers
 import os
+import threading
 from collections.abc import Collection, Iterator, Mapping
 from typing import NamedTuple
 
@@ -11,7 +14,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
+from jax.typing import DTypeLike
 
+from jaxattn.models._config import DecoderConfig
 from jaxattn.models._decoder import Decoder
 from jaxattn.models._errors import CheckpointError
 from jaxattn.models._hf_decoder import layout
@@ -61,8 +66,11 @@ class Adapters(Mapping[str, Adapter]):
         if model.adapter_slots:
             raise ValueError("model has slots already. Use the Adapters that made them.")
         self.slots, self.max_rank = int(slots), int(max_rank)
-        self._model = model
+        self.model = model
         self._loaded: dict[str, Adapter] = {}
+        self._pins: collections.Counter[int] = collections.Counter()  # By slot.
+        self._lock = threading.Lock()
+        self._arrays: list[jax.Array] | None = None
         for names, linear in projections.items():
             if _kind(names[0]) in self.modules:
                 *stack, inputs, outputs = linear.kernel.shape
@@ -88,10 +96,17 @@ class Adapters(Mapping[str, Adapter]):
             adapters._place(name, slot, adapter)
         return adapters
 
+    @staticmethod
+    def check(config: DecoderConfig, source: Source, *, dtype: DTypeLike = jnp.float32) -> None:
+        """Refuses an adapter that does not suit a model, before that model's weights are loaded."""
+        if not isinstance(config, DecoderConfig):
+            raise CheckpointError("Only a decoder takes adapters, and this model has an encoder.")
+        _read(nnx.eval_shape(lambda: Decoder(config, dtype=dtype, rngs=nnx.Rngs(0))), source)
+
     def load(self, name: str, source: Source) -> Adapter:
         """Loads a PEFT folder or Hub repository. If `name` is loaded, this takes over its slot.
 
-        Replace or unload an adapter only when no request that uses it is running.
+        An adapter that is pinned can be neither replaced nor unloaded.
         """
         free = set(range(self.slots)) - {adapter.slot for adapter in self.values()}
         if name not in self and not free:
@@ -99,7 +114,7 @@ class Adapters(Mapping[str, Adapter]):
                 f"No slot is free for {name!r}. Unload one of {[*self]}, or make Adapters with "
                 f"more than slots={self.slots}."
             )
-        updates = _read(self._model, source)
+        updates = _read(self.model, source)
         if (rank := max(len(update.down) for update in updates.values())) > self.max_rank:
             raise CheckpointError(
                 f"{source} has rank {rank}, past max_rank={self.max_rank}. Make Adapters with "
@@ -114,8 +129,27 @@ class Adapters(Mapping[str, Adapter]):
 
     def unload(self, name: str) -> None:
         """Frees an adapter's slot."""
-        self._write(self[name].slot, {})
-        del self._loaded[name]
+        with self._lock:
+            self._write(self[name].slot, {})
+            del self._loaded[name]
+
+    def pin(self, name: str) -> Adapter:
+        """Marks an adapter as in use by one more request, until `unpin`."""
+        with self._lock:
+            self._pins[self[name].slot] += 1
+            return self[name]
+
+    def unpin(self, adapter: Adapter) -> None:
+        with self._lock:
+            self._pins -= collections.Counter([adapter.slot])
+
+    @contextlib.contextmanager
+    def arrays(self) -> Iterator[list[jax.Array]]:
+        """The leaves of the model's `nnx.LoRAParam`s, which no thread consumes meanwhile."""
+        with self._lock:
+            if self._arrays is None:
+                self._arrays = jax.tree.leaves(nnx.state(self.model, nnx.LoRAParam))
+            yield self._arrays
 
     def __getitem__(self, name: str) -> Adapter:
         if name not in self._loaded:
@@ -133,17 +167,25 @@ class Adapters(Mapping[str, Adapter]):
         for module, (down, up) in sorted(updates.items()):
             digest.update(f"{module} {down.dtype} {down.shape} {up.shape}".encode())
             digest.update(down.tobytes() + up.tobytes())
-        self._write(slot, updates)
-        self._loaded[name] = Adapter(slot, digest.hexdigest())
-        return self._loaded[name]
+        with self._lock:
+            self._write(slot, updates)
+            self._loaded[name] = adapter = Adapter(slot, digest.hexdigest())
+        return adapter
 
     def _write(self, slot: int, updates: Mapping[str, Update]) -> None:
         """Overwrites the whole slot, with zeros wherever there is no update."""
-        for names, linear in _projections(self._model).items():
+        if self._pins[slot]:
+            [user] = (name for name, adapter in self.items() if adapter.slot == slot)
+            raise ValueError(
+                f"The adapter {user!r} is in use by {self._pins[slot]} request(s). Finish or "
+                "cancel them first, or load under another name."
+            )
+        self._arrays = None
+        for names, linear in _projections(self.model).items():
             if linear.lora is None:
                 continue
             down, up = (
-                np.zeros((len(names), self.max_rank, size), self._model.dtype)
+                np.zeros((len(names), self.max_rank, size), self.model.dtype)
                 for size in linear.kernel.shape[-2:]
             )
             for layer, name in enumerate(names):

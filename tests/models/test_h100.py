@@ -10,6 +10,7 @@ from flax import nnx
 
 import jaxattn as ja
 from jaxattn import engine, testing
+from jaxattn.engine._runner import Runner
 from jaxattn.models import Checkpoint, Decoder
 from tests.models.checkpoints import SMOL
 
@@ -39,7 +40,8 @@ def compile_step(counts, *, scan_layers, spoil=None):
     _, meta = manager.prepare(tables, counts)
 
     def step(model, cache, meta, tokens):
-        result = engine.GreedyStep(model)(cache, meta, tokens)
+        runner = Runner(engine.Model.of(model), None, {}, None)
+        result = runner.jitted(runner.weights, cache, meta, tokens, meta.last_rows, ())
         return result if spoil is None else (result, spoil(result[1]))
 
     tokens = jax.ShapeDtypeStruct((meta.padded_tokens,), jnp.int32)

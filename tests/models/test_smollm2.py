@@ -48,7 +48,7 @@ def generate(capsys, *options):
 
 
 def test_greedy_tokens_equal_the_recorded_ones(checkpoint, prompts, capsys):
-    spec = engine.size_cache(checkpoint.config, prompts, max_new_tokens=1, dtype=jnp.float32)
+    spec = engine.size_cache(checkpoint.config, prompts, engine.Sampling(), dtype=jnp.float32)
     assert len(prompts[1]) > spec.max_step_tokens
     assert RECORDED[0]["tokens"][-1] in checkpoint.end_tokens
     assert generate(capsys, "--dtype", "float32", "--backend", "xla") == RECORDED

@@ -79,13 +79,14 @@ def test_prompts_wait_for_room_in_both_pools(saved):
     folder, theirs = saved["1.1"]
     model = Checkpoint(folder).load_model()
     sizes = {"max_cache_tokens": 32, "max_step_tokens": 4, "page_size": 4}
-    spec = engine.size_cache(model.config, INPUTS, max_new_tokens=6, dtype="float32", **sizes)
-    options = {"max_new_tokens": 6, "end_tokens": [1], "start_token": 0}
-    step = engine.GreedyStep(model, backend="reference")
-    tokens = list(engine.generate(step, spec, INPUTS, **options))
+    sampling = engine.Sampling(max_new_tokens=6, n=2)
+    spec = engine.size_cache(model.config, INPUTS, sampling, dtype="float32", **sizes)
+    served = engine.Engine(model, spec, end_tokens=[1], start_token=0, backend="reference")
+    requests = served.generate(INPUTS, sampling)
     want = [greedy(theirs, prompt, 6) for prompt in INPUTS]
     assert len(set(map(tuple, want))) > 2
-    assert [[token.id for token in tokens if token.prompt == i] for i in range(4)] == want
+    for sample in range(2):
+        assert [request.samples[sample].tokens for request in requests] == want
 
 
 def test_misuse_is_refused(saved):

@@ -1,0 +1,331 @@
+"""Takes requests, and keeps one step on the device while it prepares the next."""
+
+import collections
+import contextlib
+import dataclasses
+import math
+import secrets
+import threading
+import time
+from collections.abc import Callable, Collection, Iterable, Iterator
+from typing import Any, NamedTuple
+
+import jax
+from flax import nnx
+
+import jaxattn as ja
+from jaxattn.engine._model import Model, weights_of
+from jaxattn.engine._requests import Finish, Request, Sample, Token
+from jaxattn.engine._runner import Runner, describe, use_compilation_cache
+from jaxattn.engine._sampling import Sampling, noise_key, token_set, whole
+from jaxattn.engine._scheduler import Scheduler, Sequence, Step
+from jaxattn.engine._sizing import capacity, checked_prompt
+from jaxattn.models import Adapters
+
+_GREEDY = Sampling()
+
+
+class Stats(NamedTuple):
+    """The pools' pages now, and totals over the requests that have had a token."""
+
+    pools: tuple[ja.PoolStats, ...]
+    prompt_tokens: int
+    reused_tokens: int
+    new_tokens: int
+    preemptions: int
+
+    @property
+    def hit_rate(self) -> float:
+        return self.reused_tokens / max(self.prompt_tokens, 1)
+
+
+class Engine:
+    """Runs requests together over one cache. Every method may be called from any thread.
+
+    It starts no thread: `step`, `stream` and `generate` do the work. `add` and `cancel` never wait
+    for a step, and take effect at the next one.
+
+    Args:
+        model: A `Decoder`, a `T5` or a `Model`.
+        end_tokens: The stop tokens of requests that name none.
+        start_token: With cross layers, the decoder's first token. Prompts go to the encoder.
+        adapters: The model's LoRA adapters, which requests choose by name.
+        host_bytes: The manager's host tier. With one, preempted sequences are suspended.
+        cascade, batch_invariant: For `ja.with_options`.
+        new_cache: Makes the cache from `spec`.
+        on_compile: Called with a step's description when it is about to be compiled.
+    """
+
+    def __init__(
+        self,
+        model: Model | nnx.Module,
+        spec: ja.CacheSpec,
+        *,
+        end_tokens: Collection[int] = (),
+        start_token: int | None = None,
+        adapters: Adapters | None = None,
+        host_bytes: int = 0,
+        backend: str = "auto",
+        cascade: bool = False,
+        batch_invariant: bool = False,
+        new_cache: Callable[[ja.CacheSpec], ja.KVCache] = ja.KVCache.create,
+        on_compile: Callable[[str], None] | None = None,
+    ) -> None:
+        self._scheduler = Scheduler(spec, host_bytes)
+        if adapters is not None and adapters.model is not model:
+            raise ValueError("adapters belongs to another model. Pass Adapters(model, ...).")
+        if not isinstance(model, Model):
+            model = Model.of(model, backend=backend, adapters=adapters)
+        elif backend != "auto":
+            raise ValueError("backend cannot reach a Model's functions. Pass it to ja.attend.")
+        if len({spec.max_encoder_len is None, model.encode is None, start_token is None}) > 1:
+            raise ValueError(
+                "Cross layers, an encoder and start_token go together. Pass all three."
+            )
+        if cascade and batch_invariant:
+            raise ValueError("cascade=True cannot go with batch_invariant=True. Drop one of them.")
+        self.spec, self._vocab_size = spec, whole("vocab_size", model.vocab_size, 1)
+        self._end_tokens = token_set("end_tokens", end_tokens)
+        self._start = token_set("start_token", {start_token} - {None}, self._vocab_size)
+        self._limits = capacity(spec, cross=False), capacity(spec, cross=True)
+        self._adapters, self._host_bytes, self._new_cache = adapters, host_bytes, new_cache
+        options = {"cascade": cascade, "batch_invariant": batch_invariant}
+        self._runner = Runner(model, adapters, options, on_compile)
+        self._cache: ja.KVCache | None = new_cache(spec)
+        self._lock = threading.RLock()
+        self._requests: dict[Request, list[Sequence]] = {}  # Those that are not done.
+        self._inbox: collections.deque[tuple[Request, bool]] = collections.deque()  # Is it new?
+        self._in_flight: tuple[list[tuple[int, Sequence]], Any] | None = None
+        self._totals: collections.Counter[str] = collections.Counter()
+
+    @property
+    def busy(self) -> bool:
+        """Whether `step` has anything left to do."""
+        return bool(self._inbox or self._requests)
+
+    def add(
+        self,
+        prompt: Iterable[int],
+        sampling: Sampling = _GREEDY,
+        *,
+        adapter: str | None = None,
+        salt: str | bytes | None = None,
+    ) -> Request:
+        """Queues a prompt of token ids, or refuses it at once if it could never fit the cache.
+
+        Requests share pages only where their `salt` is equal.
+        """
+        if not isinstance(sampling, Sampling):
+            raise TypeError(f"sampling must be an engine.Sampling; got {type(sampling).__name__}.")
+        if not isinstance(salt, str | bytes | None):
+            raise TypeError(f"salt must be a str or bytes; got {type(salt).__name__}.")
+        ids = checked_prompt(
+            "prompt", prompt, sampling.max_new_tokens, self._vocab_size, *self._limits
+        )
+        seed, stop = sampling.seed, sampling.stop_tokens
+        sampling = dataclasses.replace(
+            sampling,
+            seed=secrets.randbits(64) if seed is None else seed,
+            stop_tokens=self._end_tokens if stop is None else stop,
+        )
+        request = Request(ids, sampling, [Sample() for _ in range(sampling.n)], salt=salt)
+        if adapter is not None:
+            if self._adapters is None:
+                raise ValueError(f"adapter={adapter!r} needs Engine(adapters=). Pass them.")
+            request.adapter = self._adapters.pin(adapter)
+        self._requests[request] = []
+        self._inbox.append((request, True))
+        return request
+
+    def cancel(self, request: Request) -> None:
+        """Ends a request at the next step. It keeps the tokens that it has."""
+        if request in self._requests:
+            self._inbox.append((request, False))
+
+    def step(self) -> list[Token]:
+        """Launches a step, and returns the tokens of the one before.
+
+        If this raises, even for Ctrl-C, every request ends with "error" and the cache starts anew.
+        """
+        with self._lock, self._recovering():
+            self._read_inbox()
+            launched = None
+            while launched is None:
+                self._cache, step = self._scheduler.prepare(self._live_cache())
+                if step is None:
+                    break
+                self._cache, results = self._runner.launch(self._cache, step)
+                if results is not None:
+                    launched = [(s.row, s) for s in step.counts if s.row is not None], results
+            earlier, self._in_flight = self._in_flight, launched
+            return [] if earlier is None else self._collect(*earlier)
+
+    def stream(self, request: Request) -> Iterator[Token]:
+        """Yields a request's tokens from its first, taking steps if no other thread does."""
+        if request not in self._requests and not request.done:
+            raise ValueError("request belongs to another Engine. Stream it from that one.")
+        seen = [0] * len(request.samples)
+        while True:
+            done = request.done
+            for number, sample in enumerate(request.samples):
+                while (index := seen[number]) < len(sample.tokens):
+                    token, seen[number] = sample.tokens[index], index + 1
+                    last = _finish(request.sampling, token, index + 1) is not None
+                    yield Token(request, number, token, sample.logprobs[index], last)
+            if done:
+                break
+            if self._lock.acquire(timeout=0.005):
+                try:
+                    if not request.done:
+                        self.step()
+                finally:
+                    self._lock.release()
+        if any(sample.finish == "error" for sample in request.samples):
+            raise RuntimeError(
+                "The request failed: a step raised, or the model's logits were NaN or infinite. "
+                "For the latter, check the weights, or use a wider dtype."
+            )
+
+    def generate(
+        self, prompts: Iterable[Iterable[int]], sampling: Sampling = _GREEDY, **options: Any
+    ) -> list[Request]:
+        """Adds each prompt, with `add`'s `options`, and runs until all are done."""
+        requests: list[Request] = []
+        try:
+            requests.extend(self.add(prompt, sampling, **options) for prompt in prompts)
+            for request in requests:
+                collections.deque(self.stream(request), maxlen=0)
+        finally:
+            for request in requests:
+                self.cancel(request)
+        return requests
+
+    def set_weights(self, weights: Any) -> None:
+        """Swaps in a module's weights, or a tree like `Model.weights`, and drops reusable pages."""
+        with self._lock:
+            self._check_idle("set_weights")
+            if isinstance(weights, nnx.Module):
+                weights = weights_of(weights, self._adapters)
+            self._runner.set_weights(weights)
+            self._scheduler.manager.drop_reusable()
+
+    def warm_up(
+        self, progress: Callable[[int, int, str], None] | None = None, *, persistent: bool = True
+    ) -> None:
+        """Compiles all that requests can need, calling `progress(done, total, what)` before each.
+
+        With `persistent`, it calls `use_compilation_cache` first.
+        """
+        spec = self.spec
+        most = min(n for n in spec.buckets if n >= min(spec.max_seqs, spec.max_step_tokens))
+        shapes = [(n, "decode") for n in spec.buckets if n <= most]
+        shapes += [(n, "prefill") for n in self._scheduler.prefill_buckets if n > 1]
+        shapes += [(n, "encoder") for n in spec.encoder_buckets if self._start]
+        with self._lock:
+            self._check_idle("warm_up")
+            if persistent:
+                use_compilation_cache()
+            manager, report = self._scheduler.manager, progress or (lambda *_: None)
+            with self._recovering():
+                # The first runs twice: weights that are tied to a device tie the cache to it too.
+                for done, (tokens, kind) in enumerate([shapes[0], *shapes], -1):
+                    cache = self._live_cache()
+                    if kind == "encoder":
+                        manager.add(kind, [], encoder_tokens=[0])
+                        cache, meta = manager.prepare_encoder(cache, [kind], pad_to=tokens)
+                        manager.release(kind)
+                    else:
+                        prefill = kind == "prefill"
+                        cache, meta = manager.prepare(cache, {}, pad_to=tokens, prefill=prefill)
+                    if done:
+                        report(max(done, 0), len(shapes) + 1, describe(meta))
+                    self._cache, _ = self._runner.launch(cache, Step(meta, {}, []))
+                report(len(shapes), len(shapes) + 1, "page copies")
+                self._cache = jax.block_until_ready(manager.warm_up(self._live_cache()))
+
+    def stats(self) -> Stats:
+        with self._lock:
+            totals = (self._totals[name] for name in ("prompt", "reused", "new"))
+            pools = self._scheduler.manager.stats().pools
+            return Stats(pools, *totals, self._scheduler.preemptions)  # type: ignore[call-arg]
+
+    def _live_cache(self) -> ja.KVCache:
+        return self._cache or self._new_cache(self.spec)
+
+    def _check_idle(self, name: str) -> None:
+        self._read_inbox()
+        if self._requests:
+            raise ValueError(
+                f"{name} needs an idle engine, and {len(self._requests)} request(s) are not done. "
+                "Finish or cancel them first."
+            )
+
+    def _read_inbox(self) -> None:
+        while self._inbox:
+            request, new = self._inbox.popleft()
+            if not new:
+                self._end(request, "cancelled")
+            elif request in self._requests:
+                ids, count = [*self._start] or request.prompt, request.sampling.max_new_tokens
+                key = noise_key(request.sampling.seed or 0, request.prompt)
+                self._requests[request] = samples = [
+                    Sequence(request, number, key, [*ids], limit=len(ids) + count, size=len(ids))
+                    for number in range(request.sampling.n)
+                ]
+                self._scheduler.add(samples)
+
+    def _collect(self, chosen: list[tuple[int, Sequence]], results: Any) -> list[Token]:
+        ids, logprobs = (array.tolist() for array in results)
+        tokens = []
+        for row, seq in chosen:
+            request, sample = seq.request, seq.request.samples[seq.number]
+            if sample.finish:  # It ended while this step ran.
+                continue
+            if math.isnan(logprobs[row]):
+                self._end(request, "error")
+                continue
+            if request.first_token_seconds is None:
+                request.first_token_seconds = time.perf_counter() - request.added_at
+                self._totals.update(prompt=len(request.prompt), reused=request.reused_tokens or 0)
+            self._totals["new"] += 1
+            self._scheduler.tell(seq, ids[row])
+            sample.logprobs.append(logprobs[row])  # First, for a thread that is streaming.
+            sample.tokens.append(ids[row])
+            finish = _finish(request.sampling, ids[row], len(sample.tokens))
+            tokens.append(Token(request, seq.number, ids[row], logprobs[row], finish is not None))
+            if finish and sum(not other.finish for other in request.samples) == 1:
+                self._end(request, finish)
+            elif finish:
+                self._scheduler.remove(seq)
+                sample.finish = finish
+        return tokens
+
+    def _end(self, request: Request, finish: Finish) -> None:
+        if request not in self._requests:
+            return
+        for seq in self._requests[request]:
+            self._scheduler.remove(seq)
+        if self._adapters is not None and request.adapter is not None:
+            self._adapters.unpin(request.adapter)
+        for sample in request.samples:
+            sample.finish = sample.finish or finish
+        del self._requests[request]
+
+    @contextlib.contextmanager
+    def _recovering(self) -> Iterator[None]:
+        """A step that was prepared and did not run would leave pages that pass for written."""
+        try:
+            yield
+        except BaseException:
+            self._cache = self._in_flight = None
+            self._scheduler = Scheduler(self.spec, self._host_bytes)
+            self._runner.forget()
+            for request in list(self._requests):
+                self._end(request, "error")
+            raise
+
+
+def _finish(sampling: Sampling, token: int, count: int) -> Finish | None:
+    if token in (sampling.stop_tokens or ()):
+        return "stop"
+    return "length" if count == sampling.max_new_tokens else None

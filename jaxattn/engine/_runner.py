@@ -1,0 +1,146 @@
+"""Owns what is on the device, and launches steps without waiting for them."""
+
+import functools
+import os
+import pathlib
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jaxattn as ja
+from jaxattn.engine._model import Model
+from jaxattn.engine._sampling import Draw, choose, pack
+from jaxattn.engine._scheduler import Step
+from jaxattn.models import Adapters
+
+
+class Runner:
+    """The jitted functions of a model. `jitted` is `(weights, cache, meta, tokens, last, lora)`."""
+
+    def __init__(
+        self,
+        model: Model,
+        adapters: Adapters | None,
+        options: dict[str, Any],
+        on_compile: Callable[[str], None] | None,
+    ) -> None:
+        leaves, self._structure = jax.tree.flatten(model.weights)
+        self.weights, self._adapters = list(map(jnp.asarray, leaves)), adapters
+        self._last: Any = None  # The tokens that the last step chose.
+        structure, vocab_size = self._structure, model.vocab_size
+        apply, encoder = model.apply, model.encode  # Not `model`, whose weights may be replaced.
+
+        def begin(weights: Any, cache: ja.KVCache, meta: ja.AttentionMetadata) -> tuple[Any, Any]:
+            if on_compile is not None:  # This runs only when JAX traces a step.
+                on_compile(describe(meta))
+            return structure.unflatten(weights), ja.with_options(cache, meta, **options)
+
+        def step(weights: Any, cache: Any, meta: Any, tokens: Any, last: Any, lora: Any) -> Any:
+            weights, meta = begin(weights, cache, meta)
+            tokens = jnp.where(tokens < 0, last[jnp.maximum(~tokens, 0)], tokens)
+            rows = meta.last_rows[: meta.padded_tokens]  # There are no more sequences than tokens.
+            logits, cache = apply(weights, tokens, cache, meta, rows, *lora)
+            if logits.shape != (len(rows), vocab_size):
+                raise ValueError(
+                    f"The model gave logits of shape {logits.shape}. Return [len(rows), "
+                    f"vocab_size], which is {(len(rows), vocab_size)} here."
+                )
+            return logits, cache
+
+        def encode(weights: Any, cache: Any, meta: Any, tokens: Any) -> Any:
+            weights, meta = begin(weights, cache, meta)
+            return encoder(weights, tokens, cache, meta)  # type: ignore[misc]
+
+        self.jitted = jax.jit(step, donate_argnames="cache")
+        self._encode = jax.jit(encode, donate_argnames="cache")
+
+    def launch(self, cache: ja.KVCache, step: Step) -> tuple[ja.KVCache, Any]:
+        """Consumes `cache`. A decoder step also gives a token and log-probability for each row."""
+        meta, seqs = step.meta, step.meta.spec.max_seqs
+        tokens = _padded(step.tokens, meta.padded_tokens, 0)
+        if meta.encoding:
+            return self._encode(self.weights, cache, meta, tokens), None
+        # Tokens from the host would compile apart from those that a step left on the device.
+        last = self._last if self._last is not None else jnp.zeros_like(meta.last_rows)
+        if self._adapters is None:
+            logits, cache = self.jitted(self.weights, cache, meta, tokens, last, ())
+        else:
+            own = [seq.request.adapter.slot if seq.request.adapter else -1 for seq in step.counts]
+            slots = _padded(np.repeat(own, [*step.counts.values()]) if own else [], len(tokens), -1)
+            with self._adapters.arrays() as arrays:
+                logits, cache = self.jitted(
+                    self.weights, cache, meta, tokens, last, (arrays, slots)
+                )
+        draws: list[Draw | None] = []
+        for seq in step.counts:
+            options = seq.request.sampling
+            index = seq.cached - seq.limit + options.max_new_tokens
+            draws.append(None if seq.row is None else (options, seq.key, seq.number, index))
+        self._last, logprobs = _choose(logits, *pack(draws, len(logits)), seqs)
+        for array in self._last, logprobs:
+            array.copy_to_host_async()
+        return cache, (self._last, logprobs)
+
+    def forget(self) -> None:
+        """Drops the last step's tokens, which hold its error if it failed."""
+        self._last = None
+
+    def set_weights(self, weights: Any) -> None:
+        leaves, structure = jax.tree.flatten_with_path(weights)
+        if structure != self._structure:
+            raise ValueError(
+                "weights has another structure than the model's. Pass the same tree with new "
+                "values, or make a new Engine."
+            )
+        placed = []
+        for (path, new), old in zip(leaves, self.weights, strict=True):
+            if (np.shape(new), jnp.result_type(new)) != (old.shape, old.dtype):
+                raise ValueError(
+                    f"weights{jax.tree_util.keystr(path)} is {jnp.result_type(new)} "
+                    f"{np.shape(new)}. Pass {old.dtype} {old.shape}, as in the model."
+                )
+            # Where an array lives, and whether it is tied there, is part of what jit compiles for.
+            if old.committed:
+                placed.append(jax.device_put(new, old.sharding))
+            else:
+                placed.append(jnp.asarray(np.asarray(new) if getattr(new, "committed", 0) else new))
+        self.weights = placed
+
+
+def describe(meta: ja.AttentionMetadata) -> str:
+    kind = "encoder" if meta.encoding else "decode" if meta.max_q_len == 1 else "prefill"
+    return f"{meta.padded_tokens}-token {kind} step"
+
+
+def use_compilation_cache() -> str | None:
+    """Turns on JAX's persistent compilation cache for this process, and returns its folder.
+
+    A folder that is set already stays. Otherwise it is `jaxattn` in the user's cache folder, or
+    none if that cannot be written to.
+    """
+    config: Any = jax.config
+    if not config.jax_enable_compilation_cache:
+        return None
+    if config.jax_compilation_cache_dir is None:
+        try:
+            home = os.environ.get("XDG_CACHE_HOME") or pathlib.Path.home() / ".cache"
+            (folder := pathlib.Path(home, "jaxattn")).mkdir(0o700, parents=True, exist_ok=True)
+        except (OSError, RuntimeError):
+            return None
+        if os.access(folder, os.W_OK):
+            config.update("jax_compilation_cache_dir", str(folder))
+    return config.jax_compilation_cache_dir
+
+
+@functools.partial(jax.jit, static_argnums=3)
+def _choose(logits: jax.Array, floats: jax.Array, ints: jax.Array, seqs: int) -> list[jax.Array]:
+    return [jnp.pad(x, (0, seqs - len(x))) for x in choose(logits, floats, ints)]
+
+
+def _padded(values: Any, size: int, fill: int) -> np.ndarray:
+    padded = np.full(size, fill, np.int32)
+    padded[: len(values)] = values
+    return padded

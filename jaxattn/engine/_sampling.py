@@ -1,0 +1,133 @@
+"""How a request's tokens are chosen, and the function that chooses them on the device."""
+
+import dataclasses
+import hashlib
+import numbers
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+_TINY, _HUGE = float(np.finfo(np.float32).tiny), float(np.finfo(np.float32).max)
+
+
+def whole(name: str, value: Any, least: int, below: int = 2**31) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"{name} must be a whole number; got {value!r}.")
+    if not least <= int(value) < below:
+        raise ValueError(f"{name} must be at least {least} and below {below}; got {value}.")
+    return int(value)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Sampling:
+    """What to generate for a prompt. The default is greedy.
+
+    Attributes:
+        temperature: Divides the logits; 0 takes the likeliest token.
+        top_k: Keeps this many of the likeliest tokens, and any that tie with the last.
+        top_p: Of those, keeps the fewest whose probabilities add up to this share.
+        seed: Of this request alone, below 2**64. By default a random one.
+        n: How many samples to draw. They share the prompt's pages.
+        stop_tokens: Ids that end a sample, as its last token. `None` is the engine's end tokens.
+    """
+
+    max_new_tokens: int = 64
+    temperature: float = 0.0
+    top_k: int | None = None
+    top_p: float = 1.0
+    seed: int | None = None
+    n: int = 1
+    stop_tokens: Collection[int] | None = None
+
+    def __post_init__(self) -> None:
+        for name in "max_new_tokens", "n", *(() if self.top_k is None else ["top_k"]):
+            object.__setattr__(self, name, whole(name, getattr(self, name), 1))
+        if self.seed is not None:
+            object.__setattr__(self, "seed", whole("seed", self.seed, 0, 2**64))
+        for name in "temperature", "top_p":
+            if not isinstance(value := getattr(self, name), numbers.Real):
+                raise TypeError(f"{name} must be a number; got {value!r}.")
+        if not 0 <= self.temperature <= _HUGE:
+            raise ValueError(f"temperature must be finite and at least 0; got {self.temperature}.")
+        if not 0 < self.top_p <= 1:
+            raise ValueError(f"top_p must be above 0 and at most 1; got {self.top_p}.")
+        if self.stop_tokens is not None:
+            object.__setattr__(self, "stop_tokens", token_set("stop_tokens", self.stop_tokens))
+
+
+def token_set(name: str, tokens: Any, vocab_size: int = 2**31) -> frozenset[int]:
+    if not isinstance(tokens, Collection):
+        raise TypeError(f"{name} must be a list of token ids; got {tokens!r}.")
+    return frozenset(whole(f"Each of {name}", token, 0, vocab_size) for token in tokens)
+
+
+Draw = tuple[Sampling, int, int, int]  # With the noise's key, the sample's number and the token's.
+
+
+def noise_key(seed: int, prompt: list[int]) -> int:
+    """Prompts that share a seed must not share their luck."""
+    data = np.array([seed, *prompt], "<u8").tobytes()
+    return int.from_bytes(hashlib.sha256(data).digest()[:8])
+
+
+def pack(draws: Sequence[Draw | None], rows: int) -> tuple[np.ndarray, np.ndarray]:
+    """The last two arguments of `choose`. A row with no draw is greedy."""
+    floats, ints = np.zeros((rows, 2), np.float32), np.zeros((rows, 5), np.uint32)
+    for row, draw in enumerate(draws):
+        if draw is not None and draw[0].temperature:
+            options, key, sample, index = draw
+            floats[row] = max(options.temperature, _TINY), options.top_p
+            ints[row] = options.top_k or 0, *divmod(key, 2**32), sample, index
+    return floats, ints
+
+
+def choose(logits: jax.Array, floats: jax.Array, ints: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """A token for each row, and its log-probability under the logits as they are."""
+    logits = logits.astype(jnp.float32)
+    gaps = jnp.abs(logits.max(axis=-1, keepdims=True) - logits)
+    best = logits.argmax(axis=-1).astype(jnp.int32)
+    random = floats[:, 0] > 0
+    tokens = lax.cond(
+        random.any(), lambda: jnp.where(random, _draw(gaps, floats, ints), best), lambda: best
+    )
+    own = jnp.take_along_axis(gaps, tokens[:, None], axis=-1)[:, 0]
+    return tokens, -own - jnp.log(jnp.exp(-gaps).sum(axis=-1))
+
+
+def _draw(gaps: jax.Array, floats: jax.Array, ints: jax.Array) -> jax.Array:
+    """Gumbel-max, with noise that depends on nothing but the row's own four numbers."""
+    temperature, top_p, top_k = floats[:, :1], floats[:, 1:], ints[:, :1].astype(jnp.float32)
+    scores = -gaps / jnp.maximum(temperature, _TINY)
+    kept = _nearest(gaps, jnp.ones_like(gaps), top_k, top_k > 0)
+    mass = jnp.where(kept, jnp.exp(scores), 0)
+    wanted = top_p * mass.sum(axis=-1, keepdims=True)
+    kept &= _nearest(gaps, mass, wanted, (top_p < 1) & (temperature > 0))
+
+    def noise(row: jax.Array) -> jax.Array:
+        key = jax.random.wrap_key_data(row[1:3], impl="threefry2x32")
+        key = jax.random.fold_in(jax.random.fold_in(key, row[3]), row[4])
+        return jax.random.gumbel(key, gaps.shape[1:], jnp.float32)
+
+    noisy = jnp.where(kept, scores + jax.vmap(noise)(ints), -jnp.inf)
+    return noisy.argmax(axis=-1).astype(jnp.int32)
+
+
+def _nearest(gaps: jax.Array, mass: jax.Array, wanted: jax.Array, applies: jax.Array) -> jax.Array:
+    """Marks the smallest gaps whose mass reaches `wanted`, and all in other rows than `applies`.
+
+    Floats that are not negative order as their bits do, so the bound is found bit by bit, unsorted.
+    """
+    bits = lax.bitcast_convert_type(gaps, jnp.int32)
+
+    def try_bit(index: jax.Array, bound: jax.Array) -> jax.Array:
+        higher = bound | (2**30 >> index)
+        below = jnp.where(bits < higher, mass, 0).sum(axis=-1, keepdims=True)
+        return jnp.where(below < wanted, higher, bound)
+
+    rounds = 31 * applies.any().astype(jnp.int32)
+    bound = lax.fori_loop(jnp.int32(0), rounds, try_bit, jnp.zeros(wanted.shape, jnp.int32))
+    return (bits <= bound) | ~applies

@@ -1,0 +1,214 @@
+"""Decides which sequences take part in each step. It needs no result of the step before."""
+
+import collections
+import dataclasses
+from typing import NamedTuple
+
+import jaxattn as ja
+from jaxattn.engine._requests import Request
+from jaxattn.engine._sizing import pages_held
+
+
+@dataclasses.dataclass(eq=False)
+class Sequence:
+    """One sample of a request. It is its own id in the manager."""
+
+    request: Request
+    number: int
+    key: int  # Of its noise.
+    ids: list[int]  # The decoder's prompt, and the new tokens that have reached the host.
+    limit: int  # How many there are in the end.
+    size: int  # How many there are, with those still on the device.
+    cached: int = 0
+    row: int | None = None  # Its place in its last step, if that chose a token for it.
+    encoded: bool = True
+    forks: list["Sequence"] = dataclasses.field(default_factory=list)  # Yet to start from it.
+
+    @property
+    def unread(self) -> int:
+        """Samples part before the prompt's last token, so that each has logits of its own."""
+        return self.size - self.cached - bool(self.forks)
+
+
+class Step(NamedTuple):
+    """`tokens` are packed. A negative one, `~row`, stands for the last step's token in `row`."""
+
+    meta: ja.AttentionMetadata
+    counts: dict[Sequence, int]
+    tokens: list[int]
+
+
+class Scheduler:
+    """First come, first served. When pages run out, the newest sequence gives way."""
+
+    def __init__(self, spec: ja.CacheSpec, host_bytes: int) -> None:
+        self.spec, self.manager = spec, ja.CacheManager(spec, host_bytes=host_bytes)
+        self.waiting: collections.OrderedDict[Sequence, None] = collections.OrderedDict()
+        self.running: dict[Sequence, None] = {}  # Oldest first.
+        self.suspended: dict[Sequence, None] = {}  # They are also waiting.
+        self.prefill_buckets = [n for n in spec.buckets if n >= min(16, spec.max_step_tokens)]
+        self.preemptions = 0
+        self._recomputable = getattr(spec.sparse, "recomputable", True)
+        self._hosted = host_bytes > 0
+        self._full = False  # The first in line did not fit, and no page has come free since.
+
+    def add(self, samples: list[Sequence]) -> None:
+        """Takes a request's samples. A cache that drops prompt tokens cannot fork within one."""
+        if self._recomputable:
+            samples[0].forks, samples = samples[1:], samples[:1]
+        self.waiting.update(dict.fromkeys(samples))
+
+    def tell(self, seq: Sequence, token: int) -> None:
+        seq.ids.append(token)
+        if seq in self.running or seq in self.suspended:
+            self.manager.extend(seq, [token])
+
+    def remove(self, seq: Sequence) -> None:
+        self._release(seq)
+        self.waiting.pop(seq, None)
+        self._full = False
+
+    def prepare(self, cache: ja.KVCache) -> tuple[ja.KVCache, Step | None]:
+        """Consumes `cache`. Launch the step, an encoder's or a decoder's, before the next call."""
+        for seq in [seq for seq in self.running if seq.size == seq.limit]:
+            self.remove(seq)
+        self._fork()
+        self._admit()
+        budget = self.spec.max_step_tokens
+        while self.running:
+            try:
+                return self._encoder_step(cache) or self._decoder_step(cache, budget)
+            except ja.CacheFull:
+                if not self._give_way() and not (budget := budget // 2):
+                    raise
+                self._full = True
+        return cache, None
+
+    def _admit(self) -> None:
+        budget = self.spec.max_step_tokens - sum(seq.unread for seq in self.running)
+        while self.waiting and budget > 0 and len(self.running) < self.spec.max_seqs:
+            if self._full and self.running:
+                return
+            seq = next(iter(self.waiting))
+            resumed = seq in self.suspended
+            if not resumed:
+                self._start(seq)
+            if self.running and not self._fits(seq, resumed):
+                self._full = True
+                if not resumed:
+                    self.manager.release(seq)
+                return
+            if resumed:
+                self.manager.resume(seq)
+                del self.suspended[seq]
+            self.running[seq] = self.waiting.pop(seq)
+            if seq.request.reused_tokens is None:
+                seq.request.reused_tokens = seq.cached
+            budget -= seq.unread
+
+    def _start(self, seq: Sequence) -> None:
+        request, seq.encoded = seq.request, self.spec.max_encoder_len is None
+        seq.cached = self.manager.add(
+            seq,
+            seq.ids,
+            encoder_tokens=None if seq.encoded else request.prompt,
+            adapter=request.adapter and request.adapter.key,
+            salt=request.salt,
+        )
+
+    def _fits(self, new: Sequence, resumed: bool) -> bool:
+        """Whether all can read what they have or, if none may be computed again, finish."""
+        spec, seqs = self.spec, [*self.running, new]
+
+        def owed(pool: ja.PoolSpec, seq: Sequence) -> int:
+            if pool.cross:
+                return 0 if seq.encoded else spec.pages_for(len(seq.request.prompt))
+            if not self._recomputable:  # Its pages need not line up with its positions.
+                return pages_held(spec, pool, seq.limit - seq.cached, spec.max_step_tokens) + 1
+            growth = spec.pages_for(seq.size) - seq.cached // spec.page_size
+            return min(growth, pages_held(spec, pool, seq.size, seq.unread))
+
+        for pool, now in zip(spec.pools, self.manager.stats().pools, strict=True):
+            own = pages_held(spec, pool, len(new.request.prompt) if pool.cross else new.cached, 1)
+            returning = min(own, now.on_host) if resumed else 0
+            if returning + sum(owed(pool, seq) for seq in seqs) > now.free + now.cached:
+                return False
+        return True
+
+    def _fork(self) -> None:
+        for seq in [seq for seq in self.running if seq.forks and seq.encoded and not seq.unread]:
+            forks, seq.forks = seq.forks, []
+            room = min(self.spec.max_seqs - len(self.running), len(forks))
+            for fork in forks[:room]:
+                self.manager.fork(seq, fork)
+                fork.cached, self.running[fork] = seq.cached, None
+            if forks[room:]:  # They will find the prompt among the reusable pages.
+                forks[room].forks = forks[room + 1 :]
+                self._put_back(forks[room])
+
+    def _encoder_step(self, cache: ja.KVCache) -> tuple[ja.KVCache, Step] | None:
+        counts, tokens = {}, list[int]()
+        for seq in self.running:
+            prompt = seq.request.prompt
+            if not seq.encoded and len(tokens) + len(prompt) <= self.spec.encoder_buckets[-1]:
+                counts[seq] = len(prompt)
+                tokens += prompt
+        if not counts:
+            return None
+        cache, meta = self.manager.prepare_encoder(cache, list(counts))
+        for seq in counts:
+            seq.encoded = True
+        return cache, Step(meta, counts, tokens)
+
+    def _decoder_step(self, cache: ja.KVCache, budget: int) -> tuple[ja.KVCache, Step]:
+        self._fork()
+        budget = self._trimmed(min(budget, sum(seq.unread for seq in self.running)))
+        counts = {}
+        for seq in sorted(self.running, key=lambda seq: seq.unread > 1):  # Decoding comes first.
+            if count := min(seq.unread, budget):
+                counts[seq] = count
+                budget -= count
+        prefill = max(counts.values()) > 1
+        cache, meta = self.manager.prepare(cache, counts, pad_to=prefill * self.prefill_buckets[0])
+        self._full &= not prefill  # Reading a prompt may free pages, as behind a window.
+        tokens: list[int] = []
+        for row, (seq, count) in enumerate(counts.items()):
+            tokens += seq.ids[seq.cached : seq.cached + count] or [~(seq.row or 0)]
+            seq.cached += count
+            seq.row = row if seq.cached == seq.size else None
+            seq.size += seq.row is not None
+        return cache, Step(meta, counts, tokens)
+
+    def _trimmed(self, tokens: int) -> int:
+        """Leaves the end of a prompt for the next step, if this one would be much padding."""
+        below = max(n for n in (0, *self.spec.buckets) if n <= tokens)
+        padding = min(n for n in self.spec.buckets if n >= tokens) - tokens
+        return below if padding > max(32, below // 2) and below > len(self.running) else tokens
+
+    def _give_way(self) -> bool:
+        """Preempts one sequence, unless a single one has the whole cache."""
+        if len(self.running) > 1:
+            seq = next(reversed(self.running))
+            if self._hosted or not self._recomputable:
+                self.manager.suspend(seq)
+                self.suspended[seq] = self.running.pop(seq)
+            else:
+                self._release(seq)
+            self._put_back(seq)
+            self.preemptions += 1
+            return True
+        for seq in self.suspended:  # The host tier is full.
+            if self._recomputable or seq.size + seq.request.sampling.max_new_tokens == seq.limit:
+                self._release(seq)
+                return True
+        return False
+
+    def _put_back(self, seq: Sequence) -> None:
+        self.waiting[seq] = None
+        self.waiting.move_to_end(seq, last=False)
+
+    def _release(self, seq: Sequence) -> None:
+        for holders in self.running, self.suspended:
+            if seq in holders:
+                del holders[seq]
+                self.manager.release(seq)
