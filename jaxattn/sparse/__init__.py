@@ -1,6 +1,21 @@
 """Sparse attention: user configs, and the static params that they are lowered to."""
 
-from jaxattn.sparse._config import Config
+from jaxattn.sparse._config import Config, from_dict, register
+from jaxattn.sparse._configs import DSAConfig, RocketConfig, SkipSoftmaxConfig, StreamingConfig
+from jaxattn.sparse._files import load
 from jaxattn.sparse._params import Call, ChosenKeys, ChosenPages, Params
 
-__all__ = ["Call", "ChosenKeys", "ChosenPages", "Config", "Params"]
+__all__ = [
+    "Call",
+    "ChosenKeys",
+    "ChosenPages",
+    "Config",
+    "DSAConfig",
+    "Params",
+    "RocketConfig",
+    "SkipSoftmaxConfig",
+    "StreamingConfig",
+    "from_dict",
+    "load",
+    "register",
+]
