@@ -141,11 +141,18 @@ class AttentionMetadata:
 
 
 def pages_per_row(spec: CacheSpec, pool: PoolSpec) -> int:
-    """Pages that a fixed batch's row owns. A window pool reuses them in a ring."""
+    """Pages that a fixed batch's row owns. A window pool reuses all but its sinks in a ring."""
     if pool.cross:
         return spec.table_width(pool)
     tokens = pool.window + spec.max_rollback + spec.max_step_tokens
-    return min(spec.max_pages, spec.pages_for(tokens) + 1)
+    return min(spec.max_pages, pool.sink_pages + spec.pages_for(tokens) + 1)
+
+
+def _owned_table(spec: CacheSpec, pool: PoolSpec, rows: int) -> jax.Array:
+    row, column = jnp.indices((rows, spec.table_width(pool)), jnp.int32)
+    owned, sinks = pages_per_row(spec, pool), pool.sink_pages
+    in_ring = sinks + (column - sinks) % max(owned - sinks, 1)
+    return row * owned + jnp.where(column < sinks, column, in_ring)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
@@ -161,16 +168,14 @@ def _allocate(spec: CacheSpec, batch: int | None, placement: Placement) -> tuple
         return lax.dynamic_slice_in_dim(scales, first, heads, axis=2)
 
     def shard() -> tuple[Any, ...]:
-        widths = list(map(spec.table_width, spec.pools))
         if batch is None:
+            widths = map(spec.table_width, spec.pools)
             pages = [pool.pages for pool in spec.pools]
             tables = [jnp.zeros((spec.max_seqs, width), jnp.int32) for width in widths]
         else:
             rows = batch // placement.shards(placement.batch_axis)
-            rings = [pages_per_row(spec, pool) for pool in spec.pools]
-            pages = [rows * ring for ring in rings]
-            grids = (jnp.indices((rows, width), jnp.int32) for width in widths)
-            tables = [row * n + column % n for (row, column), n in zip(grids, rings, strict=True)]
+            pages = [rows * pages_per_row(spec, pool) for pool in spec.pools]
+            tables = [_owned_table(spec, pool, rows) for pool in spec.pools]
         planes = []
         for stack in spec.stacks:
             count, shards = (

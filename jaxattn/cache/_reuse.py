@@ -80,7 +80,8 @@ class Reuse:
         trail.inherited = length
         found = []
         for index, pool in enumerate(self._specs):
-            own = blocks[index, self._spec.first_page(pool, length) : whole]
+            gap = self._spec.first_page(pool, length) - pool.sink_pages
+            own = blocks[index, pool.columns(whole, gap)]
             found.append(own if last is None else np.append(own, np.int32(last.blocks[index])))
         return length, found
 
@@ -92,7 +93,11 @@ class Reuse:
 
         def has_earlier_pages(length: np.ndarray | int) -> np.ndarray:
             needed = np.array([self._spec.first_page(pool, length) for pool in self._specs])
-            return (unbroken_from[:, length // self._spec.page_size] <= needed).all(axis=0)
+            whole = length // self._spec.page_size
+            found = (unbroken_from[:, whole] <= needed).all(axis=0)
+            for own, pool in zip(unbroken_from, self._specs, strict=True):
+                found &= own[np.minimum(whole, pool.sink_pages)] == 0
+            return found
 
         starts = np.arange(blocks.shape[1] + 1) * self._spec.page_size
         hopeful = has_earlier_pages(starts + self._spec.page_size - 1)
@@ -149,8 +154,10 @@ class Reuse:
         page_size, end = self._spec.page_size, self._spec.pages_for(holding.length)
         whole, kept = length // page_size, max(length, trail.inherited)
         for index, (pool, blocks) in enumerate(zip(self._pools, holding.blocks, strict=True)):
-            blocks = blocks[max(blocks.size - (end - kept // page_size), 0) :]
-            offered_to = np.arange(end - blocks.size, end) * page_size + pool.offered[blocks]
+            columns = self._specs[index].columns(end, end - blocks.size)
+            start = columns.searchsorted(kept // page_size)
+            blocks = blocks[start:]
+            offered_to = columns[start:] * page_size + pool.offered[blocks]
             self.withdraw(index, blocks[(offered_to > kept) & (pool.holders[blocks] == 1)])
         del trail.ids[length * ID_BYTES :], trail.keys[whole + 1 :]
         trail.twins = [column for column in trail.twins if column < whole]
@@ -183,9 +190,10 @@ class Reuse:
         """Returns, by pool, the blocks that were offered for these ids earlier."""
         from_end, earlier = self._spec.pages_for(holding.length) - column, {}
         for index, (pool, blocks) in enumerate(zip(self._pools, holding.blocks, strict=True)):
-            if from_end > blocks.size:  # It is behind this pool's window.
+            sinks = self._specs[index].sink_pages
+            if column >= sinks and from_end > blocks.size - sinks:  # It is behind the window.
                 continue
-            block = blocks.item(-from_end)
+            block = blocks.item(column if column < sinks else -from_end)
             if pool.offered.item(block) >= len(ids) // ID_BYTES:  # By a fork, or whoever wrote it.
                 continue
             if (chosen := self._tree.insert(trail.keys[column], ids, index, block)) == block:

@@ -16,6 +16,7 @@ from jaxattn._checks import MAX_SEQ_LEN
 from jaxattn._layer_spec import FP8, INT8, LayerSpec, PlaneSpec, normalise_counts
 from jaxattn.sparse import Config, Params
 from jaxattn.sparse._config import checked_params
+from jaxattn.sparse._params import Keeps
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,6 +29,7 @@ class PoolSpec:
         pages: How many pages each layer has.
         page_bytes: The size of one page, over all these layers.
         cross: Whether it holds an encoder's tokens.
+        sink_pages: How many of a sequence's first pages stay, although they are behind the window.
     """
 
     window: int
@@ -35,6 +37,13 @@ class PoolSpec:
     pages: int
     page_bytes: int
     cross: bool = False
+    sink_pages: int = 0
+
+    def columns(self, end: int, gap: int) -> np.ndarray:
+        """The table columns of a sequence that has given back `gap` of its `end` pages."""
+        columns = np.arange(end - gap)
+        columns[self.sink_pages :] += gap
+        return columns
 
 
 @dataclasses.dataclass(frozen=True)
@@ -133,6 +142,7 @@ class CacheSpec:
         for index, pool in enumerate(self.pools):
             reach = "full" if pool.window == self.max_seq_len else f"window {pool.window}"
             reach = f"cross, up to {pool.window}" if pool.cross else reach
+            reach += f", {pool.sink_pages} sink page(s)" if pool.sink_pages else ""
             lines.append(
                 f"  pool {index} ({reach}): {pool.pages} pages of {self.page_size} tokens, "
                 f"{_readable(pool.pages * pool.page_bytes)}, layers {list(pool.layers)}"
@@ -144,11 +154,11 @@ class CacheSpec:
         return (tokens + (self.page_size - 1)) // self.page_size
 
     def first_page(self, pool: PoolSpec, cached: Any, *, rollback: int | None = None) -> Any:
-        """The first page that a sequence still needs in `pool`, once it has `cached` tokens."""
+        """The first page past the sinks that a sequence of `cached` tokens needs in `pool`."""
         if pool.window == self.max_seq_len or pool.cross:
             return cached * 0
         behind = pool.window - 1 + (self.max_rollback if rollback is None else rollback)
-        return np.maximum(cached - behind, 0) // self.page_size
+        return np.maximum((cached - behind) // self.page_size, pool.sink_pages)
 
     def table_width(self, pool: PoolSpec) -> int:
         """Pages in the longest sequence that `pool` serves."""
@@ -224,11 +234,22 @@ class CacheSpec:
         """The effective window."""
         return min(layer.window or MAX_SEQ_LEN, layer.chunk or MAX_SEQ_LEN, self.max_seq_len)
 
+    def _params_for(self, index: int) -> Params | None:
+        if self.sparse is None or self.layers[index].cross:
+            return None
+        return self.sparse.for_layer(index, self.layers[index], self)
+
+    def _pool_for(self, index: int) -> PoolSpec:
+        """The pool that a self-attention layer belongs in, with no layers or pages yet."""
+        sparse, reach = self._params_for(index), self._reach(self.layers[index])
+        keeps = Keeps() if sparse is None else sparse.keeps()
+        if keeps.window is None or keeps.window + keeps.sinks >= reach:
+            return PoolSpec(reach, (), 0, 0)
+        return PoolSpec(keeps.window, (), 0, 0, sink_pages=self.pages_for(keeps.sinks))
+
     def _stack_for(self, index: int, pool: int) -> Stack:
         """The stack that a layer belongs in, with no layers yet."""
-        layer, sparse = self.layers[index], None
-        if self.sparse is not None and not layer.cross:
-            sparse = self.sparse.for_layer(index, layer, self)
+        layer, sparse = self.layers[index], self._params_for(index)
         chunk = layer.chunk if layer.chunk and layer.chunk < self.max_seq_len else None
         window = self._reach(layer) if self._reach(layer) < (chunk or self.max_seq_len) else None
         added = sparse.planes(layer) if sparse else ()
@@ -250,15 +271,15 @@ class CacheSpec:
         )
 
     def _self_pools(self, full_pages: int) -> tuple[PoolSpec, ...]:
-        windows = {i: self._reach(layer) for i, layer in enumerate(self.layers) if not layer.cross}
+        kinds = {i: self._pool_for(i) for i, layer in enumerate(self.layers) if not layer.cross}
         pools = []
-        for window in dict.fromkeys(windows.values()):
-            layers = tuple(i for i, other in windows.items() if other == window)
-            pages = full_pages
-            if window < self.max_seq_len:
-                held = self.max_seqs * (window + self.max_rollback + 2 * self.page_size)
-                pages = min(pages, self.pages_for(held + self.max_step_tokens))
-            pools.append(PoolSpec(window, layers, pages, self._page_bytes(layers)))
+        for kind in dict.fromkeys(kinds.values()):
+            layers = tuple(i for i, other in kinds.items() if other == kind)
+            pages, size = full_pages, self._page_bytes(layers)
+            if kind.window < self.max_seq_len:
+                held = kind.window + self.max_rollback + (kind.sink_pages + 2) * self.page_size
+                pages = min(pages, self.pages_for(self.max_seqs * held + self.max_step_tokens))
+            pools.append(dataclasses.replace(kind, layers=layers, pages=pages, page_bytes=size))
         return tuple(pools)
 
     def _cross_pools(self, pages: int) -> tuple[PoolSpec, ...]:

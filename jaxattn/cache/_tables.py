@@ -35,7 +35,7 @@ class _Needs(NamedTuple):
 
 
 class Tables:
-    """Row `r` holds `blocks[pool][r, first[pool, r] : end[r]]`.
+    """Row `r` holds `blocks[pool][r, : end[r]]`, but for `gap[pool, r]` after the pool's sinks.
 
     `pools` are those that hold the same tokens, by their index in `spec.pools`.
     """
@@ -50,7 +50,7 @@ class Tables:
         self._numbers, self._specs = list(pools), [spec.pools[index] for index in pools]
         widths = map(spec.table_width, self._specs)
         self.blocks = [np.zeros((spec.max_seqs, width), np.int32) for width in widths]
-        self.first = np.zeros((len(pools), spec.max_seqs), np.int64)
+        self.gap = np.zeros((len(pools), spec.max_seqs), np.int64)
         self.length, self.end, self.priority = np.zeros((3, spec.max_seqs), np.int64)
         self._unsent: set[int] = set()  # Rows whose blocks the device has not seen.
         # Rows that have not written since they were filled or cut. Any other is the one writer of
@@ -58,13 +58,17 @@ class Tables:
         self._unchecked: set[int] = set()
 
     def held(self, pool: int, row: int) -> np.ndarray:
-        return self.blocks[pool][row, self.first[pool, row] : self.end[row]]
+        return self.blocks[pool][row, self._columns(pool, row, self.end[row])]
+
+    def _columns(self, pool: int, row: int, end: int) -> slice | np.ndarray:
+        spec, gap = self._specs[pool], self.gap.item(pool, row)
+        return spec.columns(end, gap) if gap and spec.sink_pages else slice(gap, end)
 
     def view(self, row: int) -> Holding:
         """Good until the row changes. Pages that are only reserved are left out."""
         length = self.length.item(row)
         end = self.spec.pages_for(length)
-        blocks = [table[row, self.first.item(i, row) : end] for i, table in enumerate(self.blocks)]
+        blocks = [table[row, self._columns(i, row, end)] for i, table in enumerate(self.blocks)]
         return Holding(length, self.priority.item(row), blocks)
 
     def read(self, row: int) -> Holding:
@@ -78,23 +82,24 @@ class Tables:
         self._unsent.add(row)
         self._unchecked.add(row)
         for pool, blocks in enumerate(holding.blocks):
-            self.first[pool, row] = end - blocks.size
-            self.held(pool, row)[:] = blocks
+            self.gap[pool, row] = end - blocks.size
+            self.blocks[pool][row, self._columns(pool, row, end)] = blocks
 
     def can_cut(self, row: int, length: int) -> bool:
         """Whether every pool still has what the token after the first `length` would see."""
         end = self.spec.pages_for(length)
-        needed = (self.spec.first_page(pool, length, rollback=0) for pool in self._specs)
         return all(
-            n >= min(first, end) for n, first in zip(needed, self.first[:, row], strict=True)
+            self.spec.first_page(pool, length, rollback=0) >= min(pool.sink_pages + gap, end)
+            for pool, gap in zip(self._specs, self.gap[:, row], strict=True)
         )
 
     def cut(self, row: int, length: int) -> None:
         """Sets a row's length, within the pages that it holds, and releases those past it."""
         end = self.spec.pages_for(length)
         for index, pool in enumerate(self.pools):
-            pool.release(self.held(index, row)[max(end - self.first[index, row], 0) :])
-        self.first[:, row] = np.minimum(self.first[:, row], end)
+            gap = min(self.gap[index, row], max(end - self._specs[index].sink_pages, 0))
+            pool.release(self.held(index, row)[end - gap :])
+            self.gap[index, row] = gap
         self.length[row], self.end[row] = length, end
         self._unchecked.add(row)
 
@@ -110,12 +115,12 @@ class Tables:
         for index, pool in enumerate(self._specs):
             if pool.window == self.spec.max_seq_len:
                 continue
-            first = self.first[index, rows]
+            first = self.gap[index, rows] + pool.sink_pages
             counts = np.maximum(self.spec.first_page(pool, self.length[rows]) - first, 0)
             if np.count_nonzero(counts):
                 # Reversed, so that the pages furthest behind are evicted first.
                 self.pools[index].release(self.blocks[index][_runs(rows, first, counts)][::-1])
-                self.first[index, rows] += counts
+                self.gap[index, rows] += counts
 
     def grow(self, rows: np.ndarray, counts: np.ndarray, lengths: np.ndarray) -> list[Changes]:
         """Makes `counts` more tokens of each row writable, up to `lengths`.
@@ -194,8 +199,10 @@ class Tables:
             moves = moves._replace(copies=(pool.page[sources], pool.page[table[needs.copy, last]]))
             pool.release(sources)
         if unsent:
-            first = self.first[index, unsent]
-            old = _runs(np.array(unsent), first, self.end[unsent] - first)
+            gap = self.gap[index, unsent]
+            old = _runs(np.array(unsent), 0 * gap, self.end[unsent] - gap)
+            past_sinks = old[1] >= self._specs[index].sink_pages
+            old[1][past_sinks] += self.gap[index, old[0][past_sinks]]
             rows, columns = np.append(rows, old[0]), np.append(columns, old[1])
             blocks = table[rows, columns]
         return Changes(moves, np.array([rows, columns, pool.page[blocks]]))

@@ -3,7 +3,7 @@
 import abc
 import dataclasses
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 
@@ -60,6 +60,18 @@ class Call(abc.ABC):
         """The same call, in which the sequences that are not in bool `seqs` have no keys."""
 
 
+class Keeps(NamedTuple):
+    """The keys that an algorithm can still read. The cache gives back the pages of the others.
+
+    Attributes:
+        window: No query reads a key before the last this many up to its own, other than the sinks.
+        sinks: How many of a sequence's first keys stay, although they are behind the window.
+    """
+
+    window: int | None = None
+    sinks: int = 0
+
+
 class Params(abc.ABC):
     """A sparse algorithm as a trace sees it. Subclass it as a frozen dataclass.
 
@@ -92,6 +104,10 @@ class Params(abc.ABC):
         """
         reach = min(filter(None, (layer.window, layer.chunk, spec.max_seq_len)))
         return self if reach == spec.max_seq_len else None
+
+    def keeps(self) -> Keeps:
+        """What a layer's pool must hold of each sequence. By default, everything."""
+        return Keeps()
 
     def planes(self, layer: LayerSpec) -> tuple[PlaneSpec, ...]:
         """What a layer stores for the algorithm, beside its keys and values."""

@@ -4,7 +4,9 @@ import dataclasses
 
 import jax.numpy as jnp
 
-from jaxattn.sparse._params import Call, Params, Result
+from jaxattn._checks import MAX_SEQ_LEN
+from jaxattn._errors import Unsupported
+from jaxattn.sparse._params import Call, Keeps, Params, Result
 
 
 @dataclasses.dataclass(frozen=True)
@@ -16,7 +18,17 @@ class StreamingParams(Params):
 
     takes_bias = True
 
+    def keeps(self) -> Keeps:
+        return Keeps(window=self.window_size, sinks=self.sink_tokens)
+
     def attend(self, call: Call) -> Result:
         sight = call.sight
-        start = jnp.maximum(sight.position - (self.window_size - 1), self.sink_tokens)
-        return call.within((start, sight.stop), (0, self.sink_tokens))
+        sinks, window = (min(n, MAX_SEQ_LEN) for n in (self.sink_tokens, self.window_size))
+        # A draft's index is not its position, so a range can only take in all of a tree or none.
+        if sight.drafts is not None and (drafts := sight.drafts.shape[1]) > window:
+            raise Unsupported(
+                f"A tree of {drafts} drafts does not fit in streaming's window_size={window}. "
+                "Raise that, or use a smaller tree."
+            )
+        recent = jnp.maximum(sight.position - (window - 1), sinks), sight.stop
+        return call.within(recent, (0, sinks)) if sinks else call.within(recent)
