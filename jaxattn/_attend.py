@@ -273,15 +273,22 @@ def _check_new(cache: KVCache, meta: AttentionMetadata, new: New, index: int) ->
         raise ValueError("A latent layer's values are part of its keys. Pass v=None.")
     if not stack.latent and new.v is None:
         raise ValueError("k and v go together. Pass both, or None for both to only read.")
-    _, kv_heads, _, dim = planes["key"].shape
     why = "meta's tokens, and the LayerSpec's"
+
+    def heads_of(role: str, x: jax.Array) -> int:
+        """A plane that has a head on several devices takes it once, or once for each."""
+        stored = planes[role].shape[1]
+        distinct = min(stored, next(plane.heads for plane in stack.planes if plane.role == role))
+        return stored if x.shape[-2] == stored else distinct
+
+    kv_heads, dim = heads_of("key", new.k), planes["key"].shape[3]
     _checks.same_shape("k", new.k, (*lead, kv_heads, dim), f"{why} kv_heads and head_dim")
     if new.v is not None:
         _checks.same_shape("v", new.v, (*lead, kv_heads, stack.v_dim), f"{why} kv_heads and v_dim")
     if new.extra.keys() != (roles := {plane.role for plane in stack.extra}):
         raise ValueError(f"extra must have the layer's roles {sorted(roles)}, got {[*new.extra]}.")
     for role, x in new.extra.items():
-        name, (_, heads, _, dim) = f"extra[{role!r}]", planes[role].shape
+        name, heads, dim = f"extra[{role!r}]", heads_of(role, x), planes[role].shape[3]
         _checks.same_shape(name, x, (*lead, heads, dim), f"{why} PlaneSpec")
         _checks.same_dtype(name, x, "its plane", planes[role].dtype)
 

@@ -89,6 +89,8 @@ def attend(
     inputs: dict[str, jax.Array],
     options: Options,
 ) -> tuple[jax.Array, jax.Array, Planes]:
+    new_specs, own_heads = _splitting(placement, meta, new)
+
     def shard(
         cache: KVCache,
         meta: AttentionMetadata,
@@ -98,7 +100,7 @@ def attend(
         inputs: Any,
         options: Options,
     ) -> tuple[jax.Array, jax.Array, Planes]:
-        q, new, inputs = _packed(meta, (q, new, inputs))
+        q, new, inputs = _packed(meta, (q, own_heads(new), inputs))
         by_stack = {target.stack: target for target in targets}
 
         def attend_stack(index: int, pages: Pages, found: jax.Array) -> tuple[Any, Pages]:
@@ -125,7 +127,7 @@ def attend(
 
     rows, by_head = _step_specs(placement, meta)
     own = _cache_specs(placement, cache)
-    specs = own, rows, P(), by_head, by_head, rows, options.specs(placement.head_axis)
+    specs = own, rows, P(), by_head, new_specs, rows, options.specs(placement.head_axis)
     run = placement.map(shard, specs, (by_head, by_head, own.planes))
     out, lse, planes = run(cache, meta, layer, q, new, inputs, options)
     like_q = spec_of(q)
@@ -141,14 +143,16 @@ def append(
     layer: jax.Array,
     new: New,
 ) -> Planes:
+    new_specs, own_heads = _splitting(placement, meta, new)
+
     def shard(cache: KVCache, meta: AttentionMetadata, layer: jax.Array, new: New) -> Planes:
         def write(index: int, pages: Pages, found: jax.Array) -> tuple[Any, Pages]:
-            return (), pages.append(meta.batch, *_packed(meta, new))
+            return (), pages.append(meta.batch, *_packed(meta, own_heads(new)))
 
         return _in_layer(cache, meta, layer, stacks, write)[1]
 
-    own, (rows, by_head) = _cache_specs(placement, cache), _step_specs(placement, meta)
-    return placement.map(shard, (own, rows, P(), by_head), own.planes)(cache, meta, layer, new)
+    own, rows = _cache_specs(placement, cache), P(placement.batch_axis)
+    return placement.map(shard, (own, rows, P(), new_specs), own.planes)(cache, meta, layer, new)
 
 
 def _cache_specs(placement: Placement, cache: KVCache) -> Any:
@@ -161,6 +165,22 @@ def _step_specs(placement: Placement, meta: AttentionMetadata) -> tuple[P, P]:
     """For the metadata, and for arrays like `q`."""
     _, heads, rows = placement
     return P(rows), P(rows, *[None] * (meta.positions.ndim - 1), heads)
+
+
+def _splitting(placement: Placement, meta: AttentionMetadata, new: Any) -> tuple[Any, Any]:
+    """Specs for the arrays to write, and a function that finishes splitting them on a device.
+
+    One with fewer heads than there are devices reaches each device whole.
+    """
+    whole, by_head = _step_specs(placement, meta)
+    few = jax.tree.map(lambda x: x.shape[-2] < placement.shards(placement.head_axis), new)
+
+    def own_heads(new: Any) -> Any:
+        return jax.tree.map(
+            lambda x, few: placement.own_share(x, x.ndim - 2) if few else x, new, few
+        )
+
+    return jax.tree.map(lambda few: whole if few else by_head, few), own_heads
 
 
 def _in_layer(

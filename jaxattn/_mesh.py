@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
+from jax import lax
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 
 
@@ -32,6 +33,18 @@ class Placement(NamedTuple):
 
     def shards(self, axis: str | None) -> int:
         return 1 if self.mesh is None or axis is None else self.mesh.shape[axis]
+
+    def own_heads(self, heads: int) -> int:
+        """How many of a plane's heads one device stores."""
+        return max(heads // self.shards(self.head_axis), 1)
+
+    def own_share(self, x: jax.Array, axis: int) -> jax.Array:
+        """Inside `map`: this device's part of all the heads. With too few, neighbours share one."""
+        if self.head_axis is None:
+            return x
+        heads, shards = x.shape[axis], self.shards(self.head_axis)
+        first = lax.axis_index(self.head_axis) * heads // shards
+        return lax.dynamic_slice_in_dim(x, first, self.own_heads(heads), axis)
 
     def map(self, fn: Callable[..., Any], in_specs: tuple[Any, ...], out_specs: Any) -> Any:
         """`fn` on each device's shard. The specs are prefixes of the arguments and the result."""

@@ -31,6 +31,8 @@ def append_pages(
     page_table: jax.Array,
     kv_lens: jax.Array,
     q_starts: jax.Array,
+    *,
+    head_axis: str | None = None,
 ) -> tuple[Any, Any]:
     """Writes each sequence's new keys and values at its last positions, and returns the pages.
 
@@ -50,7 +52,7 @@ def append_pages(
     _check_values(batch, table, k_pages, tokens=k.shape[0], max_q_len=k.shape[0])
     if k.shape[0] == 0:
         return planes
-    return _append(_placement(planes[0], k), k, v, planes, table, batch)
+    return _append(_placement(planes[0], k, head_axis), k, v, planes, table, batch)
 
 
 def paged_attention(
@@ -71,6 +73,7 @@ def paged_attention(
     max_q_len: int | None = None,
     cascade: bool = False,
     batch_invariant: bool = False,
+    head_axis: str | None = None,
     return_lse: bool = False,
     backend: str = "auto",
 ) -> Any:
@@ -97,6 +100,8 @@ def paged_attention(
         cascade: Read once the first pages that neighbouring rows of `page_table` share.
         batch_invariant: Make a row's bits independent of its batch, and of how its sequence was
             cut into steps. Long sequences are then not split among SMs.
+        head_axis: The Auto axis of the mesh that splits the pages' heads. An Explicit one is
+            found from their type.
         return_lse: Also return each row's log-sum-exp.
         backend: "auto", "reference", "xla", "mosaic", or a registered name.
 
@@ -127,7 +132,7 @@ def paged_attention(
 
     params, chosen = _checked_sparse(sparse, LayerSpec(kv_heads, dim), cascade=cascade)
 
-    placement = _placement(planes[0], q)
+    placement = _placement(planes[0], q, head_axis)
     shards = placement.shards(placement.head_axis)
     job = _run.Job.of(
         backend,
@@ -202,13 +207,19 @@ def _table_tokens(table: Any, k_pages: Any) -> int:
     return min(table.shape[1] * k_pages.shape[2], _checks.MAX_SEQ_LEN)
 
 
-def _placement(k_pages: Plane, new: jax.Array) -> Placement:
-    """Splits the work by heads if the pages are split so, along an Explicit axis."""
+def _placement(k_pages: Plane, new: jax.Array, head_axis: str | None) -> Placement:
+    """Splits the work by heads, along the axis that is named or that the pages' type shows."""
     keys = jax.tree.leaves(k_pages)[0]
     placement = Placement().following(keys, new)
-    if placement.mesh is None:
-        return placement
-    return placement._replace(head_axis=(*spec_of(keys), None, None)[1])
+    names = () if placement.mesh is None else placement.mesh.axis_names
+    if head_axis is None:
+        return placement._replace(head_axis=(*spec_of(keys), None, None)[1] if names else None)
+    if head_axis not in names or keys.shape[1] % placement.shards(head_axis):
+        raise ValueError(
+            f"head_axis={head_axis!r} must be one of the mesh's axes {names}, and its size must "
+            f"divide the {keys.shape[1]} KV heads. Inside a shard_map, leave it out."
+        )
+    return placement._replace(head_axis=head_axis)
 
 
 def _checked_sparse(sparse: Any, layer: LayerSpec, *, cascade: bool) -> tuple[Params | None, Any]:

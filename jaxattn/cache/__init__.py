@@ -6,6 +6,7 @@ from jaxattn.cache._fixed import encoder_metadata, metadata
 from jaxattn.cache._manager import CacheManager
 from jaxattn.cache._paths import keep_path
 from jaxattn.cache._pytrees import AttentionMetadata, KVCache
+from jaxattn.cache._shards import DataShards
 from jaxattn.cache._spec import CacheSpec, PoolSpec
 from jaxattn.cache._stats import CacheStats, PoolStats
 
@@ -14,6 +15,7 @@ __all__ = [
     "CacheManager",
     "CacheSpec",
     "CacheStats",
+    "DataShards",
     "KVCache",
     "LayerSpec",
     "PlaneSpec",

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from jaxattn import _checks
+from jaxattn._errors import Unsupported
 from jaxattn.cache._ahead import reserved_metadata, tokens_written
 from jaxattn.cache._blocks import BlockPool
 from jaxattn.cache._cross import CrossPool, encoder_input
@@ -336,6 +337,8 @@ class CacheManager:
 
     def _check_cache(self, cache: KVCache) -> None:
         check_managed(cache, self.spec)
+        if self._pools[0].host_pages and not cache.tables[0].is_fully_addressable:
+            raise Unsupported("A host tier needs its cache in one process. Leave host_bytes out.")
         if is_new(cache) and any(pool.free < pool.pages for pool in self._pools):
             raise ValueError(
                 "cache is new, but this manager has pages in another. Pass that one, or start "

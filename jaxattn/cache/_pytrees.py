@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
@@ -62,8 +61,10 @@ class KVCache:
             batch: Gives each of this many rows its own pages, for `ja.metadata`. Leave it out for
                 a `CacheManager`.
             mesh: The devices to live on; by default those of `jax.set_mesh`, if any.
-            head_axis: The mesh axis that splits the KV heads.
-            batch_axis: The mesh axis that splits a fixed batch's rows.
+            head_axis: The mesh axis that splits the KV heads. If it has more devices than there
+                are heads, each head is stored on several.
+            batch_axis: The mesh axis that splits a fixed batch's rows. With no `batch`, each shard
+                along it is a cache of `spec` for a manager of its own; see `DataShards`.
         """
         if not isinstance(spec, CacheSpec):
             raise TypeError(f"spec must be a ja.CacheSpec, got {type(spec).__name__}.")
@@ -161,11 +162,7 @@ def _allocate(spec: CacheSpec, batch: int | None, placement: Placement) -> tuple
         if spec.kv_dtype != FP8:
             return None
         scales = jnp.asarray(np.stack([spec.layers[i].scales() for i in layers], axis=1))
-        if placement.head_axis is None:
-            return scales
-        heads = scales.shape[2] // placement.shards(placement.head_axis)
-        first = lax.axis_index(placement.head_axis) * heads
-        return lax.dynamic_slice_in_dim(scales, first, heads, axis=2)
+        return placement.own_share(scales, axis=2)
 
     def shard() -> tuple[Any, ...]:
         if batch is None:
@@ -178,13 +175,10 @@ def _allocate(spec: CacheSpec, batch: int | None, placement: Placement) -> tuple
             tables = [_owned_table(spec, pool, rows) for pool in spec.pools]
         planes = []
         for stack in spec.stacks:
-            count, shards = (
-                len(stack.layers) * pages[stack.pool],
-                placement.shards(placement.head_axis),
-            )
+            count = len(stack.layers) * pages[stack.pool]
             planes.append(
                 {
-                    role: jnp.zeros((count, heads // shards, spec.page_size, dim), dtype)
+                    role: jnp.zeros((count, placement.own_heads(heads), spec.page_size, dim), dtype)
                     for role, heads, dim, dtype in stack.planes
                 }
             )
@@ -215,8 +209,6 @@ def _check_batch_fits(spec: CacheSpec, batch: int) -> None:
 
 
 def _check_placement(spec: CacheSpec, batch: int | None, placement: Placement) -> None:
-    if placement.batch_axis is not None and batch is None:
-        raise ValueError("batch_axis splits a fixed batch. Pass batch=, or leave it out.")
     if placement.batch_axis is not None and placement.batch_axis == placement.head_axis:
         raise ValueError("head_axis and batch_axis must be different axes of the mesh.")
     names = placement.mesh.axis_names if placement.mesh is not None else ()
@@ -231,7 +223,8 @@ def _check_placement(spec: CacheSpec, batch: int | None, placement: Placement) -
                 f"{name}={axis!r} is not among the mesh's axes {names}. Pass mesh=, or create the "
                 "cache under jax.set_mesh."
             )
-        if size is not None and size % placement.shards(axis):
+        shared = name == "head_axis" and placement.shards(axis) % (size or 1) == 0
+        if size is not None and size % placement.shards(axis) and not shared:
             raise ValueError(
                 f"{name}={axis!r} has {placement.shards(axis)} devices, which does not divide "
                 f"{what}, {size}. Use a smaller axis, or leave {name} out to replicate."
@@ -259,6 +252,8 @@ def check_managed(cache: KVCache, spec: CacheSpec) -> None:
     check_cache(cache)
     if cache.batch is not None:
         raise ValueError("cache is for a fixed batch. Make it with ja.KVCache.create(spec).")
+    if cache.placement.batch_axis is not None:
+        raise ValueError("cache is split over a data axis. Prepare it through ja.DataShards.")
     if cache.spec is not spec and cache.spec != spec:
         raise ValueError("cache was made from another spec. Use KVCache.create(manager.spec).")
     if isinstance(cache.tables[0], jax.core.Tracer):

@@ -87,7 +87,8 @@ class Transfers:
         while self._in_flight and all(x.is_ready() for x in jax.tree.leaves(self._in_flight[0][1])):
             slots, parcel = self._in_flight.popleft()
             for host, array in zip(*map(jax.tree.leaves, (self._host, parcel)), strict=True):
-                host[slots[slots >= 0]] = np.asarray(array)[slots >= 0]
+                copies = array.shape[2] // host.shape[2]  # Of a head that several devices store.
+                host[slots[slots >= 0]] = np.asarray(array)[slots >= 0, :, ::copies]
 
     def _fetch(self, slots: np.ndarray, pages: np.ndarray) -> list[tuple[np.ndarray, Parcel]]:
         """Parcels with these slots' content, each with the pages that it goes to."""
@@ -141,5 +142,10 @@ def _scatter(
 
         return jax.tree.map(put, planes, parcel)
 
+    def for_each_device(plane: jax.Array, new: jax.Array) -> jax.Array:
+        copies = plane.shape[1] // new.shape[2]
+        return new if copies == 1 else new.repeat(copies, axis=2)
+
+    parcel = jax.tree.map(for_each_device, planes, parcel)
     pool, parcels = P(None, placement.head_axis), P(None, None, placement.head_axis)
     return placement.map(shard, (pool, P(), parcels), pool)(planes, pages, parcel)

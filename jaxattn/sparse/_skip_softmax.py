@@ -18,7 +18,7 @@ class SkipSoftmaxParams(Params):
     `factor` times the heaviest key.
 
     Attributes:
-        prefill: The factor for a sequence with several new tokens, and in an encoder. `None` is off.
+        prefill: The factor for a sequence with several new tokens, as in an encoder. `None` is off.
         decode: The factor for a sequence with one.
         dense_layers: Layers that skip nothing.
     """

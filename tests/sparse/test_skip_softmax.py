@@ -28,7 +28,7 @@ def attend(given, params, backend, **options):
 
 
 def peaked():
-    """Under KV head 0, each sequence's key 0 has a logit of 8 for every query, and others near 0."""
+    """Under KV head 0, each sequence's key 0 has a logit of 8 for every query, others near 0."""
     given = conformance.inputs(dataclasses.replace(BATCH, q_gain=0.1), "bfloat16")
     given.q[..., 0], given.k_pages[..., 0] = 8, 0
     given.k_pages[given.page_table[:, 0], 0, 0, 0] = 8
