@@ -175,7 +175,7 @@ def append(
     if (new := _checked_new(cache, k, v, extra)) is None:
         raise TypeError("k must be an array, got None.")
     layer, indices = _stacks_for(cache, layer, functools.partial(_check_new, cache, meta, new))
-    if any(cache.spec.stacks[index].sparse_planes for index in indices):
+    if any(stack.sparse_planes or stack.state for stack in (cache.spec.stacks[i] for i in indices)):
         raise ValueError("This layer's sparse algorithm writes planes too. Use ja.attend.")
     placement = cache.placement.following(k, meta.positions)
     planes = _layer.append(placement, tuple(indices), cache, meta, layer, _run.no_gradient(new))

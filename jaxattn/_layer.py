@@ -15,9 +15,9 @@ from jaxattn._batch import Batch, Pages
 from jaxattn._masks import Full, ImageSpans, Mask
 from jaxattn._mesh import Placement, spec_of
 from jaxattn._options import Options
-from jaxattn._quantized import INT8, Quantized
 from jaxattn._selected import JobCall
 from jaxattn.cache import AttentionMetadata, KVCache
+from jaxattn.cache._planes import by_role, layer_pages
 from jaxattn.cache._spec import Stack
 
 Planes = tuple[dict[str, jax.Array], ...]
@@ -68,7 +68,7 @@ def positions(placement: Placement, meta: AttentionMetadata) -> jax.Array:
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def plan(placement: Placement, target: Target, cache: KVCache, meta: AttentionMetadata) -> Any:
     def shard(cache: KVCache, meta: AttentionMetadata) -> Any:
-        pages = _pages(cache, meta, target.stack, jnp.int32(0))
+        pages = layer_pages(cache, target.stack, jnp.int32(0), meta.table_rows)
         own = target.job.plan(*_mask_and_batch(target, meta), pages)
         # A leading axis holds each batch shard's own plan.
         return jax.tree.map(lambda x: jnp.asarray(x)[None], own)
@@ -103,19 +103,20 @@ def attend(
         q, new, inputs = _packed(meta, (q, own_heads(new), inputs))
         by_stack = {target.stack: target for target in targets}
 
-        def attend_stack(index: int, pages: Pages, found: jax.Array) -> tuple[Any, Pages]:
-            target = by_stack[index]
-            pages = pages if new is None else pages.append(meta.batch, *new)
+        def attend_stack(index: int, pages: Pages, place: jax.Array) -> tuple[Any, Pages]:
+            target, stack = by_stack[index], meta.spec.stacks[index]
+            pages = pages if new is None else pages.append(_stored_batch(stack, meta), *new)
             ready = dict(zip(meta.planned, meta.plans, strict=True)).get(target.key)
             call = JobCall.of(
                 target.job,
                 *_mask_and_batch(target, meta),
-                _run.poison(q, ~found),
+                _run.poison(q, place == len(stack.layers)),
                 pages,
                 options.scoring,
                 inputs=inputs,
                 plans=jax.tree.map(lambda x: x[0], ready),
             )
+            call = dataclasses.replace(call, **_prompts(stack, meta, place))
             if new is not None and target.job.sparse is not None:
                 call = dataclasses.replace(call, pages=target.job.sparse.write(call))
             return call.finish(), call.pages
@@ -146,8 +147,9 @@ def append(
     new_specs, own_heads = _splitting(placement, meta, new)
 
     def shard(cache: KVCache, meta: AttentionMetadata, layer: jax.Array, new: New) -> Planes:
-        def write(index: int, pages: Pages, found: jax.Array) -> tuple[Any, Pages]:
-            return (), pages.append(meta.batch, *_packed(meta, own_heads(new)))
+        def write(index: int, pages: Pages, place: jax.Array) -> tuple[Any, Pages]:
+            batch = _stored_batch(meta.spec.stacks[index], meta)
+            return (), pages.append(batch, *_packed(meta, own_heads(new)))
 
         return _in_layer(cache, meta, layer, stacks, write)[1]
 
@@ -190,52 +192,43 @@ def _in_layer(
     stacks: Sequence[int],
     fn: Callable[[int, Pages, jax.Array], tuple[Any, Pages]],
 ) -> tuple[Any, Planes]:
-    """Runs `fn(stack, pages, found)` on the stack that has `layer`, and keeps what it writes."""
+    """Runs `fn(stack, pages, place)` on the stack that has `layer`, and keeps what it writes."""
 
     def in_stack(index: int, planes: Planes) -> tuple[Any, Planes]:
         layers = cache.spec.stacks[index].layers
         # A layer that is not here lands past the last page, where writes are dropped.
         place = _look_up({n: i for i, n in enumerate(layers)}, layer, len(layers))
-        pages = _pages(dataclasses.replace(cache, planes=planes), meta, index, place)
-        result, pages = fn(index, pages, place < len(layers))
-        return result, (*planes[:index], _by_role(pages), *planes[index + 1 :])
+        pages = layer_pages(
+            dataclasses.replace(cache, planes=planes), index, place, meta.table_rows
+        )
+        result, pages = fn(index, pages, place)
+        return result, (*planes[:index], by_role(pages), *planes[index + 1 :])
 
     which = {n: i for i, index in enumerate(stacks) for n in cache.spec.stacks[index].layers}
     branches = [functools.partial(in_stack, index) for index in stacks]
     return lax.switch(_look_up(which, layer, 0), branches, cache.planes)
 
 
-def _pages(cache: KVCache, meta: AttentionMetadata, index: int, place: jax.Array) -> Pages:
-    """The pages of a stack's layer number `place`."""
-    stack, own, scales = cache.spec.stacks[index], dict(cache.planes[index]), cache.scales[index]
-    offset = place * (len(own["key"]) // len(stack.layers))
-
-    def take(number: int, role: str) -> Any:
-        values = own.pop(role, None)
-        if values is None or cache.spec.kv_dtype is None:
-            return values
-        if scales is None:
-            return Quantized(values, own.pop(f"{role}_scale"))
-        return Quantized(values, lax.dynamic_index_in_dim(scales[number], place, keepdims=False))
-
-    k, v = take(0, "key"), take(1, "value")
-    return Pages(k, v, cache.tables[stack.pool], meta.table_rows, offset, own)
+def _stored_batch(stack: Stack, meta: AttentionMetadata) -> Batch:
+    """The step, counting only the keys that the stack holds."""
+    if meta.prompts is None or meta.spec.pools[stack.pool].prompt_budget is None:
+        return meta.batch
+    return meta.batch._replace(kv_lens=jnp.maximum(meta.batch.kv_lens - meta.prompts.evicted, 0))
 
 
-def _by_role(pages: Pages) -> dict[str, jax.Array]:
-    planes = dict(pages.extra)
-    for role, plane in ("key", pages.k), ("value", pages.v):
-        if isinstance(plane, Quantized):
-            planes[role] = plane.values
-            if plane.dtype == INT8:
-                planes[f"{role}_scale"] = plane.scale
-        elif plane is not None:
-            planes[role] = plane
-    return planes
+def _prompts(stack: Stack, meta: AttentionMetadata, place: jax.Array) -> dict[str, Any]:
+    """The fields of a `Call` that tell of the prompts."""
+    if meta.prompts is None:
+        return {}
+    if meta.spec.pools[stack.pool].prompt_budget is None:
+        return {"prompt_lens": meta.prompts.lens}
+    rows = place * meta.spec.max_seqs + meta.table_rows
+    return {"prompt_lens": meta.prompts.lens - meta.prompts.evicted, "state_rows": rows}
 
 
 def _mask_and_batch(target: Target, meta: AttentionMetadata) -> tuple[Mask, Batch]:
-    stack, batch = meta.spec.stacks[target.stack], meta.batch
+    stack = meta.spec.stacks[target.stack]
+    batch = _stored_batch(stack, meta)
     if stack.cross:
         assert meta.cross_lens is not None
         batch = Batch(meta.cross_lens, batch.q_starts)

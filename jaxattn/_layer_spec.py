@@ -18,13 +18,18 @@ class PlaneSpec(NamedTuple):
     """An array of `[heads, dim]` that a layer stores for each token, under the name `role`.
 
     A page is all its planes together: they are shared, copied, offloaded and freed as one.
-    `dtype` is by default the cache's.
+    `dtype` is by default the cache's. A sparse algorithm's plane may have one row for every
+    `tokens` tokens, a divisor of the page size.
     """
 
     role: str
     heads: int
     dim: int
     dtype: Any = None
+    tokens: int = 1
+
+    def page_shape(self, page_size: int) -> tuple[int, int, int]:
+        return self.heads, page_size // self.tokens, self.dim
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,6 +44,7 @@ class LayerSpec:
         latent: Only keys are stored, and a value is its key's first `v_dim` channels (MLA).
         cross: The keys and values are an encoder's: written once, and all seen by every query.
         k_scale, v_scale: An fp8 cache stores `x / scale`. One number, or one for each KV head.
+        heads: The number of query heads, for a sparse algorithm that stores queries.
     """
 
     kv_heads: int
@@ -52,9 +58,13 @@ class LayerSpec:
     cross: bool = False
     k_scale: float | Sequence[float] = 1.0
     v_scale: float | Sequence[float] = 1.0
+    heads: int | None = None
 
     def __post_init__(self) -> None:
-        normalise_counts(self, "kv_heads", "head_dim", optional=("window", "v_dim", "chunk"))
+        optional = "window", "v_dim", "chunk", "heads"
+        normalise_counts(self, "kv_heads", "head_dim", optional=optional)
+        if (self.heads or 0) % self.kv_heads:
+            raise ValueError(f"heads={self.heads} must be a multiple of kv_heads={self.kv_heads}.")
         for name in "latent", "cross":
             if not isinstance(flag := getattr(self, name), bool | np.bool_):
                 raise TypeError(f"{name} must be True or False, got {flag!r}.")
@@ -122,11 +132,11 @@ def _checked_scale(name: str, scale: Any, kv_heads: int) -> float | tuple[float,
 def _checked_plane(plane: PlaneSpec) -> PlaneSpec:
     if not isinstance(plane, PlaneSpec) or not isinstance(plane.role, str):
         raise TypeError(f"extra must be a list of ja.PlaneSpec(role, heads, dim), got {plane!r}.")
-    sizes = (
+    heads, dim, tokens = (
         _checks.count(f"{name} of {plane.role!r}", getattr(plane, name))
-        for name in ("heads", "dim")
+        for name in ("heads", "dim", "tokens")
     )
     dtype = None if plane.dtype is None else jnp.dtype(plane.dtype)
     if dtype is not None and dtype != jax.dtypes.canonicalize_dtype(dtype):
         raise TypeError(f"dtype of {plane.role!r} is {dtype}, which needs jax_enable_x64.")
-    return PlaneSpec(plane.role, next(sizes), next(sizes), dtype)
+    return PlaneSpec(plane.role, heads, dim, dtype, tokens)

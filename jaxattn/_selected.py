@@ -5,7 +5,7 @@ gathered into pages of their own, a block of tokens at a time.
 """
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -21,7 +21,7 @@ from jaxattn._run import Job
 from jaxattn.backends._phases import count_sinks, no_keys, put_rows
 from jaxattn.sparse import Call
 from pallas_kernels.merge import Partial, sink_share
-from pallas_kernels.schedule import cdiv
+from pallas_kernels.schedule import bucket_of, cdiv, running_total
 from pallas_kernels.scoring import Scoring
 from pallas_kernels.sight import Sight
 
@@ -71,6 +71,31 @@ class JobCall(Call):
                 sight=batch.sight.within(0, batch.kv_lens[batch.locate(len(self.q))[0]])
             )
         return dataclasses.replace(self, batch=batch, plans=None)
+
+    def when_decoding(self, finish: Callable[[Call], Partial]) -> Partial:
+        problem, (_, first, counts, kv_lens) = self.job.problem, self.batch.spans
+        decoding = counts == 1
+        if self.prompt_lens is not None:
+            decoding &= kv_lens > self.prompt_lens
+        others = (counts > 0) & ~decoding
+        result = lax.cond(others.any(), self.only(others).dense, lambda: no_keys(problem))
+
+        size, count = min(problem.seqs, problem.tokens), decoding.sum(dtype=jnp.int32)
+        place = jnp.arange(size + 1, dtype=jnp.int32)
+        seq = jnp.minimum(bucket_of(running_total(decoding), place[:-1]), problem.seqs - 1)
+        live, row = place[:-1] < count, jnp.minimum(first[seq], problem.tokens - 1)
+        sight = jax.tree.map(lambda field: field[row], self.sight)
+        lengths = jnp.where(live, kv_lens[seq], 0)
+        own = JobCall.of(
+            self.job.changed(tokens=size, seqs=size, max_q_len=1, mask=None),
+            None,
+            Batch(lengths, jnp.minimum(place, count), sight.within(0, lengths)),
+            self.q[row],
+            dataclasses.replace(self.pages, rows=self.pages.rows[seq]),
+            self.scoring,
+            inputs={name: x[row] for name, x in self.inputs.items()},
+        )
+        return put_rows(result, jnp.where(live, row, problem.tokens), finish(own))
 
     def dense(self, skip_below: jax.Array | None = None) -> Partial:
         if (skip_below is not None) != self.job.problem.skip_softmax:

@@ -13,7 +13,7 @@ from jax.sharding import PartitionSpec as P
 from jaxattn import _checks
 from jaxattn._mesh import Placement
 from jaxattn.cache._fixed import lay_out
-from jaxattn.cache._pytrees import AttentionMetadata, KVCache, Reservation
+from jaxattn.cache._pytrees import AttentionMetadata, KVCache, Prompts, Reservation
 from jaxattn.cache._spec import CacheSpec
 from jaxattn.cache._step import send_edits
 
@@ -35,7 +35,7 @@ def advance(meta: AttentionMetadata, active: jax.Array | None = None) -> Attenti
         if active.dtype != bool:
             raise TypeError(f"active must be bool, got {active.dtype}. Pass active.astype(bool).")
     placement = Placement().following(meta.positions)
-    fixed = meta.table_rows, meta.cross_lens
+    fixed = meta.table_rows, meta.cross_lens, meta.prompts
     after = _describe(meta.spec, placement, fixed, reservation, active, ran=True)
     return dataclasses.replace(
         after, mask=meta.mask, cascade=meta.cascade, batch_invariant=meta.batch_invariant
@@ -49,6 +49,7 @@ def reserved_metadata(
     lengths: np.ndarray,
     limits: np.ndarray,
     cross_lens: np.ndarray | None,
+    prompts: np.ndarray | None,
     edits: Sequence[np.ndarray],
 ) -> tuple[KVCache, AttentionMetadata]:
     """Consumes `cache`, and describes the first step."""
@@ -61,7 +62,10 @@ def reserved_metadata(
     placement = cache.placement.following(cache.tables[0])
     if cross_lens is not None:
         cross_lens = np.pad(cross_lens, (0, size - rows.size)).astype(np.int32)
-    meta = _describe(spec, placement, (fields[0], cross_lens), Reservation(*state), None, ran=False)
+    spare = (0, 0), (0, size - rows.size)
+    prompted = None if prompts is None else Prompts(*np.pad(prompts, spare).astype(np.int32))
+    fixed = fields[0], cross_lens, prompted
+    meta = _describe(spec, placement, fixed, Reservation(*state), None, ran=False)
     return send_edits(cache, edits), meta
 
 
@@ -86,7 +90,7 @@ def _reservation(meta: Any) -> Reservation:
 def _describe(
     spec: CacheSpec,
     placement: Placement,
-    fixed: tuple[Any, Any],  # The table rows and `cross_lens`, which no step changes.
+    fixed: tuple[Any, ...],  # The table rows, `cross_lens` and `prompts`, which no step changes.
     before: Reservation,
     active: jax.Array | None,
     *,
@@ -102,7 +106,6 @@ def _describe(
         return positions[:, 0], last_rows, batch, fixed, padding, now
 
     fields = placement.map(shard, (P(), P(), P()), P())(fixed, before, active)
-    positions, last_rows, batch, (table_rows, cross_lens), padding, now = fields
-    return AttentionMetadata(
-        positions, last_rows, batch, table_rows, padding, spec, 1, now, cross_lens=cross_lens
-    )
+    positions, last_rows, batch, (table_rows, cross_lens, prompts), padding, now = fields
+    fields = positions, last_rows, batch, table_rows, padding, spec, 1, now
+    return AttentionMetadata(*fields, cross_lens=cross_lens, prompts=prompts)

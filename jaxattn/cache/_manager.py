@@ -10,6 +10,7 @@ from jaxattn._errors import Unsupported
 from jaxattn.cache._ahead import reserved_metadata, tokens_written
 from jaxattn.cache._blocks import BlockPool
 from jaxattn.cache._cross import CrossPool, encoder_input
+from jaxattn.cache._eviction import Eviction
 from jaxattn.cache._prefix import Label, encode_ids, root_key
 from jaxattn.cache._pytrees import AttentionMetadata, KVCache, check_managed, is_new
 from jaxattn.cache._reuse import NEVER, Reuse, Trail
@@ -38,9 +39,10 @@ class CacheManager:
         if not isinstance(spec, CacheSpec):
             raise TypeError(f"spec must be a ja.CacheSpec, got {type(spec).__name__}.")
         host_bytes = _checks.count("host_bytes", host_bytes, least=0)
-        host_pages = [pool.pages * host_bytes // spec.nbytes for pool in spec.pools]
+        paged_bytes = sum(pool.pages * pool.page_bytes for pool in spec.pools)
+        host_pages = [pool.pages * host_bytes // paged_bytes for pool in spec.pools]
         if host_bytes and not min(host_pages):
-            least = -(-spec.nbytes // min(pool.pages for pool in spec.pools))
+            least = -(-paged_bytes // min(pool.pages for pool in spec.pools))
             raise ValueError(
                 f"host_bytes={host_bytes} is too few for a page. Pass {least} or more."
             )
@@ -51,6 +53,10 @@ class CacheManager:
         self._reuse = Reuse(spec, list(own.values()))
         self._tables = Tables(spec, own, self._reuse.withdraw)
         self._cross = CrossPool(spec, self._pools[-1]) if spec.pools[-1].cross else None
+        evicting = (i for i, pool in enumerate(spec.pools) if pool.prompt_budget)
+        self._eviction = next(
+            (Eviction(spec, i, self._tables, self._transfers) for i in evicting), None
+        )
         self._seqs = Sequences(spec.max_seqs)
         self._unsettled: list[np.ndarray] = []  # Rows that have grown since the last call.
         self._offer_at = np.full(spec.max_seqs, NEVER)  # The length at which a row has an offer.
@@ -92,6 +98,8 @@ class CacheManager:
                 "Shorten the prompt, or raise max_seq_len."
             )
         limit = max(trail.prompt - 1, 0)
+        if self._eviction:
+            limit = min(limit, self._eviction.most_reuse(trail.prompt))
         if max_reuse is not None:
             limit = min(limit, _checks.count("max_reuse", max_reuse, least=0))
         if _checks.count("priority", priority, least=0) > 100:
@@ -105,7 +113,7 @@ class CacheManager:
                 if its_trail.twins:
                     self._reuse.offer_twins(its_trail, self._holding(other))
         reused, blocks = self._reuse.match(trail, limit)
-        row = self._start(seq_id, trail, Holding(reused, priority, blocks))
+        row = self._start(seq_id, trail, Holding(reused, priority, blocks, trail.prompt))
         if self._cross:
             self._cross.add(seq_id, row, encoder_len, priority)
         self._prompt_tokens += trail.prompt
@@ -125,6 +133,9 @@ class CacheManager:
         The rows of `q`, `k` and `v` are those tokens in the order given, padded to
         `meta.padded_tokens`. Run the step through every layer before the next call on the manager,
         or take it back with `truncate`. `cache` is consumed: use the one returned.
+
+        In a pool with a `prompt_budget`, it first compacts the longer prompts that these sequences
+        have finished reading. A count of 0 does just that.
 
         Args:
             pad_to: Use a bucket of at least this many tokens.
@@ -156,6 +167,7 @@ class CacheManager:
             tokens=tokens,
             decode=decode,
             cross_lens=cross_lens,
+            prompts=self._prompts(rows),
         )
         self._tables.length[rows] = lengths
         self._unsettled.append(rows)
@@ -214,6 +226,8 @@ class CacheManager:
             pool.touch(others, holding.priority)
         if self._cross:
             self._cross.release(seq_id, row)
+        if self._eviction:
+            self._eviction.release(seq_id)
         self._seqs.remove(seq_id)
 
     def fork(self, seq_id: Hashable, new_id: Hashable) -> None:
@@ -225,6 +239,8 @@ class CacheManager:
         new_row = self._start(new_id, self._seqs.trail(seq_id).fork(holding.length), holding)
         if self._cross:
             self._cross.fork(seq_id, row, new_id, new_row)
+        if self._eviction:
+            self._eviction.fork(row, new_row)
 
     def truncate(self, seq_id: Hashable, length: int) -> None:
         """Keeps a sequence's first `length` tokens, and forgets the rest with their ids.
@@ -234,6 +250,8 @@ class CacheManager:
         [row], length = self._seqs.rows([seq_id]), _checks.count("length", length, least=0)
         if length > (now := self._tables.length[row]):
             raise ValueError(f"length={length} is more than the {now} tokens of {seq_id!r}.")
+        if self._eviction:
+            self._eviction.check_cut(seq_id, row, length)
         if not self._tables.can_cut(row, length):
             raise ValueError(
                 f"length={length} needs tokens that a window pool has given back, with "
@@ -253,6 +271,8 @@ class CacheManager:
             pool.suspend(blocks)
         if self._cross:
             self._cross.suspend(seq_id, row)
+        if self._eviction:
+            self._eviction.suspend(seq_id, row)
         self._seqs.suspend(seq_id, holding)
 
     def resume(self, seq_id: Hashable) -> None:
@@ -262,6 +282,8 @@ class CacheManager:
             pool.resume(blocks)
         if self._cross:
             self._cross.resume(seq_id, row)
+        if self._eviction:
+            self._eviction.resume(seq_id, row)
         self._tables.write(row, holding)
         self._schedule_offer(row)
 
@@ -279,8 +301,9 @@ class CacheManager:
         limits = self._grown(seq_ids, rows, counts)
         cache, edits, cross_lens = self._make_room(cache, seq_ids, rows, counts, limits)
         self._reservations += 1
+        fixed = cross_lens, self._prompts(rows)
         result = reserved_metadata(
-            cache, self._reservations, rows, limits - counts, limits, cross_lens, edits
+            cache, self._reservations, rows, limits - counts, limits, *fixed, edits
         )
         self._seqs.reserve(seq_ids)
         return result
@@ -313,13 +336,15 @@ class CacheManager:
             trail.closed |= encoded or self.length(seq_id) > 0 or seq_id in self._seqs.reserved
 
     def warm_up(self, cache: KVCache) -> KVCache:
-        """Compiles the table edits, page copies and transfers that a step may need.
+        """Compiles the table edits, page copies, transfers and compactions that a step may need.
 
         No page changes. `cache` is consumed: use the one returned.
         """
         self._check_cache(cache)
         for transfers in self._transfers:
             cache = transfers.warm_up(cache)
+        if self._eviction:
+            cache = self._eviction.warm_up(cache)
         return send_edits(cache, [np.zeros((3, 0), np.int32) for _ in self._pools])
 
     def length(self, seq_id: Hashable) -> int:
@@ -377,13 +402,39 @@ class CacheManager:
         if self._cross:
             self._cross.check_readable(seq_ids, rows)
         self._settle(lag=self._lag)
+        if self._eviction:
+            cache = self._compact(cache, self._eviction, seq_ids, rows, counts)
         changes, cross_lens = self._tables.grow(rows, counts, lengths), None
         if self._cross:
             cross_lens = self._cross.tables.length[rows]
             changes += self._cross.tables.grow(rows, 0 * counts, cross_lens)
         for transfers, change in zip(self._transfers, changes, strict=True):
             cache = transfers.apply(cache, change.moves)
+        if self._eviction:
+            cache = self._eviction.move_state(cache)
         return cache, [change.edits for change in changes], cross_lens
+
+    def _compact(
+        self,
+        cache: KVCache,
+        eviction: Eviction,
+        seq_ids: Collection[Hashable],
+        rows: np.ndarray,
+        counts: np.ndarray,
+    ) -> KVCache:
+        """If this changes anything, the whole step is known to fit."""
+        for row in eviction.due(seq_ids, rows, counts):
+            self._settle()
+            trail = self._seqs.trail_at[row]
+            self._reuse.offer_twins(trail, self._tables.view(row))
+            trail.closed = True  # The dense pages stay on offer, and no later one joins them.
+            cache = eviction.compact(eviction.move_state(cache), row)
+        return cache
+
+    def _prompts(self, rows: np.ndarray) -> np.ndarray | None:
+        if self.spec.recomputable:
+            return None
+        return np.array([self._tables.prompt[rows], self._tables.evicted[rows]])
 
     def _settle(self, *, lag: int = 0) -> None:
         """Counts the last step as written: offers its pages, then frees those behind a window.

@@ -12,6 +12,7 @@ from jax.sharding import PartitionSpec as P
 
 from jaxattn import _checks
 from jaxattn._batch import Batch
+from jaxattn._errors import Unsupported
 from jaxattn._layer_spec import FP8
 from jaxattn._mesh import Placement
 from jaxattn.cache._pytrees import AttentionMetadata, KVCache, check_step
@@ -38,6 +39,13 @@ def keep_path(cache: KVCache, meta: AttentionMetadata, path: jax.Array) -> KVCac
     check_step(cache, meta)
     if meta.encoding:
         raise ValueError("meta is an encoder step's. Pass that of the step that wrote the drafts.")
+    if any(plane.tokens > 1 for stack in cache.spec.stacks for plane in stack.planes) or any(
+        pool.prompt_budget for pool in cache.spec.pools
+    ):
+        raise Unsupported(
+            f"keep_path cannot go with {type(cache.spec.sparse).__name__}, whose pages do not have "
+            "a row for each token. Draft a chain, and truncate what is rejected."
+        )
     path = _checks.indices("path", path, "seqs, n")
     seqs = len(meta.table_rows)
     if len(path) > seqs or (cache.batch is not None and len(path) < seqs):

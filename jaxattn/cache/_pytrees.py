@@ -32,6 +32,7 @@ class KVCache:
     Attributes:
         planes: For each of `spec.stacks`, its arrays by role ("key", "value" and any others),
             each `[layers * pages, heads, page_size, dim]`. fp8 is held as its bits, in uint8.
+            A sparse algorithm's state for prompts is here too, as `[layers * max_seqs, heads, ...]`.
         tables: For each of `spec.pools`, int32 `[sequences, spec.table_width(pool)]`.
         scales: For each of `spec.stacks`, float32 `[2, layers, kv_heads]`: the scales of its fp8
             keys and values. `None` in any other cache.
@@ -90,6 +91,13 @@ class Padding(NamedTuple):
     too_long: jax.Array  # bool [B * T]: the packed row's sequence has outgrown the cache
 
 
+class Prompts(NamedTuple):
+    """One entry for each sequence."""
+
+    lens: jax.Array  # int32: the length of its prompt
+    evicted: jax.Array  # int32: how many of those tokens a pool with a `prompt_budget` has lost
+
+
 class Reservation(NamedTuple):
     """The state of a reserved decode loop: one entry for each row."""
 
@@ -114,6 +122,7 @@ class AttentionMetadata:
         reservation: The state of a loop that `CacheManager.reserve` began.
         cross_lens: int32, one per sequence: the length of its encoder input. `None` with no cross
             layers.
+        prompts: In a manager's step, unless `spec.recomputable`.
         encoding: Whether this is an encoder step, whose tokens go to the cross layers.
         mask, cascade, batch_invariant: The defaults of `attend`; see `ja.with_options`.
         plans: What `ja.plan` worked out, for the matching entries of `planned`.
@@ -130,6 +139,7 @@ class AttentionMetadata:
     plans: tuple[Any, ...] = ()
     planned: tuple[Hashable, ...] = dataclasses.field(default=(), metadata=_STATIC)
     cross_lens: jax.Array | None = None
+    prompts: Prompts | None = None
     encoding: bool = dataclasses.field(default=False, metadata=_STATIC)
     mask: Mask = dataclasses.field(default_factory=Causal)
     cascade: bool = dataclasses.field(default=False, metadata=_STATIC)
@@ -176,10 +186,13 @@ def _allocate(spec: CacheSpec, batch: int | None, placement: Placement) -> tuple
         planes = []
         for stack in spec.stacks:
             count = len(stack.layers) * pages[stack.pool]
+            seqs = len(stack.layers) * spec.max_seqs
+            arrays = [(p.role, count, p.page_shape(spec.page_size), p.dtype) for p in stack.planes]
+            arrays += [(role, seqs, shape, dtype) for role, shape, dtype in stack.state]
             planes.append(
                 {
-                    role: jnp.zeros((count, placement.own_heads(heads), spec.page_size, dim), dtype)
-                    for role, heads, dim, dtype in stack.planes
+                    role: jnp.zeros((lead, placement.own_heads(heads), *rest), dtype)
+                    for role, lead, (heads, *rest), dtype in arrays
                 }
             )
         return tuple(planes), tuple(tables), tuple(own_scales(s.layers) for s in spec.stacks)
@@ -192,6 +205,11 @@ def _allocate(spec: CacheSpec, batch: int | None, placement: Placement) -> tuple
 def _check_batch_fits(spec: CacheSpec, batch: int) -> None:
     if batch > spec.max_seqs:
         raise ValueError(f"batch={batch} is more than max_seqs={spec.max_seqs}. Raise max_seqs.")
+    if budget := max(pool.prompt_budget or 0 for pool in spec.pools):
+        raise ValueError(
+            f"A fixed batch cannot evict from prompts, and sparse has prompt_budget={budget}. Use "
+            f"a ja.CacheManager, or raise that to max_seq_len={spec.max_seq_len}."
+        )
     if spec.cross_kv_cache_fraction is not None:
         raise ValueError(
             "cross_kv_cache_fraction divides a manager's pages, but the rows of a fixed batch own "

@@ -116,7 +116,7 @@ class Reuse:
         """The length at which `offer` will have something to do, with the ids known now."""
         due = len(trail.keys) * self._spec.page_size
         due = due if trail.prompt_offered else min(due, trail.prompt)
-        return due if due <= trail.known and not trail.closed else NEVER
+        return due if due <= self._trusted(trail) and not trail.closed else NEVER
 
     def offer(self, trail: Trail, holding: Holding, *, last_page: bool = False) -> None:
         """Offers the pages that are written and known.
@@ -125,7 +125,7 @@ class Reuse:
         """
         if trail.closed:
             return
-        limit = min(holding.length, trail.known)
+        limit = min(holding.length, self._trusted(trail))
         if limit >= trail.prompt and not trail.prompt_offered:
             trail.prompt_offered = last_page = True
         for column in range(len(trail.keys) - 1, limit // self._spec.page_size):
@@ -173,6 +173,10 @@ class Reuse:
         self._tree = PrefixTree(len(self._pools))
         for pool in self._pools:
             pool.withdraw(np.flatnonzero(pool.offered))
+
+    def _trusted(self, trail: Trail) -> int:
+        """How many known tokens are cached as a prompt with their ids would be."""
+        return trail.known if self._spec.recomputable else min(trail.known, trail.prompt)
 
     def _forget(self, pool: int, blocks: np.ndarray) -> None:
         self._tree.remove(pool, lost := blocks.tolist())

@@ -4,6 +4,7 @@ import bisect
 import contextlib
 import dataclasses
 import functools
+import math
 import numbers
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -14,9 +15,8 @@ import numpy as np
 from jaxattn import _checks
 from jaxattn._checks import MAX_SEQ_LEN
 from jaxattn._layer_spec import FP8, INT8, LayerSpec, PlaneSpec, normalise_counts
-from jaxattn.sparse import Config, Params
+from jaxattn.sparse import Config, Keeps, Params, StateSpec
 from jaxattn.sparse._config import checked_params
-from jaxattn.sparse._params import Keeps
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,6 +30,7 @@ class PoolSpec:
         page_bytes: The size of one page, over all these layers.
         cross: Whether it holds an encoder's tokens.
         sink_pages: How many of a sequence's first pages stay, although they are behind the window.
+        prompt_budget: A longer prompt is compacted to this many keys once it has been read.
     """
 
     window: int
@@ -38,6 +39,7 @@ class PoolSpec:
     page_bytes: int
     cross: bool = False
     sink_pages: int = 0
+    prompt_budget: int | None = None
 
     def columns(self, end: int, gap: int) -> np.ndarray:
         """The table columns of a sequence that has given back `gap` of its `end` pages."""
@@ -61,6 +63,7 @@ class Stack:
     cross: bool
     sparse: Params | None
     sparse_planes: tuple[PlaneSpec, ...]  # The last of `planes`, which the algorithm writes.
+    state: tuple[StateSpec, ...]  # What it keeps of each prompt; the shapes begin with the heads.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,7 +76,7 @@ class CacheSpec:
         max_seq_len: The most tokens in one sequence.
         max_seqs: The most sequences at once.
         max_tokens: Capacity, over all sequences. By default, `max_seqs` full sequences.
-        max_bytes: Capacity as the size of the pages, in place of `max_tokens`.
+        max_bytes: Capacity as `nbytes`, in place of `max_tokens`.
         max_step_tokens: The most new tokens in one step.
         max_rollback: Tokens that a window pool keeps behind its window.
         dtype: Of `q`, `k` and `v`: float32, bfloat16 or float16.
@@ -130,6 +133,8 @@ class CacheSpec:
                     f"max_seqs={self.max_seqs} sequences of {name}={longest} need a page table of "
                     "more than 2**31 entries. Lower one of them, or raise page_size."
                 )
+        if len({pool.prompt_budget for pool in self.pools} - {None}) > 1:
+            raise ValueError("sparse must give all the layers that evict the same prompt_budget.")
         if any(pool.pages * len(pool.layers) >= _checks.INT32_MAX for pool in self.pools):
             raise ValueError("The cache would have more than 2**31 pages. Lower max_tokens.")
 
@@ -143,6 +148,7 @@ class CacheSpec:
             reach = "full" if pool.window == self.max_seq_len else f"window {pool.window}"
             reach = f"cross, up to {pool.window}" if pool.cross else reach
             reach += f", {pool.sink_pages} sink page(s)" if pool.sink_pages else ""
+            reach += f", prompts cut to {pool.prompt_budget}" if pool.prompt_budget else ""
             lines.append(
                 f"  pool {index} ({reach}): {pool.pages} pages of {self.page_size} tokens, "
                 f"{_readable(pool.pages * pool.page_bytes)}, layers {list(pool.layers)}"
@@ -171,8 +177,16 @@ class CacheSpec:
 
     @property
     def nbytes(self) -> int:
-        """The size of all pages of a cache for a `CacheManager`."""
-        return _total_bytes(self.pools)
+        """The size of all pages of a cache for a `CacheManager`, and of any state for prompts."""
+        return _total_bytes(self.pools) + self._state_bytes()
+
+    @functools.cached_property
+    def recomputable(self) -> bool:
+        """Whether prefilling a sequence's tokens again gives the cache that decoding them gave."""
+        evicts = any(pool.prompt_budget for pool in self.pools)
+        return not evicts and all(
+            stack.sparse.recomputable for stack in self.stacks if stack.sparse
+        )
 
     @functools.cached_property
     def pools(self) -> tuple[PoolSpec, ...]:
@@ -188,6 +202,8 @@ class CacheSpec:
                 return pools
             budget = _total_bytes(pools)
         given = f"max_bytes={budget}" if self.max_bytes else f"max_tokens={self.max_tokens}"
+        if self.max_bytes:
+            budget -= self._state_bytes()
         if not self.max_encoder_len:
             return _fit(self._self_pools, budget, given)
         cross = int(budget * (fraction or 0.5))
@@ -243,6 +259,20 @@ class CacheSpec:
         """The pool that a self-attention layer belongs in, with no layers or pages yet."""
         sparse, reach = self._params_for(index), self._reach(self.layers[index])
         keeps = Keeps() if sparse is None else sparse.keeps()
+        if keeps.prompt_budget is not None and keeps.prompt_budget < self.max_seq_len:
+            layer = self.layers[index]
+            own = (*layer.extra, *sparse.planes(layer)) if sparse else ()
+            if (
+                keeps.window
+                or reach < self.max_seq_len
+                or {p.heads for p in own} - {layer.kv_heads}
+            ):
+                raise ValueError(
+                    f"Each KV head of layer {index} would keep other keys of a prompt, which rules "
+                    "out a window, and an extra plane with other heads. Raise prompt_budget to "
+                    f"max_seq_len={self.max_seq_len}."
+                )
+            return PoolSpec(reach, (), 0, 0, prompt_budget=keeps.prompt_budget)
         if keeps.window is None or keeps.window + keeps.sinks >= reach:
             return PoolSpec(reach, (), 0, 0)
         return PoolSpec(keeps.window, (), 0, 0, sink_pages=self.pages_for(keeps.sinks))
@@ -256,6 +286,14 @@ class CacheSpec:
         stored = dataclasses.replace(layer, extra=(*layer.extra, *added))
         planes = stored.planes(self.dtype, self.kv_dtype)
         own = planes[: len(planes) - len(added)]
+        for plane in planes:
+            if self.page_size % plane.tokens or (plane.tokens > 1 and plane in own):
+                raise ValueError(
+                    f"Plane {plane.role!r} has tokens={plane.tokens}. That must divide page_size="
+                    f"{self.page_size} in a sparse algorithm's plane, and be 1 in any other."
+                )
+        evicts = sparse is not None and self._pool_for(index).prompt_budget
+        state = sparse.prompt_state(layer) if sparse and evicts else ()
         return Stack(
             pool=pool,
             layers=(),
@@ -268,6 +306,10 @@ class CacheSpec:
             cross=layer.cross,
             sparse=sparse,
             sparse_planes=planes[len(own) :],
+            state=tuple(
+                StateSpec(role, (layer.kv_heads, *shape), jnp.dtype(dtype or self.dtype))
+                for role, shape, dtype in state
+            ),
         )
 
     def _self_pools(self, full_pages: int) -> tuple[PoolSpec, ...]:
@@ -290,7 +332,11 @@ class CacheSpec:
 
     def _page_bytes(self, layers: Sequence[int]) -> int:
         planes = (p for i in layers for p in self._stack_for(i, 0).planes)
-        return self.page_size * sum(p.heads * p.dim * p.dtype.itemsize for p in planes)
+        return sum(math.prod(p.page_shape(self.page_size)) * p.dtype.itemsize for p in planes)
+
+    def _state_bytes(self) -> int:
+        state = (s for i in range(len(self.layers)) for s in self._stack_for(i, 0).state)
+        return self.max_seqs * sum(math.prod(s.shape) * s.dtype.itemsize for s in state)
 
 
 def _buckets(most: int, *small: int) -> tuple[int, ...]:

@@ -17,7 +17,7 @@ from jax.sharding import PartitionSpec as P
 from jaxattn import _checks
 from jaxattn._batch import Batch
 from jaxattn._mesh import Placement
-from jaxattn.cache._pytrees import AttentionMetadata, KVCache
+from jaxattn.cache._pytrees import AttentionMetadata, KVCache, Prompts
 from jaxattn.cache._spec import CacheSpec
 
 _EDITS_AT_ONCE = 4096
@@ -41,12 +41,13 @@ def send_step(
     tokens: int,
     decode: bool,
     cross_lens: np.ndarray | None,
+    prompts: np.ndarray | None = None,
     encoding: bool = False,
 ) -> tuple[KVCache, AttentionMetadata]:
     """Consumes `cache`. Each pool's `edits` are `[3, n]`: table rows, columns and page ids.
 
     The packed array holds the table rows, `kv_lens`, last rows, `q_starts`, positions, any
-    `cross_lens`, and the edits.
+    `cross_lens`, any `prompts` (the fields of `Prompts`, `[2, n]`), and the edits.
     """
     spec, ends = cache.spec, counts.cumsum()
     room = tokens // spec.page_size + min(tokens, spec.max_seqs)
@@ -54,7 +55,10 @@ def send_step(
         cache = send_edits(cache, [edit[:, room:] for edit in edits])
     seqs, total = spec.max_seqs, ends.item(-1) if ends.size else 0
     header, cross = 4 * seqs + 1 + tokens, cross_lens is not None
-    packed = _pack(spec, edits, 0, room, header=header + cross * seqs)
+    told = prompts is not None
+    packed = _pack(spec, edits, 0, room, header=header + (cross + 2 * told) * seqs)
+    if prompts is not None:
+        packed[header + cross * seqs :][: 2 * seqs].reshape(2, seqs)[:, : counts.size] = prompts
     if cross_lens is not None:
         packed[header : header + counts.size] = cross_lens
     by_seq, q_ends = packed[: 3 * seqs].reshape(3, seqs), packed[3 * seqs + 1 : 4 * seqs + 1]
@@ -62,12 +66,12 @@ def send_step(
     q_ends[: counts.size], q_ends[counts.size :] = ends, total
     packed[4 * seqs + 1 :][:total] = (kv_lens - ends).repeat(counts) + np.arange(total)
     placement = cache.placement.following(cache.tables[0])
-    tables, (rows, lens, last_rows, q_starts, positions), encoded = _unpack(
-        cache.tables, packed, placement, tokens, cross
+    tables, (rows, lens, last_rows, q_starts, positions), encoded, prompted = _unpack(
+        cache.tables, packed, placement, tokens, cross, told
     )
     longest = min(tokens, spec.pools[-1].window) if encoding else 1 if decode else tokens
     fields = positions, last_rows, Batch(lens, q_starts), rows, None, spec, longest
-    meta = AttentionMetadata(*fields, cross_lens=encoded, encoding=encoding)
+    meta = AttentionMetadata(*fields, cross_lens=encoded, prompts=prompted, encoding=encoding)
     return KVCache(cache.planes, tables, cache.scales, spec, None, cache.placement), meta
 
 
@@ -106,14 +110,15 @@ def _edit(tables: Tables, packed: jax.Array, placement: Placement) -> Tables:
     return placement.map(_edited, (P(), P()), P())(tables, packed)
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3, 4), donate_argnums=0)
+@functools.partial(jax.jit, static_argnums=(2, 3, 4, 5), donate_argnums=0)
 def _unpack(
-    tables: Tables, packed: jax.Array, placement: Placement, tokens: int, cross: bool
+    tables: Tables, packed: jax.Array, placement: Placement, tokens: int, cross: bool, told: bool
 ) -> Any:
     def shard(tables: Tables, packed: jax.Array) -> Any:
         seqs = len(tables[0])
-        sizes = [seqs, seqs, seqs, seqs + 1, tokens, cross * seqs]
-        *fields, cross_lens, edits = jnp.split(packed, np.cumsum(sizes))
-        return _edited(tables, edits), fields, cross_lens if cross else None
+        sizes = [seqs, seqs, seqs, seqs + 1, tokens, cross * seqs, 2 * told * seqs]
+        *fields, cross_lens, prompts, edits = jnp.split(packed, np.cumsum(sizes))
+        prompted = Prompts(*prompts.reshape(2, seqs)) if told else None
+        return _edited(tables, edits), fields, cross_lens if cross else None, prompted
 
     return placement.map(shard, (P(), P()), P())(tables, packed)

@@ -17,6 +17,8 @@ class Holding(NamedTuple):
     length: int
     priority: int
     blocks: Sequence[np.ndarray]
+    prompt: int = 0
+    evicted: int = 0  # Tokens of the prompt that a pool with a `prompt_budget` has lost.
 
 
 class Changes(NamedTuple):
@@ -35,9 +37,9 @@ class _Needs(NamedTuple):
 
 
 class Tables:
-    """Row `r` holds `blocks[pool][r, : end[r]]`, but for `gap[pool, r]` after the pool's sinks.
+    """Row `r` holds `blocks[pool][r, : end[pool][r]]`, but for `gap[pool, r]` after the pool's sinks.
 
-    `pools` are those that hold the same tokens, by their index in `spec.pools`.
+    `pools` are those that follow the same tokens, by their index in `spec.pools`.
     """
 
     def __init__(
@@ -51,14 +53,20 @@ class Tables:
         widths = map(spec.table_width, self._specs)
         self.blocks = [np.zeros((spec.max_seqs, width), np.int32) for width in widths]
         self.gap = np.zeros((len(pools), spec.max_seqs), np.int64)
-        self.length, self.end, self.priority = np.zeros((3, spec.max_seqs), np.int64)
+        self.length, self.priority, self.prompt, self.evicted = np.zeros(
+            (4, spec.max_seqs), np.int64
+        )
+        # Pools that hold as many tokens share their ends, which a step works out once.
+        self._evicts = [pool.prompt_budget is not None for pool in self._specs]
+        self._ends = {evicts: np.zeros(spec.max_seqs, np.int64) for evicts in self._evicts}
+        self.end = [self._ends[evicts] for evicts in self._evicts]
         self._unsent: set[int] = set()  # Rows whose blocks the device has not seen.
         # Rows that have not written since they were filled or cut. Any other is the one writer of
         # its last page, and appends past all that the page's other holders read.
         self._unchecked: set[int] = set()
 
     def held(self, pool: int, row: int) -> np.ndarray:
-        return self.blocks[pool][row, self._columns(pool, row, self.end[row])]
+        return self.blocks[pool][row, self._columns(pool, row, self.end[pool][row])]
 
     def _columns(self, pool: int, row: int, end: int) -> slice | np.ndarray:
         spec, gap = self._specs[pool], self.gap.item(pool, row)
@@ -66,10 +74,14 @@ class Tables:
 
     def view(self, row: int) -> Holding:
         """Good until the row changes. Pages that are only reserved are left out."""
-        length = self.length.item(row)
-        end = self.spec.pages_for(length)
-        blocks = [table[row, self._columns(i, row, end)] for i, table in enumerate(self.blocks)]
-        return Holding(length, self.priority.item(row), blocks)
+        length, evicted = self.length.item(row), self.evicted.item(row)
+        blocks = [
+            table[
+                row, self._columns(i, row, self.spec.pages_for(length - evicted * self._evicts[i]))
+            ]
+            for i, table in enumerate(self.blocks)
+        ]
+        return Holding(length, self.priority.item(row), blocks, self.prompt.item(row), evicted)
 
     def read(self, row: int) -> Holding:
         holding = self.view(row)
@@ -78,10 +90,11 @@ class Tables:
     def write(self, row: int, holding: Holding) -> None:
         """Fills a row. The caller counts the holders."""
         self.length[row], self.priority[row] = holding.length, holding.priority
-        self.end[row] = end = self.spec.pages_for(holding.length)
+        self.prompt[row], self.evicted[row] = holding.prompt, holding.evicted
         self._unsent.add(row)
         self._unchecked.add(row)
         for pool, blocks in enumerate(holding.blocks):
+            self.end[pool][row] = end = self._end(pool, row, holding.length)
             self.gap[pool, row] = end - blocks.size
             self.blocks[pool][row, self._columns(pool, row, end)] = blocks
 
@@ -95,17 +108,19 @@ class Tables:
 
     def cut(self, row: int, length: int) -> None:
         """Sets a row's length, within the pages that it holds, and releases those past it."""
-        end = self.spec.pages_for(length)
-        for index, pool in enumerate(self.pools):
+        ends = [self._end(index, row, length) for index in range(len(self.pools))]
+        for index, (pool, end) in enumerate(zip(self.pools, ends, strict=True)):
             gap = min(self.gap[index, row], max(end - self._specs[index].sink_pages, 0))
             pool.release(self.held(index, row)[end - gap :])
             self.gap[index, row] = gap
-        self.length[row], self.end[row] = length, end
+        for own, end in zip(self.end, ends, strict=True):
+            own[row] = end
+        self.length[row] = length
         self._unchecked.add(row)
 
     def vacate(self, row: int) -> None:
         """Releases a row's reserved pages. The caller takes over the others."""
-        if self.end[row] > self.spec.pages_for(self.length[row]):
+        if any(end[row] > self._end(i, row, self.length[row]) for i, end in enumerate(self.end)):
             self.cut(row, self.length[row])
         self._unsent.discard(row)
         self._unchecked.discard(row)
@@ -127,17 +142,19 @@ class Tables:
 
         Raises `CacheFull` with nothing changed.
         """
-        end, new_end = self.end[rows], self.spec.pages_for(lengths)
-        new = _runs(rows, end, new_end - end)
-        unsent, writers = [], NOTHING
-        if self._unchecked:  # In a steady run of decode steps there is none.
-            unsent = [row for row in rows.tolist() if row in self._unsent]
-            writing = [row for row in rows[counts > 0].tolist() if row in self._unchecked]
-            writers = np.array(writing, np.int64)
-        needs = [self._needs(i, new[0].size, unsent, writers) for i in range(len(self.pools))]
+        new_ends, new = {}, {}
+        for evicts, ends in self._ends.items():
+            end, held = ends[rows], lengths - self.evicted[rows] if evicts else lengths
+            new_ends[evicts] = new_end = self.spec.pages_for(held)
+            new[evicts] = _runs(rows, end, new_end - end)
+        unsent, writers = self._unsent_and_writers(rows, counts)
+        needs = [
+            self._needs(i, new[e][0].size, unsent, writers) for i, e in enumerate(self._evicts)
+        ]
 
-        changes = [self._extend(i, need, new, unsent) for i, need in enumerate(needs)]
-        self.end[rows] = new_end
+        changes = [self._extend(i, needs[i], new[e], unsent) for i, e in enumerate(self._evicts)]
+        for evicts, ends in self._ends.items():
+            ends[rows] = new_ends[evicts]
         self._unsent.difference_update(unsent)
         self._unchecked.difference_update(writers.tolist())
         return changes
@@ -147,6 +164,40 @@ class Tables:
         unsent = [row for row in rows.tolist() if row in self._unsent] if self._unsent else []
         for index in range(len(self.pools)):
             self._needs(index, 0, unsent, NOTHING)
+
+    def check_compaction(
+        self, index: int, rows: np.ndarray, counts: np.ndarray, due: np.ndarray
+    ) -> None:
+        """Raises `CacheFull` unless pool `index` can compact the rows `due`, and all then grow."""
+        pool, budget = self.pools[index], self._specs[index].prompt_budget
+        unsent, writers = self._unsent_and_writers(rows, counts)
+        lengths, fresh = self.length[rows] + counts, self.spec.pages_for(budget)
+        for other in set(range(len(self.pools))) - {index}:
+            new = self.spec.pages_for(lengths) - self.end[other][rows]
+            self._needs(other, int(new.sum()), unsent, writers)
+
+        # Each row gives back the pages that it alone still holds, and then takes fresh ones.
+        holders, taken, most = pool.holders.copy(), 0, 0
+        for row in rows[due].tolist():
+            holders[blocks := self.held(index, row)] -= 1
+            taken += fresh - np.count_nonzero(holders[blocks] == 0)
+            most = max(most, taken)
+        ends = self.spec.pages_for(np.where(due, budget + counts, lengths - self.evicted[rows]))
+        new = ends - np.where(due, fresh, self.end[index][rows])
+        self._needs(index, most, unsent, NOTHING)
+        self._needs(index, taken + int(new.sum()), unsent, writers[~np.isin(writers, rows[due])])
+
+    def _end(self, pool: int, row: int, length: int) -> int:
+        """The column after a row's last, when it has this length."""
+        return self.spec.pages_for(length - self.evicted.item(row) * self._evicts[pool])
+
+    def _unsent_and_writers(
+        self, rows: np.ndarray, counts: np.ndarray
+    ) -> tuple[list[int], np.ndarray]:
+        if not self._unchecked:  # As in a steady run of decode steps.
+            return [], NOTHING
+        writing = [row for row in rows[counts > 0].tolist() if row in self._unchecked]
+        return [row for row in rows.tolist() if row in self._unsent], np.array(writing, np.int64)
 
     def _needs(self, index: int, new: int, unsent: list[int], writers: np.ndarray) -> _Needs:
         pool, restore, shared, offered = self.pools[index], NOTHING, NOTHING, NOTHING
@@ -164,7 +215,8 @@ class Tables:
                 f"fewer tokens, or raise max_tokens{share}."
             )
         if needed + offered.size > available:
-            return _Needs(restore, shared, self.blocks[index][offered, self.end[offered] - 1])
+            last = self.end[index][offered] - 1
+            return _Needs(restore, shared, self.blocks[index][offered, last])
         return _Needs(restore, np.append(shared, offered) if offered.size else shared, NOTHING)
 
     def _last_pages_to_copy(self, index: int, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -172,7 +224,8 @@ class Tables:
         pool, shared, offered = self.pools[index], [], []
         copies: collections.Counter[int] = collections.Counter()
         for row in rows.tolist():
-            column, filled = divmod(int(self.length[row]), self.spec.page_size)
+            held = self.length.item(row) - self.evicted.item(row) * self._evicts[index]
+            column, filled = divmod(held, self.spec.page_size)
             if not filled:
                 continue
             block = self.blocks[index][row, column]
@@ -190,7 +243,7 @@ class Tables:
         if needs.take_over.size:
             self._withdraw(index, needs.take_over)
         if needs.copy.size:
-            last = self.end[needs.copy] - 1
+            last = self.end[index][needs.copy] - 1
             sources = table[needs.copy, last]
             rows, columns = np.append(needs.copy, rows), np.append(last, columns)
         blocks, moves = pool.allocate(self.priority[rows], needs.restore)
@@ -200,7 +253,7 @@ class Tables:
             pool.release(sources)
         if unsent:
             gap = self.gap[index, unsent]
-            old = _runs(np.array(unsent), 0 * gap, self.end[unsent] - gap)
+            old = _runs(np.array(unsent), 0 * gap, self.end[index][unsent] - gap)
             past_sinks = old[1] >= self._specs[index].sink_pages
             old[1][past_sinks] += self.gap[index, old[0][past_sinks]]
             rows, columns = np.append(rows, old[0]), np.append(columns, old[1])

@@ -1,6 +1,6 @@
 """Moves whole pages, with all their layers and planes: within the device, and to and from the host.
 
-Nothing here waits for the device.
+It also moves the state that a sparse algorithm keeps in table rows. Nothing here waits for the device.
 """
 
 import collections
@@ -30,13 +30,16 @@ class Transfers:
 
     def __init__(self, spec: CacheSpec, pool: int, host_pages: int) -> None:
         self._pages = spec.pools[pool].pages
-        self._stacks = [i for i, stack in enumerate(spec.stacks) if stack.pool == pool]
+        stacks = {i: stack for i, stack in enumerate(spec.stacks) if stack.pool == pool}
+        self._roles = {i: [plane.role for plane in stack.planes] for i, stack in stacks.items()}
         self._host = [
             {
-                role: np.zeros((host_pages, len(stack.layers), heads, spec.page_size, dim), dtype)
-                for role, heads, dim, dtype in stack.planes
+                p.role: np.zeros(
+                    (host_pages, len(stack.layers), *p.page_shape(spec.page_size)), p.dtype
+                )
+                for p in stack.planes
             }
-            for stack in (spec.stacks[i] for i in self._stacks)
+            for stack in stacks.values()
         ]
         # Parcels on their way to the host, each with its slots; -1 for a slot written again since.
         self._in_flight: collections.deque[tuple[np.ndarray, Parcel]] = collections.deque()
@@ -46,7 +49,7 @@ class Transfers:
         self._land()
         if not any(source.size for source, _ in moves):
             return cache
-        planes = [cache.planes[i] for i in self._stacks]
+        planes = _arrays(cache, self._roles)
         where = cache.placement.following(cache.tables[0]), self._pages
         arriving = self._fetch(*moves.restores)
         for pages, slots in _in_parcels(*moves.offloads):
@@ -56,11 +59,11 @@ class Transfers:
         for pages, targets in _in_parcels(*moves.copies):
             parcel = _gather(*where, planes, _padded(pages, 0))
             planes = _scatter(*where, planes, _padded(targets, -1), parcel)
-        return self._with(cache, planes)
+        return _with(cache, self._roles, planes)
 
     def warm_up(self, cache: KVCache) -> KVCache:
         """Consumes `cache`, and moves a parcel of every size to nowhere."""
-        planes = [cache.planes[i] for i in self._stacks]
+        planes = _arrays(cache, self._roles)
         where = cache.placement.following(cache.tables[0]), self._pages
         hosted = len(jax.tree.leaves(self._host)[0]) > 0
         most = min(_AT_ONCE, self._pages, self._pages if hosted else cache.spec.max_seqs)
@@ -70,11 +73,7 @@ class Transfers:
             if hosted:
                 parcel = jax.tree.map(operator.itemgetter(first), self._host)
                 planes = _scatter(*where, planes, nowhere, parcel)
-        return self._with(cache, planes)
-
-    def _with(self, cache: KVCache, planes: Planes) -> KVCache:
-        moved = dict(enumerate(cache.planes)) | dict(zip(self._stacks, planes, strict=True))
-        return dataclasses.replace(cache, planes=tuple(moved.values()))
+        return _with(cache, self._roles, planes)
 
     def _send(self, slots: np.ndarray, parcel: Parcel) -> None:
         for array in jax.tree.leaves(parcel):
@@ -84,7 +83,7 @@ class Transfers:
         self._in_flight.append((_padded(slots, -1), parcel))
 
     def _land(self) -> None:
-        while self._in_flight and all(x.is_ready() for x in jax.tree.leaves(self._in_flight[0][1])):
+        while self._in_flight and _is_ready(self._in_flight[0][1]):
             slots, parcel = self._in_flight.popleft()
             for host, array in zip(*map(jax.tree.leaves, (self._host, parcel)), strict=True):
                 copies = array.shape[2] // host.shape[2]  # Of a head that several devices store.
@@ -103,6 +102,67 @@ class Transfers:
             parcel = jax.tree.map(operator.itemgetter(_padded(slots, 0)), self._host)
             parcels.append((_padded(pages, -1), parcel))
         return parcels
+
+
+@dataclasses.dataclass
+class Saved:
+    """One row's state, once `RowState.apply` has read it."""
+
+    parcel: Parcel = None
+
+
+class RowState:
+    """Copies the stacks' `state` out of rows and into rows, in the order in which it was asked."""
+
+    def __init__(self, spec: CacheSpec) -> None:
+        self._roles = {i: [s.role for s in stack.state] for i, stack in enumerate(spec.stacks)}
+        self._waiting: list[tuple[int, Saved]] = []  # An empty one is filled, a full one read.
+        self._in_flight: collections.deque[Saved] = collections.deque()
+
+    def save(self, row: int, *, to_host: bool = False) -> Saved:
+        self._waiting.append((row, saved := Saved()))
+        if to_host:
+            self._in_flight.append(saved)
+        return saved
+
+    def load(self, row: int, saved: Saved) -> None:
+        self._waiting.append((row, saved))
+
+    def apply(self, cache: KVCache) -> KVCache:
+        """Consumes `cache`, if anything moves."""
+        for row, saved in self._waiting:
+            where = cache.placement.following(cache.tables[0]), cache.spec.max_seqs
+            state, rows = _arrays(cache, self._roles), np.array([row], np.int32)
+            if saved.parcel is None:
+                saved.parcel = _gather(*where, state, rows)
+            else:
+                cache = _with(cache, self._roles, _scatter(*where, state, rows, saved.parcel))
+        self._waiting.clear()
+        while self._in_flight and _is_ready(self._in_flight[0].parcel):
+            saved = self._in_flight.popleft()
+            saved.parcel = jax.tree.map(np.array, saved.parcel)
+        return cache
+
+    def warm_up(self, cache: KVCache) -> KVCache:
+        """Consumes `cache`, and puts row 0's state back, from the device and from the host."""
+        self.load(0, saved := self.save(0))
+        cache = self.apply(cache)
+        self.load(0, Saved(jax.tree.map(np.array, saved.parcel)))
+        return self.apply(cache)
+
+
+def _arrays(cache: KVCache, roles: dict[int, list[str]]) -> Planes:
+    return [{role: cache.planes[i][role] for role in own} for i, own in roles.items()]
+
+
+def _with(cache: KVCache, roles: dict[int, list[str]], arrays: Planes) -> KVCache:
+    moved = dict(zip(roles, arrays, strict=True))
+    planes = (own | moved.get(i, {}) for i, own in enumerate(cache.planes))
+    return dataclasses.replace(cache, planes=tuple(planes))
+
+
+def _is_ready(parcel: Parcel) -> bool:
+    return all(array.is_ready() for array in jax.tree.leaves(parcel))
 
 
 def _in_parcels(sources: np.ndarray, targets: np.ndarray) -> Iterator[tuple[np.ndarray, ...]]:

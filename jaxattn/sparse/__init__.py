@@ -3,7 +3,7 @@
 from jaxattn.sparse._config import Config, from_dict, register
 from jaxattn.sparse._configs import DSAConfig, RocketConfig, SkipSoftmaxConfig, StreamingConfig
 from jaxattn.sparse._files import load
-from jaxattn.sparse._params import Call, ChosenKeys, ChosenPages, Params
+from jaxattn.sparse._params import Call, ChosenKeys, ChosenPages, Keeps, Params, StateSpec
 
 __all__ = [
     "Call",
@@ -11,9 +11,11 @@ __all__ = [
     "ChosenPages",
     "Config",
     "DSAConfig",
+    "Keeps",
     "Params",
     "RocketConfig",
     "SkipSoftmaxConfig",
+    "StateSpec",
     "StreamingConfig",
     "from_dict",
     "load",

@@ -2,7 +2,7 @@
 
 import abc
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, NamedTuple
 
 import jax
@@ -25,6 +25,10 @@ class Call(abc.ABC):
         pages: With the step's keys and values in them, and the algorithm's planes in `extra`.
         max_q_len: A static bound on one sequence's new tokens. 1 is a pure decode step.
         inputs: The `sparse_inputs` of `attend`, each with a row for each row of `q`.
+        prompt_lens: int32 `[seqs]`: how many of each sequence's first keys are its prompt's. Only
+            a manager's steps have it, for params that are not `recomputable` or that evict.
+        state_rows: int32 `[seqs]`: each sequence's index into the `Params.prompt_state` arrays,
+            which are in `pages.extra`. `None` if the cache evicts from no prompt.
     """
 
     q: jax.Array
@@ -33,6 +37,9 @@ class Call(abc.ABC):
     max_q_len: int
     scale: float | jax.Array
     inputs: Mapping[str, jax.Array]
+    _: dataclasses.KW_ONLY
+    prompt_lens: jax.Array | None = None
+    state_rows: jax.Array | None = None
 
     @property
     @abc.abstractmethod
@@ -59,6 +66,13 @@ class Call(abc.ABC):
     def only(self, seqs: jax.Array) -> "Call":
         """The same call, in which the sequences that are not in bool `seqs` have no keys."""
 
+    @abc.abstractmethod
+    def when_decoding(self, finish: Callable[["Call"], Result]) -> Result:
+        """Dense, except for the sequences that have one new token, past any `prompt_lens`.
+
+        `finish` gets a call with only those, in front of any padding: row `i` is sequence `i`'s.
+        """
+
 
 class Keeps(NamedTuple):
     """The keys that an algorithm can still read. The cache gives back the pages of the others.
@@ -66,10 +80,26 @@ class Keeps(NamedTuple):
     Attributes:
         window: No query reads a key before the last this many up to its own, other than the sinks.
         sinks: How many of a sequence's first keys stay, although they are behind the window.
+        prompt_budget: A longer prompt is compacted to this many keys once it has been read; see
+            `Params.choose_kept`. A `Call` then counts keys and positions without the evicted ones.
+        prompt_tail: How many of such a prompt's last tokens `Params.write` must see.
     """
 
     window: int | None = None
     sinks: int = 0
+    prompt_budget: int | None = None
+    prompt_tail: int = 1
+
+
+class StateSpec(NamedTuple):
+    """An array of `[kv_heads, *shape]` that a layer stores for each sequence, as `role`.
+
+    `dtype` is by default the cache's.
+    """
+
+    role: str
+    shape: tuple[int, ...]
+    dtype: Any = None
 
 
 class Params(abc.ABC):
@@ -113,8 +143,29 @@ class Params(abc.ABC):
         """What a layer stores for the algorithm, beside its keys and values."""
         return ()
 
+    def prompt_state(self, layer: LayerSpec) -> tuple[StateSpec, ...]:
+        """What `write` gathers from a prompt's tail for `choose_kept`. It follows the sequence."""
+        return ()
+
+    def choose_kept(
+        self, pages: Pages, state: Mapping[str, jax.Array], length: jax.Array
+    ) -> jax.Array:
+        """int32 `[kv_heads, prompt_budget]`: the keys that stay of a prompt of `length`, in order.
+
+        The prompt is sequence 0 of `pages`, and `state` is its own.
+        """
+        raise NotImplementedError(f"{type(self).__name__} has a prompt_budget but no choose_kept.")
+
+    def summarise(self, pages: Pages, batch: Batch, tokens: int) -> Pages:
+        """Rewrites the planes that have a row for several tokens, for `batch`'s new keys.
+
+        The cache calls it on a compacted prompt, having moved the other planes. `tokens` is a
+        static bound on the new keys.
+        """
+        return pages
+
     def write(self, call: Call) -> Pages:
-        """`call.pages` with those planes brought up to date. It runs just before `attend`."""
+        """`call.pages` with its planes and state brought up to date. It runs just before `attend`."""
         return call.pages
 
     @abc.abstractmethod

@@ -1,5 +1,6 @@
 """A manager fed with seeded queries, keys and values, and plain attention to compare it with."""
 
+import collections
 import functools
 
 import jax
@@ -68,14 +69,15 @@ class Served:
         if tokens is not None:
             self.tokens[new][self.manager.length(name) :] = tokens
 
-    def step(self, **counts):
+    def step(self, pad_to=0, prefill=False, **counts):
         """Runs and checks one step. Returns its outputs, `[layers, tokens, heads, dim]`."""
         starts = {name: self.manager.length(name) for name in counts}
-        self.cache, meta = self.manager.prepare(self.cache, counts)
+        self.cache, meta = self.manager.prepare(self.cache, counts, pad_to=pad_to, prefill=prefill)
         return self.run(meta, [(n, starts[n] + i) for n in counts for i in range(counts[n])])
 
     def run(self, meta, places):
         np.testing.assert_array_equal(meta.positions[: len(places)], [at for _, at in places])
+        self.counts = collections.Counter(name for name, _ in places)
         rows = {name: self.qkv(name) for name in dict(places)}
         given = [np.array([rows[name][i][at] for name, at in places]) for i in range(3)]
         spare = (0, meta.padded_tokens - len(places)), (0, 0), (0, 0)
@@ -91,7 +93,8 @@ class Served:
 
     def prefill(self, name, until=None):
         while left := (until or self.prompts[name]) - self.manager.length(name):
-            self.step(**{name: min(left, self.spec.max_step_tokens)})
+            most = self.spec.max_step_tokens
+            self.step(most, True, **{name: min(left, most)})
 
     def decode(self, *names, steps=1):
         return [self.step(**dict.fromkeys(names, 1)) for _ in range(steps)]
