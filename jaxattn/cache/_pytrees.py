@@ -32,7 +32,7 @@ class KVCache:
     Attributes:
         planes: For each of `spec.stacks`, its arrays by role ("key", "value" and any others),
             each `[layers * pages, heads, page_size, dim]`. fp8 is held as its bits, in uint8.
-            A sparse algorithm's state for prompts is here too, as `[layers * max_seqs, heads, ...]`.
+            A sparse algorithm's `prompt_state` is here too: `[layers * max_seqs, heads, ...]`.
         tables: For each of `spec.pools`, int32 `[sequences, spec.table_width(pool)]`.
         scales: For each of `spec.stacks`, float32 `[2, layers, kv_heads]`: the scales of its fp8
             keys and values. `None` in any other cache.

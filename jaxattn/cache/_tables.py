@@ -37,7 +37,7 @@ class _Needs(NamedTuple):
 
 
 class Tables:
-    """Row `r` holds `blocks[pool][r, : end[pool][r]]`, but for `gap[pool, r]` after the pool's sinks.
+    """Row `r` holds `blocks[pool][r, : end[pool][r]]`, but for `gap[pool, r]` after the sinks.
 
     `pools` are those that follow the same tokens, by their index in `spec.pools`.
     """

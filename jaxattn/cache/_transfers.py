@@ -1,6 +1,7 @@
 """Moves whole pages, with all their layers and planes: within the device, and to and from the host.
 
-It also moves the state that a sparse algorithm keeps in table rows. Nothing here waits for the device.
+It also moves the state that a sparse algorithm keeps in table rows. Nothing here waits for
+the device.
 """
 
 import collections

@@ -165,7 +165,7 @@ class Params(abc.ABC):
         return pages
 
     def write(self, call: Call) -> Pages:
-        """`call.pages` with its planes and state brought up to date. It runs just before `attend`."""
+        """`call.pages` with its planes and state up to date. It runs just before `attend`."""
         return call.pages
 
     @abc.abstractmethod
