@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import NamedTuple
 
-from bench import measure, peers, sweep, torch_peers
+from bench import features, measure, peers, sweep, torch_peers
 from bench.case import Case
 from jaxattn.testing import conformance
 from jaxattn.testing.timing import Workload
@@ -39,6 +39,7 @@ def cases(sizes: Sizes) -> dict[str, Case]:
     uniform = [w for w in every if len(set(w.kv_lens)) == 1]
     prefills, decodes = ([w for w in every if w.phase == p] for p in ("prefill", "decode"))
     checks = _conformance(conformance.CASES, "bfloat16")
+    variants = features.cases(sizes.long_prefill, sizes.batch_decode)
     sweeps = {dim: _sweeps(sizes, dim) for dim in (128, 64, 256)}
     parts: list[Iterable[tuple[str, Case]]] = [
         [("copy bandwidth", partial(measure.copy_bandwidth, sizes.copy_bytes))],
@@ -47,6 +48,7 @@ def cases(sizes: Sizes) -> dict[str, Case]:
         _peer("cuDNN dense", peers.cudnn_dense, uniform),
         _ours("mosaic", every, 64, planning=False),
         _ours("mosaic", every, 16, planning=True),
+        itertools.islice(variants, 8),
         checks,
         _conformance(conformance.CASES[:2], "float16"),
         itertools.islice(sweeps[128], 20),
@@ -54,6 +56,7 @@ def cases(sizes: Sizes) -> dict[str, Case]:
         _peer("Pallas Mosaic dense, float16", peers.pallas_mosaic, prefills),
         _peer("Pallas Triton dense", peers.pallas_triton, prefills),
         _peer("Pallas Triton paged", peers.pallas_triton_paged, decodes, 16),
+        variants,
         _ours("xla", every, 16, planning=True),
         _peer("tokamax dense", peers.tokamax, uniform),
         _torch_peers(every),

@@ -263,9 +263,7 @@ class Config:
         if tuning.overlap and (not self.looks_ahead or self.kv_dtype is not None):
             return f"{tuning} needs Hopper's matmul, and 16-bit keys and values of their own"
         if (needed := self._smem_bytes(self.in_place)) > SMEM_BYTES[self.target.arch]:
-            return (
-                f"{tuning} needs {needed} bytes of shared memory, too many for {self.target.arch}"
-            )
+            return f"it needs {needed // 1024} KiB of shared memory, and the GPU has less"
         return None
 
     def _smem_bytes(self, in_place: bool) -> int:

@@ -3,11 +3,15 @@
 import pathlib
 import re
 
+import jax
 import pytest
+
+from jaxattn.backends._describe import markdown
 
 ROOT = pathlib.Path(__file__).parent.parent
 PAGES = ["README.md", "docs/attention.md", "docs/cache.md", "docs/manager.md", "docs/backends.md"]
 PAGES += ["docs/lora.md", "docs/encoder-decoder.md"]
+PAGES += ["docs/features.md", "docs/devices.md"]
 
 
 @pytest.mark.parametrize("page", PAGES)
@@ -15,3 +19,8 @@ def test_examples_run(page):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     assert blocks
     exec("\n".join(blocks), {"__name__": "example"})
+
+
+@pytest.mark.skipif(jax.__version_info__ < (0, 11, 2), reason="the kernels need JAX 0.11.2")
+def test_the_feature_table_is_what_the_backends_say():
+    assert f"-->\n{markdown()}\n<!--" in (ROOT / "docs/backends.md").read_text()

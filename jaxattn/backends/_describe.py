@@ -1,6 +1,7 @@
 """A table of what each backend accepts, found by asking it."""
 
 import dataclasses
+import textwrap
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,12 +10,40 @@ from jax.extend.backend import get_default_device
 
 from jaxattn import _checks
 from jaxattn._masks import Causal, Full
+from jaxattn._quantized import FP8, INT8
 from jaxattn.backends import _registry
 from jaxattn.backends._base import Problem
+from pallas_kernels.scoring import BiasKind
+from pallas_kernels.target import SMEM_BYTES, Target, current_target
+
+_USUAL = "causal bfloat16 prefill with 32 query heads, 8 KV heads, head size 128 and pages of 16"
 
 
 def describe() -> str:
     """What each backend accepts on the default device, and why it refuses the rest."""
+    gpu = current_target()
+    table, notes = _answers({name: (name, gpu) for name in _registry.names()})
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in table]
+    device = f"Device: {get_default_device().device_kind}."
+    if gpu is None:
+        device += " With no NVIDIA GPU, mosaic runs only inside jaxattn.testing.interpret_gpu()."
+    heading = textwrap.fill(f"Each row changes one thing from {_USUAL}.", 90)
+    return "\n".join([device, heading, "", *lines, "", *notes]).rstrip()
+
+
+def markdown() -> str:
+    """The table of the docs: the built-in backends, with `mosaic` on each architecture."""
+    columns: dict[str, tuple[str, Target | None]] = {n: (n, None) for n in ("reference", "xla")}
+    columns |= {arch: ("mosaic", Target(arch, sms=100)) for arch in SMEM_BYTES}
+    (head, *rows), notes = _answers(columns)
+    lines = ["| " + " | ".join(row) + " |" for row in (head, ["---"] * len(head), *rows)]
+    heading = textwrap.fill(f"Each row changes one thing from {_USUAL}.", 100)
+    return "\n".join([heading, "", *lines, "", *(f"- {note}" for note in notes)])
+
+
+def _answers(columns: dict[str, tuple[str, Target | None]]) -> tuple[list[list[str]], list[str]]:
+    """A table with a column for each backend and GPU, and its notes."""
     usual = Problem(
         tokens=512,
         seqs=8,
@@ -27,33 +56,16 @@ def describe() -> str:
         dtype=jnp.dtype(jnp.bfloat16),
         mask=Causal(),
     )
-    names = _registry.names()
     reasons: dict[str, int] = {}
-    table = [["", *names]]
+    table = [["", *columns]]
     for label, change in _variations():
-        problem = dataclasses.replace(usual, **change)
         table.append([label])
-        for name in names:
+        for name, gpu in columns.values():
+            problem = dataclasses.replace(usual, gpu=gpu, **change)
             if reason := _registry.refusal(_registry.get(name), problem):
                 note = reasons.setdefault(f"{name}: {reason}", len(reasons) + 1)
             table[-1].append(f"no ({note})" if reason else "yes")
-
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in table]
-    device = f"Device: {get_default_device().device_kind}."
-    if usual.gpu is None:
-        device += " With no NVIDIA GPU, mosaic runs only inside jaxattn.testing.interpret_gpu()."
-    return "\n".join(
-        [
-            device,
-            "Each row changes one thing from causal bfloat16 prefill with 32 query heads, 8 KV",
-            "heads, head size 128 and pages of 16.",
-            "",
-            *lines,
-            "",
-            *(f"({note}) {reason}" for reason, note in reasons.items()),
-        ]
-    ).rstrip()
+    return table, [f"({note}) {reason}" for reason, note in reasons.items()]
 
 
 def _variations() -> Iterator[tuple[str, dict[str, Any]]]:
@@ -63,6 +75,19 @@ def _variations() -> Iterator[tuple[str, dict[str, Any]]]:
         yield str(dtype), {"dtype": dtype}
     yield "sliding window", {"mask": Causal(window=1024)}
     yield "full mask", {"mask": Full()}
+    yield "chunked attention", {"mask": Causal(chunk=1024)}
+    yield "image spans, cascade, chosen pages", {"mask": None}
+    yield "tree mask", {"mask": None, "tree": True}
+    yield "soft cap", {"soft_cap": 50.0}
+    yield "sinks", {"sinks": True}
+    yield "ALiBi", {"bias": BiasKind.SLOPE}
+    yield "relative bias", {"bias": BiasKind.BY_DISTANCE}
+    yield "bias or mask as an array", {"bias": BiasKind.DENSE}
+    yield "fp8 pages", {"kv_dtype": FP8}
+    yield "int8 pages", {"kv_dtype": INT8}
+    yield "MLA, 512 + 64", {"latent": True, "kv_heads": 1, "head_dim": 576, "v_dim": 512}
+    yield "batch-invariant mode", {"batch_invariant": True}
+    yield "skip-softmax", {"skip_softmax": True}
     for group in 1, 7, 128:
         yield f"GQA group of {group}", {"heads": 8 * group}
     for size in 64, 72, 80, 96, 256, 512:

@@ -51,6 +51,15 @@ def test_rows_from_the_interpreter_say_so(name):
 
 
 @needs_interpreter
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", [name for name in gpu.cases(TOY) if name.startswith("feature")])
+def test_features_and_sparse_paths_agree_with_xla(name):
+    with interpret_gpu():
+        [row] = gpu.cases(TOY)[name]()
+    assert row["error"] <= 0.02 and row["group"].startswith("NOT A GPU TIMING")
+
+
+@needs_interpreter
 def test_a_sweep_runs_its_candidate_and_an_interpreted_one_never_wins():
     cases = sweep.cases(TOY.batch_decode).values()
     candidates = zip(sweep.candidates(TOY.batch_decode), cases, strict=True)
