@@ -16,7 +16,7 @@ endif
 
 PYTEST := $(BIN)/python -m pytest -q -n 2 --dist worksteal
 
-.PHONY: demo test test-kernels lint
+.PHONY: demo test test-kernels test-oldest test-install lint
 
 demo: $(VENV)/demo.installed
 	$(BIN)/jaxattn generate --model $(MODEL) --max-new-tokens 40 "The capital of France is"
@@ -26,6 +26,14 @@ test: $(VENV)/test.installed
 
 test-kernels: $(VENV)/test.installed
 	$(PYTEST) -m exhaustive
+
+test-oldest:
+	scripts/check-install.sh "$$(sh scripts/find-python.sh 11)" wheel oldest
+
+test-install:
+	for minor in 11 12 13; do for kind in wheel git; do \
+		scripts/check-install.sh "$$(sh scripts/find-python.sh $$minor)" $$kind || exit 1; \
+	done; done
 
 lint: $(VENV)/lint.installed
 	$(BIN)/ruff check .

@@ -4,6 +4,7 @@ from jaxattn import backends, sparse
 from jaxattn._attend import append, attend, plan, with_options
 from jaxattn._biases import Alibi, RelativeBias
 from jaxattn._cacheless import dot_product_attention, ragged_attention
+from jaxattn._checked import checked
 from jaxattn._errors import CacheFull, Unsupported
 from jaxattn._masks import Cached, Causal, Full, ImageSpans, Tree
 from jaxattn._merge import merge_attention
@@ -52,6 +53,7 @@ __all__ = [
     "append_pages",
     "attend",
     "backends",
+    "checked",
     "dot_product_attention",
     "encoder_metadata",
     "keep_path",

@@ -17,6 +17,7 @@ from jax.sharding import PartitionSpec as P
 from jaxattn import _checks, _run
 from jaxattn._batch import Batch, Pages
 from jaxattn._biases import Bias
+from jaxattn._checked import check_starts
 from jaxattn._masks import Causal, Full, Mask, checked_mask
 from jaxattn._mesh import Placement, spec_of
 from jaxattn._options import Options
@@ -169,6 +170,8 @@ def _ragged(placement: Placement, job: _run.Job, *arrays: Any) -> Partial:
     def shard(
         q: jax.Array, k: Any, v: Any, options: Options, mask: Mask, q_starts: Any, kv_starts: Any
     ) -> Partial:
+        q_starts = check_starts("q_starts", q_starts, len(q), job.problem.max_q_len)
+        kv_starts = check_starts("kv_starts", kv_starts, len(k), len(k))
         kv_starts = Batch(kv_starts, kv_starts).clamped(tokens=len(k), max_len=0).q_starts
         batch = Batch(jnp.diff(kv_starts), q_starts).clamped(tokens=len(q), max_len=len(k))
         counts = (batch.kv_lens + _PAGE - 1) // _PAGE

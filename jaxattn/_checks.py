@@ -124,3 +124,12 @@ def starts(name: str, value: Any, *, tokens: int, max_q_len: int) -> None:
             f"max_q_len={max_q_len}, but {name} gives sequence {counts.argmax()} "
             f"{counts.max()} new tokens. Raise max_q_len, or leave it out."
         )
+
+
+def lengths(kv_lens: Any, *, limit: int) -> None:
+    """Checks sequences' lengths against their table, unless they are traced."""
+    if known(kv_lens) and not 0 <= np.min(kv_lens := np.asarray(kv_lens)) <= kv_lens.max() <= limit:
+        raise ValueError(
+            f"kv_lens must lie in [0, {limit}], the tokens that a row of page_table holds, but "
+            f"runs from {kv_lens.min()} to {kv_lens.max()}. Fix it, or widen page_table."
+        )

@@ -12,6 +12,7 @@ from jax.sharding import PartitionSpec as P
 
 from jaxattn import _run
 from jaxattn._batch import Batch, Pages
+from jaxattn._checked import check_batch, is_checked, require
 from jaxattn._masks import Full, ImageSpans, Mask
 from jaxattn._mesh import Placement, spec_of
 from jaxattn._options import Options
@@ -19,6 +20,7 @@ from jaxattn._selected import JobCall
 from jaxattn.cache import AttentionMetadata, KVCache
 from jaxattn.cache._planes import by_role, layer_pages
 from jaxattn.cache._spec import Stack
+from pallas_kernels.sight import Visibility
 
 Planes = tuple[dict[str, jax.Array], ...]
 
@@ -102,6 +104,7 @@ def attend(
     ) -> tuple[jax.Array, jax.Array, Planes]:
         q, new, inputs = _packed(meta, (q, own_heads(new), inputs))
         by_stack = {target.stack: target for target in targets}
+        meta = _checked(cache, meta, layer, [*by_stack], writes=new is not None)
 
         def attend_stack(index: int, pages: Pages, place: jax.Array) -> tuple[Any, Pages]:
             target, stack = by_stack[index], meta.spec.stacks[index]
@@ -147,6 +150,8 @@ def append(
     new_specs, own_heads = _splitting(placement, meta, new)
 
     def shard(cache: KVCache, meta: AttentionMetadata, layer: jax.Array, new: New) -> Planes:
+        meta = _checked(cache, meta, layer, stacks, writes=True)
+
         def write(index: int, pages: Pages, place: jax.Array) -> tuple[Any, Pages]:
             batch = _stored_batch(meta.spec.stacks[index], meta)
             return (), pages.append(batch, *_packed(meta, own_heads(new)))
@@ -183,6 +188,31 @@ def _splitting(placement: Placement, meta: AttentionMetadata, new: Any) -> tuple
         )
 
     return jax.tree.map(lambda few: whole if few else by_head, few), own_heads
+
+
+def _checked(
+    cache: KVCache, meta: AttentionMetadata, layer: Any, stacks: Sequence[int], *, writes: bool
+) -> AttentionMetadata:
+    """`meta` once it has passed, in the checked mode."""
+    if not is_checked():
+        return meta
+    fitting = [n for index in stacks for n in cache.spec.stacks[index].layers]
+    message = f"layer is not among those that fit the call's arrays, {fitting}."
+    batch = require(jnp.isin(layer, jnp.array(fitting, layer.dtype)), message, meta.batch)
+    if meta.padding is not None:
+        message = "A sequence has outgrown max_seq_len or its reservation. Stop it sooner."
+        batch = require(~meta.padding.too_long.any(), message, batch)
+    for index in stacks:
+        stack = cache.spec.stacks[index]
+        if stack.sparse is None and stack.cross == meta.encoding:
+            pages = layer_pages(cache, index, jnp.int32(0), meta.table_rows)
+            first = Visibility(True, stack.window, stack.chunk).keys(batch.cached, batch.kv_lens)[0]
+            sizes = {"tokens": meta.padded_tokens, "max_q_len": meta.max_q_len}
+            layers = len(stack.layers)
+            batch = check_batch(
+                batch, pages, **sizes, layers=layers, reads_from=first, writes=writes
+            )
+    return dataclasses.replace(meta, batch=batch)
 
 
 def _in_layer(

@@ -5,12 +5,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.sharding import PartitionSpec as P
 
 from jaxattn import _checks, _run
 from jaxattn._batch import Batch, Pages
 from jaxattn._biases import Bias
+from jaxattn._checked import check_batch, is_checked
 from jaxattn._layer_spec import LayerSpec
 from jaxattn._masks import Causal, Mask, checked_mask
 from jaxattn._mesh import Placement, spec_of
@@ -52,6 +52,8 @@ def append_pages(
     _check_values(batch, table, k_pages, tokens=k.shape[0], max_q_len=k.shape[0])
     if k.shape[0] == 0:
         return planes
+    if is_checked() and _checks.known(table, *batch):
+        _checked_writes(batch, Pages.of(planes[0], None, table), len(k))
     return _append(_placement(planes[0], k, head_axis), k, v, planes, table, batch)
 
 
@@ -155,6 +157,8 @@ def paged_attention(
         out = jnp.zeros((0, heads, job.problem.v_dim), q.dtype)
         lse = jnp.zeros((0, heads), jnp.float32)
     else:
+        if is_checked() and _checks.known(table, *batch):
+            _checked_reads(batch, Pages.of(planes[0], None, table), job, mask, chosen)
         arrays = _run.no_gradient((q, planes, options))
         with _run.explaining_no_gpu():
             out, lse = _attend(placement, job, *arrays, mask, table, batch, chosen)
@@ -164,8 +168,9 @@ def paged_attention(
 @functools.partial(jax.jit, static_argnums=0)
 def _append(placement: Placement, *arrays: Any) -> tuple[Any, Any]:
     def shard(k: jax.Array, v: Any, planes: Any, table: Any, batch: Batch) -> tuple[Any, Any]:
-        batch = batch.clamped(tokens=k.shape[0], max_len=_checks.INT32_MAX)
-        pages = Pages.of(planes[0], planes[1], table).append(batch, k, v)
+        pages = Pages.of(planes[0], planes[1], table)
+        batch = _checked_writes(batch, pages, len(k))
+        pages = pages.append(batch.clamped(tokens=len(k), max_len=_checks.INT32_MAX), k, v)
         return pages.k, pages.v
 
     heads, pool = P(None, placement.head_axis), _pool_specs(placement, arrays[2])
@@ -184,6 +189,7 @@ def _attend(placement: Placement, job: _run.Job, *arrays: Any) -> tuple[jax.Arra
         chosen: Any,
     ) -> tuple[jax.Array, jax.Array]:
         pages = Pages.of(planes[0], planes[1], table)
+        given = _checked_reads(given, pages, job, mask, chosen)
         batch = given.clamped(tokens=len(q), max_len=_table_tokens(table, pages.k))
         call = JobCall.of(job, mask, batch, q, pages, options.scoring)
         if isinstance(chosen, ChosenPages):
@@ -288,11 +294,16 @@ def _check_pages(
 
 def _check_values(batch: Batch, table: Any, k_pages: Any, *, tokens: int, max_q_len: int) -> None:
     """Checks the lengths, unless they are traced."""
-    if _checks.known(batch.kv_lens):
-        kv_lens, limit = np.asarray(batch.kv_lens), _table_tokens(table, k_pages)
-        if kv_lens.min() < 0 or kv_lens.max() > limit:
-            raise ValueError(
-                f"kv_lens must lie in [0, {limit}], the tokens that a row of page_table holds, but "
-                f"runs from {kv_lens.min()} to {kv_lens.max()}. Fix it, or widen page_table."
-            )
+    _checks.lengths(batch.kv_lens, limit=_table_tokens(table, k_pages))
     _checks.starts("q_starts", batch.q_starts, tokens=tokens, max_q_len=max_q_len)
+
+
+def _checked_writes(batch: Batch, pages: Pages, tokens: int) -> Batch:
+    return check_batch(batch, pages, tokens=tokens, max_q_len=tokens, writes=True)
+
+
+def _checked_reads(batch: Batch, pages: Pages, job: _run.Job, mask: Mask, chosen: Any) -> Batch:
+    dense = chosen is None and job.sparse is None
+    first = mask.visibility.keys(batch.cached, batch.kv_lens)[0] if dense else None
+    sizes = {"tokens": job.problem.tokens, "max_q_len": job.problem.max_q_len}
+    return check_batch(batch, pages, **sizes, reads_from=first)

@@ -20,6 +20,7 @@ from jaxattn.sparse import Params
 from pallas_kernels.merge import Partial
 from pallas_kernels.scoring import Scoring
 
+_MOST_ROWS = 2**30  # So that a row's index, and a tile past it, fit in int32.
 _FEW_QUERIES = 64  # Up to here, a step's sequences are decoding or checking drafts.
 
 
@@ -50,6 +51,8 @@ class Job(NamedTuple):
         """Chooses the backends. A `mask` of `None` means that the batch comes with its `sight`."""
         if sparse is not None:
             _check_sparse(sparse, options)
+        if (rows := shape["tokens"] * shape["heads"]) > _MOST_ROWS:
+            raise ValueError(f"q has {rows} tokens × heads, past the limit of 2**30. Use chunks.")
         by_rule = isinstance(mask, Causal | Full) and not options.cascade
         problem = Problem(
             **shape,

@@ -11,7 +11,7 @@ from jaxattn.backends._describe import markdown
 ROOT = pathlib.Path(__file__).parent.parent
 PAGES = ["README.md", "docs/attention.md", "docs/cache.md", "docs/manager.md", "docs/backends.md"]
 PAGES += ["docs/lora.md", "docs/encoder-decoder.md"]
-PAGES += ["docs/features.md", "docs/devices.md"]
+PAGES += ["docs/errors.md", "docs/features.md", "docs/devices.md"]
 
 
 @pytest.mark.parametrize("page", PAGES)

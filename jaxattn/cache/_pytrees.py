@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+import os
 import weakref
 from collections.abc import Hashable
 from typing import Any, NamedTuple
@@ -10,6 +11,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.backend import get_default_device
 from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
@@ -77,6 +79,7 @@ class KVCache:
             mesh = jax.sharding.get_abstract_mesh()  # type: ignore[assignment]
         placement = Placement(mesh, head_axis, batch_axis)
         _check_placement(spec, batch, placement)
+        _check_memory(spec, batch, placement)
         planes, tables, scales = _allocate(spec, batch, placement.following())
         if batch is None and not isinstance(tables[0], jax.core.Tracer):
             _new_tables[id(tables[0])] = tables[0]
@@ -144,6 +147,13 @@ class AttentionMetadata:
     mask: Mask = dataclasses.field(default_factory=Causal)
     cascade: bool = dataclasses.field(default=False, metadata=_STATIC)
     batch_invariant: bool = dataclasses.field(default=False, metadata=_STATIC)
+
+    @property
+    def q_starts(self) -> jax.Array:
+        """int32 `[seqs + 1]`: where each sequence starts in `q`, in a step from `prepare`."""
+        if self.padding is not None or self.batch.q_starts.size != self.table_rows.size + 1:
+            raise ValueError("This step's rows are not packed end to end, so it has no q_starts.")
+        return self.batch.q_starts
 
     @property
     def padded_tokens(self) -> int:
@@ -216,7 +226,7 @@ def _check_batch_fits(spec: CacheSpec, batch: int) -> None:
             "theirs. Leave it out."
         )
     longest = max(spec.max_seq_len, spec.max_encoder_len or 0)
-    needed = sum(batch * pages_per_row(spec, pool) * pool.page_bytes for pool in spec.pools)
+    needed = _batch_bytes(spec, batch)
     for name, need in ("max_tokens", batch * longest), ("max_bytes", needed):
         limit = getattr(spec, name)
         if limit is not None and limit < need:
@@ -224,6 +234,31 @@ def _check_batch_fits(spec: CacheSpec, batch: int) -> None:
                 f"batch={batch} rows that own their pages need {name}={need}, but the spec has "
                 f"{limit}. Raise {name}, or share pages through a ja.CacheManager."
             )
+
+
+def _check_memory(spec: CacheSpec, batch: int | None, placement: Placement) -> None:
+    """Refuses a cache that even a perfect split could not fit. A trace may be for other devices."""
+    if not _checks.known(jnp.zeros(())):
+        return
+    device = get_default_device()
+    if device.platform == "cpu" and hasattr(os, "sysconf"):
+        memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    elif device.platform == "gpu":
+        memory = (device.memory_stats() or {}).get("bytes_limit")
+    else:
+        return
+    needed = spec.nbytes if batch is None else _batch_bytes(spec, batch)
+    needed //= placement.shards(placement.head_axis)
+    needed //= 1 if batch is None else placement.shards(placement.batch_axis)
+    if memory and needed > memory:
+        raise ValueError(
+            f"The cache would take {needed / 2**30:.1f} GiB on a device that has "
+            f"{memory / 2**30:.1f}. Set max_bytes or max_tokens, or lower max_seqs or max_seq_len."
+        )
+
+
+def _batch_bytes(spec: CacheSpec, batch: int) -> int:
+    return sum(batch * pages_per_row(spec, pool) * pool.page_bytes for pool in spec.pools)
 
 
 def _check_placement(spec: CacheSpec, batch: int | None, placement: Placement) -> None:

@@ -165,7 +165,7 @@ class LatentAttention(nnx.Module):
             jnp.concatenate([new.q_nope, new.q_rope], axis=-1),
             jnp.concatenate([k_nope, jnp.broadcast_to(k_rope, new.q_rope.shape)], axis=-1),
             v,
-            meta.batch.q_starts,
+            meta.q_starts,
             mask=ja.Causal(),
             scale=self.scale,
             max_q_len=meta.max_q_len,

@@ -2,16 +2,13 @@
 
 import dataclasses
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import jaxattn as ja
-from jaxattn.sparse import _bounds, _rocket
+from jaxattn.sparse import _bounds
 from tests.sparse.rocket_rules import NUMBERS, rocket
 from tests.sparse.served import Served, attention, step, text
-from tests.support import fresh_trace
 
 pytestmark = pytest.mark.strict
 
