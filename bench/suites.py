@@ -37,5 +37,6 @@ SUITES = {
     "gpu": Suite("bench.gpu", gpu=True, timeout=150),
     "cpu": Suite("bench.cpu"),
     "manager": Suite("bench.manager"),
+    "engine": Suite("bench.engine"),
     "offline": Suite("bench.offline"),
 }

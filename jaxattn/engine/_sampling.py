@@ -88,14 +88,16 @@ def pack(draws: Sequence[Draw | None], rows: int) -> tuple[np.ndarray, np.ndarra
 def choose(logits: jax.Array, floats: jax.Array, ints: jax.Array) -> tuple[jax.Array, jax.Array]:
     """A token for each row, and its log-probability under the logits as they are."""
     logits = logits.astype(jnp.float32)
-    gaps = jnp.abs(logits.max(axis=-1, keepdims=True) - logits)
-    best = logits.argmax(axis=-1).astype(jnp.int32)
+    top, ids = logits.max(axis=-1, keepdims=True), jnp.arange(logits.shape[1], dtype=jnp.int32)
+    best = jnp.where(logits == top, ids[None], ids[-1]).min(axis=-1)  # A CPU's argmax is slow.
     random = floats[:, 0] > 0
     tokens = lax.cond(
-        random.any(), lambda: jnp.where(random, _draw(gaps, floats, ints), best), lambda: best
+        random.any(),
+        lambda: jnp.where(random, _draw(jnp.abs(top - logits), floats, ints), best),
+        lambda: best,
     )
-    own = jnp.take_along_axis(gaps, tokens[:, None], axis=-1)[:, 0]
-    return tokens, -own - jnp.log(jnp.exp(-gaps).sum(axis=-1))
+    own = jnp.take_along_axis(logits, tokens[:, None], axis=-1) - top
+    return tokens, own[:, 0] - jnp.log(jnp.exp(logits - top).sum(axis=-1))
 
 
 def _draw(gaps: jax.Array, floats: jax.Array, ints: jax.Array) -> jax.Array:
