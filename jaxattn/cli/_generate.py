@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import dataclasses
 import functools
 import re
 import sys
@@ -48,6 +49,8 @@ def _generate(args: argparse.Namespace, texts: list[str], status: Status) -> str
 
     with _spelled_as_flags("temperature", "top_p", "seed"):
         sampling = engine.Sampling(**sampling_options(args))
+    with _blame("--sparse"):
+        sparse = None if args.sparse is None else ja.sparse.load(args.sparse)
     on_gpu = jax.default_backend() == "gpu"
     dtype = jnp.dtype(args.dtype or ("bfloat16" if on_gpu else "float32"))
     with _blame("--backend"):
@@ -70,10 +73,11 @@ def _generate(args: argparse.Namespace, texts: list[str], status: Status) -> str
             max_cache_tokens=args.max_cache_tokens,
             dtype=dtype,
             kv_dtype=KV_DTYPES.get(args.kv_dtype),
+            sparse=sparse,
         )
-    if args.backend != "auto":
-        with _blame("--backend"):
-            _check_backend_accepts(args.backend, spec, checkpoint.config.heads)
+    if args.backend != "auto" or sparse is not None:
+        with _blame("--backend" if sparse is None else "--sparse"):
+            _trace_step(checkpoint.abstract_model(dtype=dtype), spec, args.backend)
     if args.adapter is not None:
         with _blame("--adapter"):
             models.Adapters.check(checkpoint.config, args.adapter, dtype=dtype)
@@ -124,27 +128,14 @@ def _check_backend_exists(name: str, on_gpu: bool) -> None:
         raise ValueError("mosaic needs an NVIDIA GPU, and JAX sees none. Use --backend xla.")
 
 
-def _check_backend_accepts(name: str, spec: ja.CacheSpec, heads: int) -> None:
-    """Plans a step on shapes alone, so that a refusal comes before the weights load."""
-    small = ja.CacheSpec(
-        layers=spec.layers,
-        page_size=spec.page_size,
-        max_seq_len=spec.page_size,
-        max_encoder_len=spec.max_encoder_len and spec.page_size,
-        max_seqs=1,
-        dtype=spec.dtype,
-        kv_dtype=spec.kv_dtype,
+def _trace_step(model: Any, spec: ja.CacheSpec, backend: str) -> None:
+    """Traces a model that has only shapes, so that a refusal comes before the weights load."""
+    small = dataclasses.replace(spec, max_tokens=spec.page_size, max_seqs=1)
+    manager = ja.CacheManager(small)
+    cache, meta = manager.prepare(ja.KVCache.create(small), {}, pad_to=2, prefill=True)
+    jax.eval_shape(
+        lambda model, *args: model(*args, backend=backend), model, meta.positions, cache, meta
     )
-
-    def plan() -> ja.AttentionMetadata:
-        cache = ja.KVCache.create(small, batch=1)
-        valid, inputs = jnp.ones((1, spec.page_size), bool), jnp.ones(1, jnp.int32)
-        meta = ja.metadata(
-            cache, 0 * inputs, valid, encoder_lens=inputs if spec.max_encoder_len else None
-        )
-        return ja.plan(cache, meta, heads=heads, backend=name)
-
-    jax.eval_shape(plan)
 
 
 @contextlib.contextmanager

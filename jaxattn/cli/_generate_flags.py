@@ -22,6 +22,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("--adapter", metavar="NAME_OR_FOLDER", help="a LoRA adapter that PEFT saved")
     add("--dtype", choices=("float32", "bfloat16"), help="default: bfloat16 on a GPU, else float32")
     add("--kv-dtype", choices=KV_DTYPES, help="store keys and values in 8 bits")
+    add("--sparse", metavar="FILE_OR_JSON", help="a sparse attention config, in YAML or JSON")
     add("--backend", default="auto", metavar="B", help="see `jaxattn backends` (default: auto)")
     add("--max-cache-tokens", **count, help="its capacity (default: what 64 samples at once need)")
     add("--warm-up", action="store_true", help="compile every step first, for clean timings")

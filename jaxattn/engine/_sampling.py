@@ -80,7 +80,7 @@ def pack(draws: Sequence[Draw | None], rows: int) -> tuple[np.ndarray, np.ndarra
     for row, draw in enumerate(draws):
         if draw is not None and draw[0].temperature:
             options, key, sample, index = draw
-            floats[row] = max(options.temperature, _TINY), options.top_p
+            floats[row] = max(options.temperature, _TINY), max(options.top_p, _TINY)
             ints[row] = options.top_k or 0, *divmod(key, 2**32), sample, index
     return floats, ints
 

@@ -13,7 +13,7 @@ from jaxattn.models import DecoderConfig, T5Config
 def pages_held(spec: ja.CacheSpec, pool: ja.PoolSpec, tokens: int, chunk: int) -> int:
     """The most pages of `pool` that `tokens` tokens take, if they are read `chunk` at a time."""
     in_sight = pool.window + spec.max_rollback + min(chunk, spec.max_step_tokens) - 1
-    return min(spec.pages_for(tokens), spec.pages_for(in_sight - 1) + 1)
+    return min(spec.pages_for(tokens), pool.sink_pages + spec.pages_for(in_sight - 1) + 1)
 
 
 def capacity(spec: ja.CacheSpec, *, cross: bool) -> int:
@@ -73,34 +73,33 @@ def size_cache(
         config.max_positions,
     )
     max_seqs, page_size = whole("max_seqs", max_seqs, 1), whole("page_size", page_size, 1)
-    held = []
     for number, prompt in enumerate(prompts, 1):
         checked_prompt(f"prompt {number}", prompt, new, config.vocab_size, limit, encoded * limit)
-        tokens = max(len(prompt), new) if encoded else len(prompt) + new - 1
-        held.append(-(-tokens // page_size) * page_size)
+    lengths = [max(len(prompt), new) if encoded else len(prompt) + new - 1 for prompt in prompts]
+    held = [-(-length // page_size) * page_size for length in lengths]
     at_once = sorted(held * min(sampling.n, max_seqs))[-max_seqs:]
-    total, longest = sum(at_once), at_once[-1]
-    if max_cache_tokens is not None:
-        if max_cache_tokens < longest:
-            raise ValueError(
-                f"max_cache_tokens is {max_cache_tokens}, too small for prompt "
-                f"{held.index(longest) + 1} and its new tokens. Raise it to {longest}, or lower "
-                "max_new_tokens."
-            )
-        total = min(total, max_cache_tokens // page_size * page_size)
     # Sizes are rounded up, so that similar prompts find their steps in the compilation cache.
+    total, longest = _rounded(sum(at_once)), min(_rounded(max(held)), limit)
+    if max_cache_tokens is not None:
+        total = min(total, whole("max_cache_tokens", max_cache_tokens, 1) // page_size * page_size)
     read = max(sum(map(len, prompts)), len(at_once), 16)
-    longest = min(_rounded(longest), limit)
-    return ja.CacheSpec(
+    spec = ja.CacheSpec(
         layers=config.layer_specs,
         page_size=page_size,
         max_seq_len=longest,
         max_encoder_len=longest if encoded else None,
         max_seqs=len(at_once),
-        max_tokens=min(_rounded(total), (max_cache_tokens or 2**62) // page_size * page_size),
+        max_tokens=max(total, 1),
         max_step_tokens=min(max_step_tokens, 1 << (read - 1).bit_length()),
         **options,
     )
+    if not total or min(capacity(spec, cross=cross) for cross in {False, encoded}) < max(lengths):
+        raise ValueError(
+            f"max_cache_tokens is {max_cache_tokens}, too small for prompt "
+            f"{held.index(max(held)) + 1} and its new tokens. Raise it to {max(held)}, or lower "
+            "max_new_tokens."
+        )
+    return spec
 
 
 def _rounded(tokens: int) -> int:

@@ -136,7 +136,10 @@ class Adapters(Mapping[str, Adapter]):
     def pin(self, name: str) -> Adapter:
         """Marks an adapter as in use by one more request, until `unpin`."""
         with self._lock:
-            self._pins[self[name].slot] += 1
+            try:
+                self._pins[self[name].slot] += 1
+            except KeyError as error:
+                raise ValueError(*error.args) from None
             return self[name]
 
     def unpin(self, adapter: Adapter) -> None:

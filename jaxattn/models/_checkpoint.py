@@ -69,12 +69,18 @@ class Checkpoint:
             raise ValueError(f"dtype must be float32, bfloat16 or float16; got {dtype}.")
         with open_tensors(self._files) as readers:
             config = self._architecture.for_tensors(self.config, readers)
-            abstract = nnx.eval_shape(
-                lambda: self._architecture.build(
-                    config, dtype=dtype, scan_layers=scan_layers, rngs=nnx.Rngs(0)
-                )
-            )
+            abstract = self._abstract(config, dtype, scan_layers)
             return fill(abstract, self._architecture.layout(abstract), readers, progress)
+
+    def abstract_model(self, *, dtype: DTypeLike = jnp.float32) -> Any:
+        """The model with shapes in place of weights, for `jax.eval_shape`. It reads no file."""
+        return self._abstract(self.config, dtype, scan_layers=True)
+
+    def _abstract(self, config: Any, dtype: DTypeLike, scan_layers: bool) -> Any:
+        build = self._architecture.build
+        return nnx.eval_shape(
+            lambda: build(config, dtype=dtype, scan_layers=scan_layers, rngs=nnx.Rngs(0))
+        )
 
     def load_tokenizer(self) -> Any:
         """The checkpoint's transformers tokenizer."""

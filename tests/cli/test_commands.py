@@ -11,12 +11,18 @@ import sys
 import pytest
 
 import jaxattn as ja
+from jaxattn import engine
 from jaxattn.cli import main
 from jaxattn.models import Checkpoint
 from tests.models.checkpoints import write_byte_tokenizer, write_tiny
+from tests.models.test_adapters import write_adapter
 
 # A child must not compete with this process for a GPU's memory.
-CHILD = {"env": os.environ | {"JAX_PLATFORMS": "cpu"}, "stderr": subprocess.PIPE, "text": True}
+CHILD = {
+    "env": os.environ | {"JAX_PLATFORMS": "cpu", "JAX_ENABLE_COMPILATION_CACHE": "false"},
+    "stderr": subprocess.PIPE,
+    "text": True,
+}
 
 
 @pytest.fixture(scope="module")
@@ -58,11 +64,40 @@ def test_text_and_json_agree_however_small_the_cache(run, tiny):
     common += ["--dtype", "float32", "héllo", "there"]
     status, out, err = run(*common, "--json")
     assert f"Loading {tiny} in float32" in err and "Compiling" in err
+    assert re.search(
+        r"12 tokens .* tokens/s, median time to first token .*\nCache: .* hit rate", err
+    )
     first, second = map(json.loads, out.splitlines())
     assert status == 0 and len(first["tokens"]) == len(second["tokens"]) == 6
     status, out, _ = run(*common, "--max-cache-tokens", "16")
     assert status == 0
     assert out == f"==> 1: héllo <==\n{first['text']}\n\n==> 2: there <==\n{second['text']}\n"
+
+
+def test_the_flags_reach_the_engine(run, tiny, tmp_path, monkeypatch):
+    made = []
+
+    class Recorded(engine.Engine):
+        def add(self, *args, **options):
+            made.append((self.spec, super().add(*args, **options)))
+            return made[-1][1]
+
+    monkeypatch.setattr(engine, "Engine", Recorded)
+    (tmp_path / "prompts.txt").write_text("one\ntwo\n")
+    flags = "--json --logprobs -n 2 --seed 3 --top-k 9 --top-p 0.9 --max-new-tokens 4"
+    flags += " --kv-dtype int8 --backend reference --dtype float32"
+    files = "--prompts-file", tmp_path / "prompts.txt", "--adapter", write_adapter(tmp_path)
+    sparse = "--sparse", '{"algorithm": "streaming", "sink_tokens": 2, "window_size": 8}'
+    status, out, _ = run("generate", "--model", tiny, *flags.split(), *map(str, files), *sparse)
+    assert status == 0 and len(made) == 2
+    for line, (spec, request) in zip(map(json.loads, out.splitlines()), made, strict=True):
+        assert spec.kv_dtype == "int8" and spec.sparse.window_size == 8 and request.adapter
+        assert request.sampling == engine.Sampling(
+            max_new_tokens=4, temperature=1, top_k=9, top_p=0.9, seed=3, n=2, stop_tokens=()
+        )
+        printed = [(sample["tokens"], sample["logprobs"]) for sample in line["samples"]]
+        assert printed == [(sample.tokens, sample.logprobs) for sample in request.samples]
+        assert line["tokens"] == request.tokens
 
 
 @pytest.mark.parametrize(
@@ -77,6 +112,16 @@ def test_text_and_json_agree_however_small_the_cache(run, tiny):
         (["--max-cache-tokens", "-5", "hi"], ["--max-cache-tokens", "at least 1"]),
         (["--max-cache-tokens", "lots", "hi"], ["--max-cache-tokens", "whole number"]),
         (["--max-cache-tokens", "79", "hi"], ["--max-cache-tokens", "Raise it to 80"]),
+        (["--temperature", "nan", "hi"], ["--temperature", "finite"]),
+        (["--top-p", "90", "hi"], ["--top-p", "at most 1"]),
+        (["--seed", "-1", "hi"], ["--seed", "at least 0"]),
+        (["--logprobs", "hi"], ["--logprobs", "--json"]),
+        (["--chat", "hi"], ["--chat", "no chat template"]),
+        (["--prompts-file", "missing.txt"], ["--prompts-file", "missing.txt"]),
+        (["--prompts-file", __file__, "hi"], ["either", "--prompts-file"]),
+        (["--adapter", os.path.dirname(__file__), "hi"], ["--adapter", "adapter_config.json"]),
+        (["--sparse", '{"algorithm": "roket"}', "hi"], ["--sparse", "rocket"]),
+        (["--sparse", '{"algorithm": "dsa"}', "hi"], ["dsa", "latent"]),
         (["--dtype", "int8", "hi"], ["--dtype", "bfloat16"]),
         (["--backend", "flash", "hi"], ["--backend", "flash", "xla"]),
         (["--backend", "mosaic", "--dtype", "float32", "hi"], ["--backend", "mosaic"]),

@@ -146,19 +146,40 @@ def test_random_traffic_compiles_nothing_and_leaks_nothing(tight, caplog):
         return tracemalloc.get_traced_memory()[0], len(jax.live_arrays())
 
     with jax.log_compiles():
-        traffic(served, windows, rng, 400)
+        traffic(served, windows, rng, 500)
         assert not caplog.records
         jax.jit(lambda x: x)(0)
         assert caplog.records
     tracemalloc.start()
     try:
-        before, after = held_after(50), held_after(300)
+        before, after = held_after(30), held_after(200)
     finally:
         tracemalloc.stop()
     # A request that stayed would hold about a kilobyte.
     assert after[0] - before[0] < 60_000 and after[1] <= before[1] + 8
     for pool, stats in zip(served.spec.pools, served.stats().pools, strict=True):
         assert stats.used == 0 and stats.free + stats.cached == pool.pages
+
+
+@dataclasses.dataclass(frozen=True)
+class Irreplaceable(ja.sparse.Params):
+    recomputable = False
+
+    def attend(self, call):
+        return call.dense()
+
+
+def test_what_cannot_be_recomputed_starts_only_with_room_to_finish():
+    served = toy.serve(toy.spec(max_tokens=40, sparse=Irreplaceable()))
+    requests = served.generate(PROMPTS, dataclasses.replace(NEW, n=2))
+    assert samples(requests) == [[tokens] * 2 for tokens in EXPECTED]
+    assert served.stats().preemptions == 0
+
+
+def test_a_window_serves_a_sequence_longer_than_the_cache():
+    served = toy.serve(toy.spec([6], max_tokens=12))
+    requests = served.generate(PROMPTS, NEW)
+    assert tokens(requests) == [toy.greedy(WEIGHTS, prompt, 12, [6]) for prompt in PROMPTS]
 
 
 def test_a_cancelled_request_keeps_its_tokens_and_the_others_go_on(roomy):

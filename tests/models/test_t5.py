@@ -75,14 +75,17 @@ def test_logits_of_a_fixed_batch(saved, version, scan):
         np.testing.assert_allclose(got, want[0].detach(), atol=1e-4)
 
 
-def test_prompts_wait_for_room_in_both_pools(saved):
+def test_prompts_wait_for_room_in_both_pools(saved, caplog):
     folder, theirs = saved["1.1"]
     model = Checkpoint(folder).load_model()
     sizes = {"max_cache_tokens": 32, "max_step_tokens": 4, "page_size": 4}
     sampling = engine.Sampling(max_new_tokens=6, n=2)
     spec = engine.size_cache(model.config, INPUTS, sampling, dtype="float32", **sizes)
     served = engine.Engine(model, spec, end_tokens=[1], start_token=0, backend="reference")
-    requests = served.generate(INPUTS, sampling)
+    served.warm_up(persistent=False)
+    with jax.log_compiles():
+        requests = served.generate(INPUTS, sampling)
+    assert not caplog.records
     want = [greedy(theirs, prompt, 6) for prompt in INPUTS]
     assert len(set(map(tuple, want))) > 2
     for sample in range(2):

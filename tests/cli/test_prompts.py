@@ -1,0 +1,54 @@
+"""Prompt files as people save them, and chat templates."""
+
+import pytest
+
+from jaxattn.cli._prompts import as_chat, read_prompts
+from jaxattn.models import Checkpoint
+from tests.models.checkpoints import write_byte_tokenizer, write_tiny
+
+PROMPTS = ["Café\u2028au lait: ", '  {"a": 1}']
+FILES = {
+    "p.txt": "\n\n".join(PROMPTS) + "\n",
+    "p.JSONL": '"Café\u2028au lait: "\n \n{"id": 2, "prompt": "  {\\"a\\": 1}"}',
+}
+
+
+@pytest.mark.parametrize("name", FILES)
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
+def test_files_give_the_same_prompts(tmp_path, name, newline, encoding):
+    (tmp_path / name).write_text(FILES[name], encoding, newline=newline)
+    assert read_prompts(str(tmp_path / name)) == PROMPTS
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "message"),
+    [
+        ("p.txt", b"one\r\ncaf\xe9", "line 2 .* Save it as UTF-8"),
+        ("p.txt", "one".encode("utf-16-le"), "NUL"),
+        ("p.txt", b" \n", "no prompts"),
+        ("p.csv", b"id,prompt", r"text or \.jsonl"),
+        ("p.jsonl", b'"one"\n{"text": "two"}', "line 2 .* no prompt"),
+        ("p.jsonl", b"one", "line 1 .* Expecting value"),
+        ("p.jsonl", b'"\\ud800"', "line 1 .* character 1"),
+    ],
+)
+def test_a_bad_file_is_refused_with_its_cause(tmp_path, name, data, message):
+    (tmp_path / name).write_bytes(data)
+    with pytest.raises(ValueError, match=message):
+        read_prompts(str(tmp_path / name))
+
+
+def test_chat_templates(tmp_path):
+    tokenizer = Checkpoint(write_byte_tokenizer(write_tiny(tmp_path))).load_tokenizer()
+    turns = "{% for m in messages %}{{ m.role }}:{{ m.content }};{% endfor %}"
+    tokenizer.chat_template = turns + "{% if add_generation_prompt %}bot:{% endif %}"
+    assert as_chat(tokenizer, "{{ 1 }}", None) == tokenizer.encode("user:{{ 1 }};bot:")
+    assert as_chat(tokenizer, "hi", "Be") == tokenizer.encode("system:Be;user:hi;bot:")
+    for template, message in [
+        ("{{ raise_exception('No system role') }}", "failed: No system role"),
+        ("{{ messages[-1].content }}", "drops the system prompt"),
+    ]:
+        tokenizer.chat_template = template
+        with pytest.raises(ValueError, match=message):
+            as_chat(tokenizer, "hi", "Be")

@@ -1,0 +1,79 @@
+"""The distribution that tokens are drawn from."""
+
+import jax
+import numpy as np
+import pytest
+
+from jaxattn.engine import Sampling
+from jaxattn.engine._sampling import choose, noise_key, pack
+
+pytestmark = pytest.mark.strict
+LOGITS = np.float32([0.5, -np.inf, 2.0, -1.0, 1.5, 0.0, -3.0, 1.0])
+DRAWS = 4000
+jitted = jax.jit(choose)
+
+
+def draw(draws):
+    return np.asarray(jitted(np.tile(LOGITS, (DRAWS, 1)), *pack(draws, DRAWS))[0])
+
+
+def probabilities(options):
+    """By sorting, in the order of transformers: temperature, top-k, top-p."""
+    order = np.argsort(-LOGITS)[: options.top_k]
+    p = np.exp((LOGITS[order].astype(float) - LOGITS.max()) / options.temperature)
+    p *= p.cumsum() - p < options.top_p * p.sum()
+    return np.bincount(order, p / p.sum(), len(LOGITS))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"temperature": 1},
+        {"temperature": 1e-60},
+        {"temperature": 3, "top_k": 3},
+        {"temperature": 1e30, "top_k": 2},
+        {"temperature": 1, "top_k": 100},
+        {"temperature": 1, "top_p": 0.7},
+        {"temperature": 1, "top_p": 1e-60},
+        {"temperature": 2, "top_k": 4, "top_p": 0.55},
+    ],
+    ids=str,
+)
+def test_frequencies(options):
+    options = Sampling(**options)
+    tokens = draw([(options, 1, i % 50, i // 50) for i in range(DRAWS)])
+    seen, wanted = np.bincount(tokens, minlength=len(LOGITS)) / DRAWS, probabilities(options)
+    assert np.all(np.abs(seen - wanted) <= 4 * np.sqrt(wanted * (1 - wanted) / DRAWS))
+
+
+def test_a_row_does_not_depend_on_the_others():
+    kinds = Sampling(), Sampling(temperature=2), Sampling(temperature=2, top_k=3, top_p=0.8)
+    alone = np.array([draw([(kind, i, 0, 0) for i in range(DRAWS)]) for kind in kinds])
+    mixed = draw([(kinds[i % 3], i, 0, 0) for i in reversed(range(DRAWS))])[::-1]
+    assert set(alone[0]) == {2}
+    np.testing.assert_array_equal(mixed, alone[np.arange(DRAWS) % 3, np.arange(DRAWS)])
+
+
+def test_prompts_with_one_seed_get_different_noise():
+    assert len({noise_key(0, [1]), noise_key(0, [2]), noise_key(2**64 - 1, [1])}) == 3
+
+
+@pytest.mark.parametrize(
+    "option",
+    [
+        {"max_new_tokens": 0},
+        {"temperature": -1},
+        {"temperature": float("nan")},
+        {"temperature": "1"},
+        {"top_k": 0},
+        {"top_p": 0},
+        {"seed": 2**64},
+        {"n": 1.5},
+        {"stop_tokens": 2},
+        {"stop_tokens": ["</s>"]},
+    ],
+    ids=str,
+)
+def test_a_bad_option_is_refused_by_name(option):
+    with pytest.raises((TypeError, ValueError), match=next(iter(option))):
+        Sampling(**option)
