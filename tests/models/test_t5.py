@@ -1,5 +1,6 @@
 """T5 against transformers, in float32."""
 
+import dataclasses
 import json
 
 import jax
@@ -78,9 +79,10 @@ def test_logits_of_a_fixed_batch(saved, version, scan):
 def test_prompts_wait_for_room_in_both_pools(saved, caplog):
     folder, theirs = saved["1.1"]
     model = Checkpoint(folder).load_model()
-    sizes = {"max_cache_tokens": 32, "max_step_tokens": 4, "page_size": 4}
+    sizes = {"max_cache_tokens": 32, "max_step_tokens": 2, "page_size": 4}
     sampling = engine.Sampling(max_new_tokens=6, n=2)
     spec = engine.size_cache(model.config, INPUTS, sampling, dtype="float32", **sizes)
+    spec = dataclasses.replace(spec, max_encoder_len=max(map(len, INPUTS)), max_seqs=3)
     served = engine.Engine(model, spec, end_tokens=[1], start_token=0, backend="reference")
     served.warm_up(persistent=False)
     with jax.log_compiles():
