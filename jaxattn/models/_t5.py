@@ -180,12 +180,11 @@ class T5(nnx.Module):
         """
         self._check_step(tokens, cache, meta, encoding=True)
         bias, padding = self.encoder.bias(), meta.padding
+        attend = functools.partial(ja.ragged_attention, scale=1.0, bias=bias, backend=backend)
 
         def layer(x: jax.Array, block: Block, _: jax.Array) -> jax.Array:
             q, k, v = block.attention.split(block.attention.layer_norm(x), "qkv")
-            out = ja.ragged_attention(
-                q, k, v, meta.batch.q_starts, scale=1.0, bias=bias, backend=backend
-            )
+            out = attend(q, k, v, meta.batch.q_starts, sparse=cache.spec.sparse)
             x += block.attention.join(out)
             return x + block.mlp(x)
 
@@ -249,6 +248,11 @@ class T5(nnx.Module):
             raise ValueError(
                 "cache has other layers than the model. Make its CacheSpec with "
                 "layers=model.config.layer_specs."
+            )
+        if (sparse := cache.spec.sparse) is not None and not sparse.takes_bias:
+            raise ja.Unsupported(
+                f"{type(sparse).__name__} cannot go with T5's relative bias. For sparse, choose "
+                "skip_softmax or streaming."
             )
         if meta.encoding != encoding:
             raise ValueError(

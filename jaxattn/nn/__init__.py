@@ -1,6 +1,7 @@
 """Flax NNX layers that attend through a `KVCache`."""
 
 from jaxattn.nn._attention import Attention
+from jaxattn.nn._indexer import Indexer
 from jaxattn.nn._latent import LatentAttention
 from jaxattn.nn._linear import Linear, linear, matmul_precision
 from jaxattn.nn._lora import LoraSlots
@@ -9,6 +10,7 @@ from jaxattn.nn._rope import LinearScaling, Llama3Scaling, Rope, YarnScaling
 
 __all__ = [
     "Attention",
+    "Indexer",
     "LatentAttention",
     "Linear",
     "LinearScaling",

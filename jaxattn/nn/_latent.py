@@ -1,4 +1,4 @@
-"""Multi-head latent attention (MLA), as in DeepSeek-V2 and V3."""
+"""Multi-head latent attention (MLA), as in DeepSeek-V2, V3 and V3.2."""
 
 import functools
 from collections.abc import Mapping
@@ -11,6 +11,7 @@ from jax.typing import DTypeLike
 
 import jaxattn as ja
 from jaxattn.nn._attention import check_tokens
+from jaxattn.nn._indexer import Indexer
 from jaxattn.nn._linear import linear, matmul_precision
 from jaxattn.nn._norm import RMSNorm
 from jaxattn.nn._rope import Rope, YarnScaling
@@ -25,12 +26,14 @@ class Projected(NamedTuple):
         q_nope: `[..., heads, nope_dim]`.
         q_rope: `[..., heads, rope_dim]`, rotated.
         kv: `[..., 1, kv_rank + rope_dim]`: what is cached, the normed latent and the rotated key.
+        index: What the indexer gives, if there is one.
     """
 
     q_latent: jax.Array
     q_nope: jax.Array
     q_rope: jax.Array
     kv: jax.Array
+    index: Mapping[str, jax.Array] | None = None
 
 
 class LatentAttention(nnx.Module):
@@ -46,6 +49,7 @@ class LatentAttention(nnx.Module):
         nope_dim: The part of each query and key that has no position.
         rope_dim: The rotated part, whose key all heads share.
         bias: Whether the projections to the latents, and the output's, have biases.
+        indexer: Makes the layer sparse, as in V3.2. The cache then needs a `ja.sparse.DSAConfig`.
         max_absorbed: In a step with a higher `meta.max_q_len`, the new tokens attend to each other
             expanded. That takes fewer multiplications from about 340 tokens, at the default sizes.
     """
@@ -63,6 +67,7 @@ class LatentAttention(nnx.Module):
         rope: Rope,
         bias: bool = False,
         norm_eps: float = 1e-6,
+        indexer: Indexer | None = None,
         max_absorbed: int = 256,
         dtype: DTypeLike = jnp.float32,
         rngs: nnx.Rngs,
@@ -70,6 +75,7 @@ class LatentAttention(nnx.Module):
         self.heads, self.q_rank, self.kv_rank = heads, q_rank, kv_rank
         self.nope_dim, self.rope_dim = nope_dim, rope_dim
         self.rope = rope
+        self.indexer = nnx.data(indexer)
         self.max_absorbed = max_absorbed
         self.scale = (nope_dim + rope_dim) ** -0.5
         if isinstance(rope.scaling, YarnScaling) and rope.scaling.mscale_all_dim:
@@ -119,7 +125,8 @@ class LatentAttention(nnx.Module):
             self.kv_a_proj_with_mqa(x)[..., None, :], [self.kv_rank], axis=-1
         )
         kv = jnp.concatenate([self.kv_a_layernorm(latent), self.rope(k_rope, positions)], axis=-1)
-        return Projected(q_latent, q_nope, self.rope(q_rope, positions), kv)
+        index = None if self.indexer is None else self.indexer(x, q_latent, positions)
+        return Projected(q_latent, q_nope, self.rope(q_rope, positions), kv, index)
 
     def attend(
         self,
@@ -132,6 +139,11 @@ class LatentAttention(nnx.Module):
         backend: str = "auto",
     ) -> tuple[jax.Array, ja.KVCache]:
         """The second half of a call. `extra` is for the layer's extra planes, as in `ja.attend`."""
+        if (new.index is None) == ("index_q" in getattr(meta.spec.sparse, "input_names", ())):
+            raise ValueError(
+                "An indexer and a dsa cache go together. Pass both LatentAttention(indexer=) and "
+                "CacheSpec(sparse=ja.sparse.DSAConfig(...)), or neither."
+            )
         einsum = functools.partial(jnp.einsum, precision=matmul_precision(new.kv.dtype))
         expand = self._by_head(self.kv_b_proj.kernel[...])
         to_keys, to_values = jnp.split(expand, [self.nope_dim], axis=-1)
@@ -146,6 +158,7 @@ class LatentAttention(nnx.Module):
             None,
             layer=layer,
             extra=extra,
+            sparse_inputs=new.index,
             mask=ja.Cached() if expands else None,
             scale=self.scale,
             return_lse=True,

@@ -36,8 +36,19 @@ def theirs(model_type, *, window=None, **settings):
         mask = torch.where((behind >= 0) & (behind < (window or len(sequence))), 0, -torch.inf)
         with torch.no_grad():
             angles = model.rotary_emb(x, positions[None])
-            outputs.append(layer(x, angles, mask[None, None])[0][0].numpy())
+            mask = own_mask(model, x) if model_type == "deepseek_v32" else mask[None, None]
+            outputs.append(layer(x, angles, mask)[0][0].numpy())
     return {name: t.numpy() for name, t in layer.state_dict().items()}, np.concatenate(outputs)
+
+
+def own_mask(model, x):
+    """What a model passes to its first attention layer, in a form that is its own."""
+    given = {}
+    with model.layers[0].self_attn.register_forward_pre_hook(
+        lambda _, args, kwargs: given.update(kwargs), with_kwargs=True
+    ):
+        model(inputs_embeds=x, use_cache=False)
+    return given["attention_mask"]
 
 
 def with_weights(make, weights):
@@ -137,6 +148,28 @@ def test_deepseek(expansions, options, expanded):
     out = through_manager(step_of(layer), spec_for([layer.layer_spec]), SEQUENCES)
     np.testing.assert_allclose(out, expected, atol=5e-5)
     assert expansions == expanded
+
+
+def test_deepseek_v32_beyond_index_topk():
+    sizes = {"q_rank": 12, "rope_dim": 8}
+    index = {"index_n_heads": 16, "index_head_dim": 12, "index_topk": 6}
+    settings = {"q_lora_rank": 12, "kv_lora_rank": 24, "num_key_value_heads": 4, "v_head_dim": 12}
+    settings |= {"qk_nope_head_dim": 16, "qk_rope_head_dim": 8, "rope_parameters": YARN}
+    weights, expected = theirs("deepseek_v32", **settings, **index)
+    rope = nn.Rope(100, nn.YarnScaling(4, 64))
+
+    def make(rngs):
+        indexer = nn.Indexer(FEATURES, **sizes, heads=16, dim=12, rope=rope, rngs=rngs)
+        own = {"heads": 4, "kv_rank": 24, "nope_dim": 16, "v_dim": 12, "indexer": indexer}
+        paired = dataclasses.replace(rope, interleaved=True)
+        return nn.LatentAttention(FEATURES, **sizes, **own, rope=paired, rngs=rngs)
+
+    layer = with_weights(make, weights)
+    spec = spec_for([layer.layer_spec], sparse=ja.sparse.DSAConfig(**index))
+    out = through_manager(step_of(layer), spec, SEQUENCES)
+    np.testing.assert_allclose(out, expected, atol=5e-5)
+    with pytest.raises(ValueError, match="go together"):
+        through_manager(step_of(layer), spec_for([layer.layer_spec]), SEQUENCES)
 
 
 def test_deepseek_in_a_fixed_batch():
