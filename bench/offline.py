@@ -14,6 +14,8 @@ from jaxattn.testing import GPUS, KernelReport, compile_for, conformance, interp
 from pallas_kernels import assume_arch
 from pallas_kernels.config import Tuning, override_tuning
 
+# These spare time on XLA's own fusions, and do not reach the kernels.
+_HASTY = {"xla_backend_optimization_level": 0, "xla_llvm_disable_expensive_passes": True}
 DECODE_BATCHES = {
     "64 x 4k": [4096] * 64,
     "1 x 128k": [131072],
@@ -48,10 +50,9 @@ def compile_kernels(
 
     pools = jax.tree.map(lambda x: enlarged(x, 4096), small[1:3])
     table = jax.ShapeDtypeStruct((seqs, 1024), "int32")
+    shapes = enlarged(small.q, 16384), *pools, table, *small[4:]
     found: dict[str, KernelReport] = {}
-    for kernel in compile_for(
-        gpu, attend, enlarged(small.q, 16384), *pools, table, *small[4:]
-    ).kernels:
+    for kernel in compile_for(gpu, attend, *shapes, compiler_options=_HASTY).kernels:
         phase = kernel.name.split("_")[1]
         found[f"shared {phase}" if phase in found else phase] = kernel
     return found

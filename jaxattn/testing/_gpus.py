@@ -4,6 +4,8 @@ import dataclasses
 import types
 from collections.abc import Mapping
 
+from pallas_kernels.target import SMEM_BYTES
+
 
 @dataclasses.dataclass(frozen=True)
 class GPU:
@@ -12,10 +14,13 @@ class GPU:
     model: str
     arch: str
     sms: int
-    smem_bytes: int
-    """The most shared memory that one block can ask for."""
     memory_bytes: int
     bytes_per_second: int
+
+    @property
+    def smem_bytes(self) -> int:
+        """The most shared memory that one block can ask for."""
+        return SMEM_BYTES[self.arch]
 
     @property
     def capability(self) -> tuple[int, int]:
@@ -23,16 +28,14 @@ class GPU:
         return divmod(int(self.arch.removeprefix("sm_").removesuffix("a")), 10)
 
 
-_KIB, _GIB, _GB = 2**10, 2**30, 10**9
+_GIB, _GB = 2**30, 10**9
 
 GPUS: Mapping[str, GPU] = types.MappingProxyType(
     {
-        "a100": GPU("NVIDIA A100-SXM4-80GB", "sm_80", 108, 163 * _KIB, 80 * _GIB, 2039 * _GB),
-        "l4": GPU("NVIDIA L4", "sm_89", 58, 99 * _KIB, 24 * _GIB, 300 * _GB),
-        "h100": GPU("NVIDIA H100 80GB HBM3", "sm_90a", 132, 227 * _KIB, 80 * _GIB, 3350 * _GB),
-        "b200": GPU("NVIDIA B200", "sm_100a", 148, 227 * _KIB, 180 * _GIB, 7700 * _GB),
-        "rtx6000": GPU(
-            "NVIDIA RTX PRO 6000 Blackwell", "sm_120a", 188, 99 * _KIB, 96 * _GIB, 1600 * _GB
-        ),
+        "a100": GPU("NVIDIA A100-SXM4-80GB", "sm_80", 108, 80 * _GIB, 2039 * _GB),
+        "l4": GPU("NVIDIA L4", "sm_89", 58, 24 * _GIB, 300 * _GB),
+        "h100": GPU("NVIDIA H100 80GB HBM3", "sm_90a", 132, 80 * _GIB, 3350 * _GB),
+        "b200": GPU("NVIDIA B200", "sm_100a", 148, 180 * _GIB, 7700 * _GB),
+        "rtx6000": GPU("NVIDIA RTX PRO 6000 Blackwell", "sm_120a", 188, 96 * _GIB, 1600 * _GB),
     }
 )

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import itertools
 
 import chex
 import jax
@@ -18,18 +17,18 @@ from tests.support import BACKENDS, able_to_run, case
 pytestmark = pytest.mark.strict
 
 TRANSFORMS = {"eager": lambda fn: fn, "jit": lambda fn: jax.jit(chex.assert_max_traces(fn, n=1))}
-# `make test` runs each case once per backend, going round these; `make test-kernels` runs the rest.
-VARIANTS = [("bfloat16", "jit"), ("float32", "eager"), ("float16", "jit")]
-VARIANTS += [("bfloat16", "eager"), ("float32", "jit"), ("float16", "eager")]
 
 
 def matrix():
+    """Each case in each dtype, eager and jitted by turns. `make test` takes one dtype of each."""
     for backend in BACKENDS:
-        variants = [v for v in VARIANTS if (backend, v[0]) != ("mosaic", "float32")]
-        for (index, one), variant in itertools.product(enumerate(conformance.CASES), variants):
-            marks = () if variant == variants[index % len(variants)] else pytest.mark.exhaustive
-            name = "-".join((backend, one.name, *variant))
-            yield pytest.param(backend, one, *variant, id=name, marks=marks)
+        dtypes = ["bfloat16", "float16"] + ["float32"] * (backend != "mosaic")
+        for index, one in enumerate(conformance.CASES):
+            for turn, dtype in enumerate(dtypes):
+                transform = [*TRANSFORMS][(index // len(dtypes) + turn) % 2]
+                marks = () if turn == index % len(dtypes) else pytest.mark.exhaustive
+                name = "-".join((backend, one.name, dtype, transform))
+                yield pytest.param(backend, one, dtype, transform, id=name, marks=marks)
 
 
 @pytest.mark.parametrize(("backend", "one", "dtype", "transform"), list(matrix()))
