@@ -38,5 +38,6 @@ SUITES = {
     "cpu": Suite("bench.cpu"),
     "manager": Suite("bench.manager"),
     "engine": Suite("bench.engine"),
+    "sparse": Suite("bench.sparse"),
     "offline": Suite("bench.offline"),
 }

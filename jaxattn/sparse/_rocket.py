@@ -21,6 +21,7 @@ _GROUP = 8  # Query heads for each KV head that there is room for, unless the la
 # How many sequences are scored side by side, and how many blocks of each at a time.
 _ON_A_CPU = {"lanes": 1, "chunk": 192}
 _ON_A_GPU = {"lanes": 32, "chunk": 1024}
+_REMEMBERED_BLOCKS = 2**13
 
 
 @dataclasses.dataclass(frozen=True)
@@ -152,10 +153,11 @@ class RocketParams(Params):
         q = call.q.reshape(len(call.q), heads, -1, dim).astype(jnp.float32)
         if self.topr < dim:
             channels = lax.top_k(jnp.abs(q).sum(axis=2), self.topr)[1]
-            strong = (
-                channels[..., None] == jnp.arange(dim, dtype=jnp.int32)[None, None, None]
-            ).any(axis=2)
-            q = jnp.where(strong[:, :, None], q, 0)
+            strong = jax.nn.one_hot(channels, dim, dtype=bool).any(axis=2, keepdims=True)
+            q = jnp.where(strong, q, 0)
+        # Zeros pick each channel's bound. On a CPU that is much faster than selecting among them.
+        upward = q.sum(axis=2, keepdims=True) > 0
+        q = jnp.concatenate([jnp.where(upward, 0, q), jnp.where(upward, q, 0)], axis=3)
         find = functools.partial(self._top_blocks, call.pages, call.batch, q * dim**-0.5)
         blocks = lax.platform_dependent(
             cpu=functools.partial(find, **_ON_A_CPU), default=functools.partial(find, **_ON_A_GPU)
@@ -168,54 +170,60 @@ class RocketParams(Params):
     def _top_blocks(
         self, pages: Pages, batch: Batch, q: jax.Array, *, lanes: int, chunk: int
     ) -> jax.Array:
-        """int32 `[seqs, kv_heads, topk]`. Both loops stop with the keys present.
+        """int32 `[seqs, kv_heads, topk]`. Neither time nor memory follows the table's width.
 
-        Blocks are taken in chunks of one size, so no sum's order depends on another sequence.
+        A first pass over the blocks finds the softmax's denominators, and a second ranks them.
+        Both take chunks of one size, so no sum's order depends on another sequence.
         """
-        plane, (seqs, heads, group, dim) = pages.extra["key_bounds"], q.shape
+        plane, (seqs, heads, group, _) = pages.extra["key_bounds"], q.shape
         width, per_page, lanes = pages.table.shape[1], plane.shape[2], min(lanes, seqs)
         columns = min(cdiv(chunk, per_page), width)
         chunk, topk = columns * per_page, min(self.topk, width * per_page)
         lengths = (batch.kv_lens + self.page_size - 1) // self.page_size
+        # The second pass scores again the chunks past these.
+        usual = min(2 * self.prompt_budget // self.page_size, _REMEMBERED_BLOCKS, width * per_page)
+        remembered = max(cdiv(usual, chunk), 1)
 
-        def some_sequences(step: jax.Array, carry: Any) -> Any:
-            found, logits = carry
+        def some_sequences(step: jax.Array, found: jax.Array) -> jax.Array:
             seq = jnp.minimum(step * lanes + jnp.arange(lanes, dtype=jnp.int32), seqs - 1)
-            own, length = q[seq], lengths[seq][:, None, None]
-            upward, chunks = own.sum(axis=2) > 0, (length.max() + chunk - 1) // chunk
-            in_chunk = jnp.arange(chunk, dtype=jnp.int32)[None, None]
+            own, length = q[seq], lengths[seq][:, None, None, None]
+            chunks = (length.max() + chunk - 1) // chunk
 
-            def score(i: jax.Array, state: Any) -> Any:
-                logits, peak, total = state
+            def logits_of(i: jax.Array) -> jax.Array:
                 column = i * columns + jnp.arange(columns, dtype=jnp.int32)[None]
-                bits = plane.at[pages.ids(seq[:, None], column)].get(mode="clip")
-                bits = jnp.where(upward[:, None, :, None], bits[..., dim:], bits[..., :dim])
-                bounds = _bounds.decode(bits).swapaxes(1, 2).reshape(lanes, heads, chunk, dim)
-                new = _product("shgd,shbd->shgb", own, bounds)
-                new = jnp.where((i * chunk + in_chunk < length)[:, :, None], new, -jnp.inf)
-                top = jnp.maximum(peak, new.max(axis=3, keepdims=True))
-                total = total * jnp.exp(peak - top) + jnp.exp(new - top).sum(axis=3, keepdims=True)
-                return lax.dynamic_update_index_in_dim(logits, new, i, 0), top, total
+                ids = pages.ids(seq[:, None], column)
+                bits = plane.at[ids].get(mode="clip", wrap_negative_indices=False)
+                bounds = _bounds.decode(bits.swapaxes(1, 2).reshape(lanes, heads, chunk, -1))
+                block = i * chunk + jnp.arange(chunk, dtype=jnp.int32)[None, None, None]
+                return jnp.where(block < length, _product("shgd,shbd->shgb", own, bounds), -jnp.inf)
+
+            def add_up(back: jax.Array, state: Any) -> Any:
+                """From the last chunk down, so that the earliest are those left in `memory`."""
+                (memory, peak, total), i = state, chunks - 1 - back
+                top = jnp.maximum(peak, (logits := logits_of(i)).max(axis=3, keepdims=True))
+                total = total * jnp.exp(peak - top) + jnp.exp(logits - top).sum(3, keepdims=True)
+                place = jnp.minimum(i, remembered - 1)
+                return lax.dynamic_update_index_in_dim(memory, logits, place, 0), top, total
 
             zero = jnp.zeros((lanes, heads, group, 1), jnp.float32)
-            start = logits, zero + jnp.finfo(jnp.float32).min, zero
-            logits, peak, total = lax.fori_loop(0, chunks, score, start)
+            memory = jnp.zeros((remembered, lanes, heads, group, chunk), jnp.float32)
+            start = memory, zero + jnp.finfo(jnp.float32).min, zero
+            memory, peak, total = lax.fori_loop(0, chunks, add_up, start)
 
             def rank(i: jax.Array, best: Any) -> Any:
                 """Of equal scores `top_k` takes the first, which is the earlier block."""
-                scores = (jnp.exp(logits[i] - peak) / total).sum(axis=2)
+                logits = lax.cond(i < remembered, lambda i: memory[i], logits_of, i)
+                scores = (jnp.exp(logits - peak) / total).sum(axis=2)
                 scores, at = lax.top_k(jnp.concatenate([best[0], scores], axis=2), topk)
                 held = jnp.take_along_axis(best[1], at, axis=2, mode="clip")
                 return scores, jnp.where(at < topk, held, i * chunk + at - topk)
 
             none = jnp.full((lanes, heads, topk), -1, jnp.int32)
             best = lax.fori_loop(0, chunks, rank, (none.astype(jnp.float32), none))
-            return found.at[seq].set(best[1]), logits
+            return found.at[seq].set(best[1])
 
-        found = jnp.full((seqs, heads, topk), -1, jnp.int32)
-        logits = lax.empty((cdiv(width, columns), lanes, heads, group, chunk), jnp.float32)
         steps = (batch.q_starts[-1] + lanes - 1) // lanes
-        return lax.fori_loop(0, steps, some_sequences, (found, logits))[0]
+        return lax.fori_loop(0, steps, some_sequences, jnp.full((seqs, heads, topk), -1, jnp.int32))
 
 
 def _keys_of(pages: Pages, ids: jax.Array, head: jax.Array) -> jax.Array:

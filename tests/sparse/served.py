@@ -49,6 +49,7 @@ class Served:
             lambda x: x * np.nan if x.ndim == 4 and x.dtype == spec.dtype else x, cache
         )
         self.tokens, self.prompts, self.options = {}, {}, {}
+        self.one_shape = True  # For all steps, which saves compiling.
         self.atol = 2e-5 if spec.dtype == np.float32 else 3e-2
 
     def qkv(self, name):
@@ -69,10 +70,11 @@ class Served:
         if tokens is not None:
             self.tokens[new][self.manager.length(name) :] = tokens
 
-    def step(self, pad_to=0, prefill=False, **counts):
+    def step(self, **counts):
         """Runs and checks one step. Returns its outputs, `[layers, tokens, heads, dim]`."""
         starts = {name: self.manager.length(name) for name in counts}
-        self.cache, meta = self.manager.prepare(self.cache, counts, pad_to=pad_to, prefill=prefill)
+        shape = {"pad_to": self.spec.max_step_tokens, "prefill": True} if self.one_shape else {}
+        self.cache, meta = self.manager.prepare(self.cache, counts, **shape)
         return self.run(meta, [(n, starts[n] + i) for n in counts for i in range(counts[n])])
 
     def run(self, meta, places):
@@ -93,8 +95,7 @@ class Served:
 
     def prefill(self, name, until=None):
         while left := (until or self.prompts[name]) - self.manager.length(name):
-            most = self.spec.max_step_tokens
-            self.step(most, True, **{name: min(left, most)})
+            self.step(**{name: min(left, self.spec.max_step_tokens)})
 
     def decode(self, *names, steps=1):
         return [self.step(**dict.fromkeys(names, 1)) for _ in range(steps)]

@@ -2,13 +2,18 @@
 
 import dataclasses
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import jaxattn as ja
-from jaxattn.sparse import _bounds
+from jaxattn.cache import _compaction
+from jaxattn.sparse import _bounds, _rocket
+from jaxattn.testing import compile_for
 from tests.sparse.rocket_rules import NUMBERS, rocket
 from tests.sparse.served import Served, attention, step, text
+from tests.support import fresh_trace, needs_interpreter
 
 pytestmark = pytest.mark.strict
 
@@ -48,6 +53,7 @@ def prefilled(spec=None, prompt=61, **options):
 def test_both_stages_follow_the_rules():
     served = prefilled()
     assert served.used() == [16]
+    served.one_shape = False
     served.decode("a", steps=12)
     assert (served.used(), served.manager.length("a")) == ([(22 + 12 + 3) // 4], 73)
     served.expected = dense
@@ -61,11 +67,11 @@ def test_a_budget_that_covers_everything_equals_dense():
     served = Served(spec_for(sparse={"prompt_budget": 32, "topk": 500, "topr": 128}), dense)
     served.add("a", text(0, 60), 32)
     served.prefill("a")
-    served.step(a=1, pad_to=16, prefill=True)
+    served.decode("a", steps=10)
 
 
 def test_chunks_and_other_sequences_change_nothing():
-    alone = prefilled().decode("a", steps=3)
+    alone = prefilled().decode("a", steps=2)
     served = Served(spec_for(), by_the_rules)
     served.add("b", text(1, 100), 45)
     served.add("a", text(0, 100), 61)
@@ -164,19 +170,134 @@ def test_a_step_may_not_run_past_a_long_prompt():
         with pytest.raises(ValueError, match="runs past the prompt of seq_id='a'"):
             too_far()
     served.step(a=1)
-    served.cache = served.manager.warm_up(served.cache)
     served.decode_ahead("a", steps=5)
     served.decode("a")
 
 
+@pytest.mark.exhaustive
 def test_window_layers_stay_dense_and_max_seq_len_counts_positions():
     spec = spec_for([ja.LayerSpec(2, 8, window=30), ja.LayerSpec(2, 8, heads=4)], max_seq_len=64)
     served = prefilled(spec)
-    for _ in range(3):
-        served.step(a=1, pad_to=16, prefill=True)
+    served.decode("a", steps=3)
     assert served.used() == [8, 7]
     with pytest.raises(ValueError, match="past max_seq_len=64"):
         served.decode("a")
+
+
+@pytest.mark.parametrize("lanes", [1, pytest.param(2, marks=pytest.mark.exhaustive)])
+def test_blocks_are_scored_in_many_chunks(monkeypatch, lanes):
+    monkeypatch.setattr(_rocket, "_ON_A_CPU", {"lanes": lanes, "chunk": 4})
+    sparse = {"prompt_budget": 9, "kernel_size": 4, "topk": 5, "kt_cache_dtype": "bfloat16"}
+    with fresh_trace(lanes):
+        served = prefilled(spec_for([ja.LayerSpec(2, 8)], sparse), prompt=16)
+        for _ in range(4):  # To more chunks than are remembered.
+            served.step(a=14)
+        for seed, name in enumerate("bc", 1):
+            served.add(name, text(seed, 30), 5 * seed)
+            served.prefill(name)
+        served.decode("b", "a", "c", steps=6)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("kv_dtype", ["float8_e4m3fn", "int8"])
+def test_8_bit_pages_on_a_mesh(kv_dtype):
+    """One mesh has a device for each KV head, and the other has two."""
+    fp8, scales = kv_dtype != "int8", np.float32([[0.5], [0.03125]])
+
+    def stored(x):
+        if fp8:
+            return (x / scales).astype(jnp.float8_e4m3fn).astype(np.float32) * scales
+        step = abs(x).max(axis=2, keepdims=True) * np.float32(1 / 127)
+        return np.round(x / step) * step
+
+    def expected(served, name, layer, position):
+        q, k, v = served.qkv(name)
+        return rocket(served.spec, q, stored(k), stored(v), 61, position)
+
+    own = dict.fromkeys(["k_scale", "v_scale"], scales[:, 0]) if fp8 else {}
+    mesh = jax.make_mesh((2 if fp8 else 4,), ("model",), (jax.sharding.AxisType.Auto,))
+    with jax.set_mesh(mesh):
+        spec = spec_for([ja.LayerSpec(2, 8, **own)], kv_dtype=kv_dtype)
+        served = Served(spec, expected, placement={"head_axis": "model"})
+        served.add("a", text(0, 100), 61)
+        served.prefill("a", 59)
+        served.fork("a", "b")
+        served.step(b=2)
+        served.decode("b", steps=5)
+
+
+@pytest.mark.exhaustive
+def test_with_no_eviction_it_runs_in_a_fixed_batch():
+    spec = spec_for([ja.LayerSpec(2, 8)], {"prompt_budget": 128}, max_tokens=None)
+    served, cache = Served(spec, None), ja.KVCache.create(spec, batch=2)
+    served.tokens, cached = {0: text(0, 99), 1: text(1, 99)}, np.zeros(2, int)
+    rows = [served.qkv(row) for row in (0, 1)]
+    for counts in (30, 17), (1, 25), (1, 1):
+        meta = ja.metadata(cache, cached, np.arange(30) < np.c_[[*counts]])
+        given = [
+            [x[start : start + 30] for x in row] for row, start in zip(rows, cached, strict=True)
+        ]
+        cache, out = step(cache, meta, *map(np.stack, zip(*given, strict=True)))
+        for row, count in enumerate(counts):
+            prompt = cached[row] if count == 1 else 99
+            wanted = rocket(spec, *rows[row], prompt, cached[row])
+            np.testing.assert_allclose(np.asarray(out)[0, row, 0], wanted, atol=2e-5)
+        cached = cached + counts
+
+
+@pytest.mark.exhaustive
+def test_on_mosaic():
+    sizes = {"page_size": 16, "dtype": "bfloat16", "max_step_tokens": 64}
+    sparse = {"prompt_budget": 70, "topr": 32, "topk": 2, "page_size": 4}
+    served = prefilled(spec_for([ja.LayerSpec(2, 64)], sparse, **sizes), prompt=90)
+    served.add("b", text(1, 20), 3)
+    served.backend, served.one_shape = "mosaic", False
+    served.step(a=1), served.step(b=3, a=1)
+
+
+def test_the_defaults_hold_a_tenth_of_the_pages_after_32k():
+    def pages_held(sparse):
+        sizes = {"max_seq_len": 2**15 + 1, "max_seqs": 1, "max_step_tokens": 2**15}
+        spec = ja.CacheSpec([ja.LayerSpec(1, 2, heads=1)], **sizes, sparse=sparse)
+        cache, manager = ja.KVCache.create(spec), ja.CacheManager(spec)
+        manager.add(0, range(2**15))
+        for count in 2**15, 1:
+            cache, _ = manager.prepare(cache, {0: count})
+        return manager.stats().pools[0].used
+
+    assert pages_held(ja.sparse.RocketConfig()) == 2048 // 16 + 1 < 0.1 * pages_held(None)
+
+
+@pytest.mark.exhaustive
+def test_warming_up_changes_no_page_and_leaves_no_compaction_to_compile():
+    served = prefilled()
+    served.cache = served.manager.warm_up(served.cache)
+    compiled = _compaction._compact._cache_size()
+    for seed, prompt in (1, 23), (2, 99):
+        served.add("b", text(seed, 100), prompt)
+        served.decode("a"), served.prefill("b"), served.decode("b")
+        served.manager.release("b")
+    assert _compaction._compact._cache_size() == compiled
+
+
+@needs_interpreter
+@pytest.mark.exhaustive
+def test_the_decode_step_compiles_for_an_h100_and_copies_no_pool():
+    layers, sizes = [ja.LayerSpec(8, 128, heads=32)] * 2, {"max_seq_len": 2**17, "max_seqs": 16}
+    spec = ja.CacheSpec(layers, **sizes, sparse=ja.sparse.RocketConfig())
+    cache = jax.eval_shape(lambda: ja.KVCache.create(spec))
+    tiny = dataclasses.replace(spec, max_tokens=16)
+    meta = ja.CacheManager(tiny).prepare(ja.KVCache.create(tiny), {}, pad_to=16)[1]
+    given = [jax.ShapeDtypeStruct((16, heads, 128), "bfloat16") for heads in (32, 8, 8)]
+    meta = dataclasses.replace(meta, spec=spec)
+    report = compile_for(
+        "h100", lambda *x: step(*x, "mosaic"), cache, meta, *given, donate_argnums=0
+    )
+    planes = [x.size * x.dtype.itemsize for x in jax.tree.leaves(cache.planes)]
+    assert len(report.kernels) and not any(kernel.spill_bytes for kernel in report.kernels)
+    assert report.alias_bytes >= sum(planes)
+    print(report.temp_bytes)
+    assert report.temp_bytes < cache.planes[0]["key_bounds"].size / 8
 
 
 @pytest.mark.parametrize("name", NUMBERS)

@@ -71,13 +71,17 @@ def test_fork_truncate_and_reserve():
 
 
 def test_a_suspended_sequence_comes_back_from_the_host():
-    served = Served(spec_for(max_tokens=48), by_the_rule, host_pages=16)
+    served = Served(spec_for(), by_the_rule, host_pages=16)
     served.add("a", text(0, 80), 48)
     served.prefill("a")
     served.manager.suspend("a")
-    served.add("b", text(1, 80), 64)
-    served.prefill("b")
-    served.manager.resume("a"), served.manager.release("b")
+    for seed, name in enumerate("bcd", 1):
+        served.add(name, text(seed, 80), 64)
+        served.prefill(name, 48)
+    # Their reserved pages crowd it out.
+    served.cache, meta = served.manager.reserve(served.cache, list("bcd"), 12)
+    served.manager.commit(meta)
+    served.manager.release("b"), served.manager.resume("a")
     served.step(a=8)
     assert served.manager.stats().pools[0].restores
 
@@ -100,6 +104,7 @@ def test_reuse_needs_the_sinks_and_the_window():
     assert served.add("e", text(0, 48), 48) <= 5
 
 
+@pytest.mark.exhaustive
 def test_the_fixed_batch_keeps_its_sinks_out_of_the_ring():
     served = Served(spec := spec_for(), by_the_rule)
     served.tokens = {0: text(0, 96), 1: text(1, 96)}
@@ -113,6 +118,7 @@ def test_the_fixed_batch_keeps_its_sinks_out_of_the_ring():
         np.testing.assert_allclose(out[0], wanted, atol=2e-5)
 
 
+@pytest.mark.exhaustive
 def test_a_tree_and_its_accepted_path():
     served = Served(spec_for(), by_the_rule)
     served.add("a", tokens := text(0, 60), 32)
@@ -146,14 +152,14 @@ def test_a_bias_counts_true_distances_and_window_layers_keep_their_own_pool():
     assert served.used() == [2 + 3, 3]
 
 
-@pytest.mark.parametrize("decode", [True, pytest.param(False, marks=pytest.mark.exhaustive)])
-def test_on_mosaic(decode):
+@pytest.mark.exhaustive
+def test_on_mosaic():
     spec = spec_for(4, 20, [ja.LayerSpec(2, 64)], page_size=16, dtype="bfloat16")
     served = Served(spec, by_the_rule)
     served.add("a", text(0, 80), 64)
     served.prefill("a")
-    served.backend = "mosaic"
-    served.step(a=1 if decode else 16)
+    served.backend, served.one_shape = "mosaic", False
+    served.step(a=1), served.step(a=15)
 
 
 def test_equal_params_share_a_compilation():
