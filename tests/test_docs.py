@@ -12,6 +12,7 @@ ROOT = pathlib.Path(__file__).parent.parent
 PAGES = ["README.md", "docs/attention.md", "docs/cache.md", "docs/manager.md", "docs/backends.md"]
 PAGES += ["docs/lora.md", "docs/engine.md", "docs/encoder-decoder.md"]
 PAGES += ["docs/errors.md", "docs/features.md", "docs/devices.md"]
+PAGES += ["docs/rocket.md", "docs/streaming.md"]
 
 
 @pytest.mark.parametrize("page", PAGES)

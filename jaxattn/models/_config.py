@@ -71,6 +71,6 @@ class DecoderConfig:
     def layer_specs(self) -> list[ja.LayerSpec]:
         """The `layers` of this model's `CacheSpec`."""
         return [
-            ja.LayerSpec(kv_heads=self.kv_heads, head_dim=self.head_dim, window=window)
+            ja.LayerSpec(self.kv_heads, self.head_dim, window, heads=self.heads)
             for window in self.windows or [None] * self.layers
         ]
