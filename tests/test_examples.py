@@ -1,0 +1,73 @@
+"""Every file in examples/ runs. Each asserts its own result."""
+
+import difflib
+import functools
+import pathlib
+import runpy
+
+import jax
+import numpy as np
+import pytest
+
+from jaxattn.testing import conformance
+
+EXAMPLES = pathlib.Path(__file__).parent.parent / "examples"
+
+
+@pytest.fixture(autouse=True)
+def _restore_precision():
+    before = jax.config.jax_default_matmul_precision
+    yield
+    jax.config.update("jax_default_matmul_precision", before)
+
+
+@functools.cache
+def results(name):
+    """The NumPy arrays that an example leaves behind."""
+    names = runpy.run_path(str(EXAMPLES / name), run_name="__main__")
+    return {name: value for name, value in names.items() if isinstance(value, np.ndarray)}
+
+
+@pytest.mark.parametrize("name", sorted(path.name for path in EXAMPLES.glob("*.py")))
+def test_runs(name):
+    results(name)
+
+
+def test_moving_a_dense_decoder_changes_few_lines_and_no_token():
+    names = "dense_decoder.py", "paged_decoder.py"
+    dense, paged = ((EXAMPLES / name).read_text().splitlines() for name in names)
+    removed_or_added = [line for line in difflib.ndiff(dense, paged) if line[0] in "-+"]
+    assert 0 < len(removed_or_added) < 30
+    assert not any("import jaxattn" in line for line in dense)
+    np.testing.assert_array_equal(*(results(name)["generated"] for name in names))
+
+
+@pytest.mark.exhaustive
+def test_the_example_backend_passes_or_refuses_every_case():
+    refused = runpy.run_path(str(EXAMPLES / "own_backend.py"))["refusals"](conformance.CASES)
+
+    def is_listed(case):
+        others = case.special, case.sinks, case.bias, case.kv_dtype, case.latent, case.shared
+        chunk = getattr(case.mask, "chunk", None)
+        return case.head_dim <= 256 and not any((*others, chunk, case.batch_invariant))
+
+    assert refused.keys() == {case.name for case in conformance.CASES if not is_listed(case)}
+
+
+MISTAKES = [
+    ("paged_decoder.py", "layer=index", "layer=0"),
+    ("rollout.py", "prompt[reused:-1]", "prompt[reused:]"),
+    ("speculative.py", "cache = keep_path(", "_ = ja.keep_path("),
+    ("speculative.py", "mask=tree", "mask=ja.Causal()"),
+    ("long_sequence.py", "*pages, table, lens, np.", "*pages, table, lens - new, np."),
+    ("own_backend.py", "position + 1 - window", "position - window"),
+]
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(("name", "right", "wrong"), MISTAKES)
+def test_an_example_notices_a_mistake(name, right, wrong):
+    source = (EXAMPLES / name).read_text()
+    assert source.count(right) == 1
+    with pytest.raises(AssertionError):
+        exec(source.replace(right, wrong), {"__name__": "__main__"})
