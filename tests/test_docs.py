@@ -10,6 +10,7 @@ from jaxattn.backends._describe import markdown
 
 ROOT = pathlib.Path(__file__).parent.parent
 PAGES = ["README.md", "docs/attention.md", "docs/cache.md", "docs/manager.md", "docs/backends.md"]
+PAGES += ["docs/tour.md", "docs/names.md"]
 PAGES += ["docs/lora.md", "docs/engine.md", "docs/encoder-decoder.md"]
 PAGES += ["docs/errors.md", "docs/features.md", "docs/devices.md"]
 PAGES += ["docs/rocket.md", "docs/streaming.md"]
