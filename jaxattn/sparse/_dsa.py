@@ -79,10 +79,10 @@ class DSAParams(Params):
         if _capacity(call) <= self.topk:
             return call.dense()
         short = sight.stop - sight.start <= self.topk
-        whole = call.within((0, jnp.where(short, sight.stop, 0)))
-        chosen = call.over_keys(self.select(call, sight.within(0, jnp.where(short, 0, sight.stop))))
-        out = jnp.where(short[:, None, None], whole[0], chosen[0])
-        return out, jnp.where(short[:, None], whole[1], chosen[1])
+        best = self.select(call, sight.within(0, jnp.where(short, 0, sight.stop)))
+        # A dense pass for the short ones would hold a second output, of 1 GB in a large step.
+        every = sight.start[:, None] + jnp.arange(self.topk, dtype=jnp.int32)[None]
+        return call.over_keys(jnp.where(short[:, None], every, best))
 
     def select(self, call: Call, sight: Sight) -> jax.Array:
         """int32 `[tokens, n]`: the best keys that each token sees, and then -1."""

@@ -12,6 +12,13 @@ _MOST_BYTES = 2**20
 _MOST_NODES = 10_000  # After aliases, which can make a small file endless.
 _QUOTING = """A shell needs quotes around all of it: '{"algorithm": "rocket"}'. Or use a file."""
 _NUMBER = re.compile(r"[-+]?((0|[1-9][0-9_]*)(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]+)?")
+_SUSPECTS = {
+    r"^ *\t": "Indent with spaces, not tabs.",
+    r"^[ \t]*/[/*]": "Begin comments with #.",
+    r"^```": "Remove the ``` lines.",
+    "[\xa0\u3000]": "Retype the spaces that are not plain ones.",
+    "[\u2018\u2019\u201c\u201d]": "Retype the curly quotes.",
+}
 _TAG = "tag:yaml.org,2002:"
 
 
@@ -27,6 +34,7 @@ def load(file_or_json: str | os.PathLike[str]) -> Config:
         )
     source = os.fspath(file_or_json)
     inline = bool(re.match(r"""[\s'"\ufeff]*\{""", source)) and not os.path.exists(source)
+    text = ""
     try:
         text = source.lstrip("\ufeff") if inline else _read(source)
         options = _parse(text, hint=_QUOTING if inline else "")
@@ -37,7 +45,10 @@ def load(file_or_json: str | os.PathLike[str]) -> Config:
         return from_dict(options)
     except (ValueError, RecursionError) as error:
         why = error if isinstance(error, ValueError) else "It nests too deep, or contains itself."
-        raise ValueError(f"{'Sparse config' if inline else source[:200]}: {why}".strip()) from None
+        parts = [f"{'Sparse config' if inline else source[:200]}:", str(why).strip()]
+        if "is not valid" in str(why):
+            parts += [fix for odd, fix in _SUSPECTS.items() if re.search(odd, text, re.MULTILINE)]
+        raise ValueError(" ".join(parts)) from None
 
 
 def _read(path: str) -> str:
@@ -94,9 +105,8 @@ def _yaml(text: str) -> Any:
     except yaml.YAMLError as error:
         mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", None)
         where = f" on line {mark.line + 1}" if mark else ""
-        fix = " Use spaces, not tabs." if "\\t" in str(problem) else ""
         problem = problem or str(error).partition("\n")[0]
-        raise ValueError(f"It is not valid YAML{where}: {problem}.{fix}") from None
+        raise ValueError(f"It is not valid YAML{where}: {problem}.") from None
     if len(documents) > 1:
         raise ValueError("It has several YAML documents. Keep one.")
     if not documents or documents[0].id != "mapping":

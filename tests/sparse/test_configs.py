@@ -147,6 +147,8 @@ BAD_FILES = [
     ("sparse_attention_config:\nalgorithm: rocket", "indented under it"),
     ("sparse_attention_config:\n  algorithm: rocket\ntopk: 8", "topk is beside"),
     (YAML.replace("  algo", "\talgo"), "line 5"),
+    (YAML.replace("  algo", "\talgo"), "not tabs"),
+    ("// why\n" + json.dumps(FIELDS), "Begin comments with #"),
     (YAML + "    decode: 5", "'decode' is given twice"),
     ('{"algorithm": "rocket", "topk": 1, "topk": 2}', "'topk' is given twice"),
     ('{\n// why\n"algorithm": "rocket"}', "not valid JSON"),

@@ -119,6 +119,21 @@ def test_a_small_budget_follows_the_rules(backend, dtype):
     mixed_steps(Run(spec_for(dtype), backend=backend))
 
 
+@pytest.mark.exhaustive
+def test_a_budget_of_several_blocks():
+    spec = spec_for(index_topk=37, skip_indexer_for_short_seqs=False)
+    mixed_steps(Run(spec, functools.partial(chosen, topk=37)))
+
+
+@pytest.mark.exhaustive
+@pytest.mark.skipif(len(jax.devices()) < 2, reason="needs two devices")
+def test_on_a_head_axis():
+    run, mesh = Run(spec_for()), jax.make_mesh((2,), ("model",), (jax.sharding.AxisType.Auto,))
+    with jax.set_mesh(mesh):
+        run.cache = ja.KVCache.create(run.manager.spec, head_axis="model")
+        mixed_steps(run)
+
+
 def test_the_check_tells_one_key_more():
     with pytest.raises(AssertionError):
         mixed_steps(Run(spec_for(), functools.partial(chosen, topk=TOPK + 1)))
