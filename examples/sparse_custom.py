@@ -16,11 +16,8 @@ class ThinningParams(ja.sparse.Params):
         _, kv_heads, page_size, _ = call.pages.k.shape
         newest = (call.batch.kv_lens[:, None] - 1) // page_size
         columns = jnp.hstack([0 * newest, newest - jnp.array([self.distances], jnp.int32)])
-        decoding = call.batch.spans.tokens == 1
-        thin = call.only(decoding).over_pages(jnp.stack([columns] * kv_heads, axis=1))
-        dense = call.only(~decoding).dense()
-        rows = decoding[call.batch.locate(len(call.q))[0], None]
-        return jnp.where(rows[..., None], thin[0], dense[0]), jnp.where(rows, thin[1], dense[1])
+        columns = jnp.stack([columns] * kv_heads, axis=1)
+        return call.when_decoding(lambda decoding: decoding.over_pages(columns))
 
 
 @ja.sparse.register

@@ -13,7 +13,7 @@ PAGES = ["README.md", "docs/attention.md", "docs/cache.md", "docs/manager.md", "
 PAGES += ["docs/tour.md", "docs/names.md"]
 PAGES += ["docs/lora.md", "docs/engine.md", "docs/encoder-decoder.md"]
 PAGES += ["docs/errors.md", "docs/features.md", "docs/devices.md"]
-PAGES += ["docs/rocket.md", "docs/streaming.md"]
+PAGES += ["docs/sparse.md", "docs/rocket.md", "docs/streaming.md"]
 
 
 @pytest.mark.parametrize("page", PAGES)
