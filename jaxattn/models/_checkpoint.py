@@ -1,5 +1,6 @@
 """A Hugging Face checkpoint: its config, tokenizer and weights."""
 
+import json
 import os
 from collections.abc import Callable
 from typing import Any
@@ -21,6 +22,12 @@ from jaxattn.models._weights import fill
 _ARCHITECTURES: dict[str, Architecture] = {**DECODERS, "t5": T5_ARCHITECTURE}
 # Settings that no architecture implements.
 _NOT_IMPLEMENTED = ("per_layer_config", "quantization_config", "quantization", "auto_map")
+_VOCABULARIES = "tokenizer.json", "tokenizer.model", "spiece.model", "vocab.json"
+# What transformers may read for a tokenizer.
+_TOKENIZER_JSON = (
+    *("tokenizer_config.json", "tokenizer.json", "vocab.json"),
+    *("special_tokens_map.json", "added_tokens.json", "config.json"),
+)
 
 
 class Checkpoint:
@@ -87,7 +94,7 @@ class Checkpoint:
         transformers = import_extra("transformers")
         source = self._files.source
         # Given no vocabulary, transformers builds an empty tokenizer rather than fail.
-        if not any(map(self._files.find, ("tokenizer.json", "tokenizer.model", "vocab.json"))):
+        if not any(map(self._files.find, _VOCABULARIES)):
             raise CheckpointError(
                 f"{source} has no tokenizer.json. Save the tokenizer there with save_pretrained."
             )
@@ -103,9 +110,26 @@ class Checkpoint:
                 source, revision=self._files.revision, config=config, trust_remote_code=False
             )
         except Exception as error:  # The tokenizers library raises plain Exception.
-            raise CheckpointError(
-                f"The tokenizer of {source} does not load ({type(error).__name__}: {error})."
-            ) from error
+            cause = _tokenizer_fault(self._files, error)
+            raise CheckpointError(f"The tokenizer of {source} does not load: {cause}") from error
+
+
+def _tokenizer_fault(files: Files, error: Exception) -> str:
+    """transformers' errors name no file, and advise options and packages that would not help."""
+    if "trust_remote_code" in str(error):
+        return "tokenizer_config.json has an auto_map, and a checkpoint's code is never run."
+    for name in _TOKENIZER_JSON:
+        if path := files.find(name):
+            files.read_json(name)  # Raises, if it is damaged.
+            if (encoding := json.detect_encoding(path.read_bytes())) != "utf-8":
+                return f"{name} is in {encoding}. Save it as UTF-8 with no byte-order mark."
+    cause = f"{type(error).__name__}: {str(error).rstrip('.')}."
+    if files.find("tokenizer.json"):
+        return cause
+    return (
+        f"{cause} There is no tokenizer.json. A .model file needs `pip install sentencepiece "
+        "protobuf`, and a vocab.json needs its merges.txt."
+    )
 
 
 def _find_architecture(settings: Settings) -> Architecture:
@@ -116,6 +140,8 @@ def _find_architecture(settings: Settings) -> Architecture:
         raise settings.not_implemented("model_type", tuple(_ARCHITECTURES))
     settings.require({"architectures": [[name] for name in architecture.classes]})
     settings.require(dict.fromkeys(_NOT_IMPLEMENTED, ()))
+    # transformers reads the weights from the file that this names.
+    settings.require({"transformers_weights": ["model.safetensors"]})
     return architecture
 
 
@@ -124,4 +150,4 @@ def _end_tokens(settings: Settings) -> frozenset[int]:
     ids = value if isinstance(value, list) else [value]
     if any(type(token) not in (int, float) or token % 1 for token in ids):
         raise settings.invalid("eos_token_id", "a token id or a list of them")
-    return frozenset(map(int, ids))
+    return frozenset(int(token) for token in ids if token >= 0)  # -1 is written for "never".

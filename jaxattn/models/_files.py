@@ -1,5 +1,6 @@
 """The files of a checkpoint, in a folder or on the Hugging Face Hub."""
 
+import functools
 import json
 import os
 from pathlib import Path
@@ -43,7 +44,14 @@ class Files:
         """The path of a file, or None if the checkpoint has none of that name."""
         if self.revision is None:
             path = Path(self.source, name)
-            return path if path.is_file() else None
+            if path.is_file():
+                return path
+            if path.is_symlink():
+                raise CheckpointError(
+                    f"{path} is a link to {path.readlink()}, which is not a file. To copy a model "
+                    "out of the Hub's cache, follow its links, as `cp -rL` does."
+                )
+            return None
         hub = import_extra("huggingface_hub")
         try:
             return Path(hub.hf_hub_download(self.source, name, revision=self.revision))
@@ -63,13 +71,28 @@ class Files:
         path = self.find(name)
         if path is None:
             return None
+        data = path.read_bytes()
+        if data.startswith(b"version https://git-lfs"):
+            raise CheckpointError(f"{path} is only a Git LFS pointer. Run `git lfs pull`.")
         try:
-            content = json.loads(path.read_bytes())
-        except ValueError as error:
+            content = json.loads(data, object_pairs_hook=functools.partial(_object, path))
+        except CheckpointError:
+            raise
+        except (ValueError, RecursionError) as error:
             raise CheckpointError(f"{path} is not valid JSON: {error}.") from error
         if not isinstance(content, dict):
             raise CheckpointError(f"{path} must hold a JSON object.")
         return content
+
+
+def _object(path: Path, pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """A key that was added by hand would otherwise lose to the same one further down."""
+    content: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in content and content[key] != value:
+            raise CheckpointError(f"{path} gives {json.dumps(key)} two different values. Keep one.")
+        content[key] = value
+    return content
 
 
 def _reason(error: OSError) -> str:

@@ -9,7 +9,7 @@ from jaxattn.models._architecture import Architecture
 from jaxattn.models._config import DecoderConfig
 from jaxattn.models._decoder import Decoder
 from jaxattn.models._hf_rope import parse_rope
-from jaxattn.models._settings import Settings
+from jaxattn.models._settings import MAX_LAYERS, Settings
 from jaxattn.models._weights import Layout
 from jaxattn.nn import YarnScaling
 
@@ -81,7 +81,8 @@ _GEMMA2 = {
 
 
 def _llama(settings: Settings) -> DecoderConfig:
-    settings.require({"sliding_window": ()})
+    if settings.flag("use_sliding_window", True):  # A converted Qwen keeps its unused window.
+        settings.require({"sliding_window": ()})
     bias = settings.flag("attention_bias")
     return _config(settings, qkv_bias=bias, out_bias=bias, mlp_bias=settings.flag("mlp_bias"))
 
@@ -147,8 +148,8 @@ def _config(
     function = settings.read(activation[0], str, "a name", activation[1])
     if function not in _ACTIVATIONS:
         raise settings.not_implemented(activation[0], tuple(_ACTIVATIONS))
-    features, layers = settings.count("hidden_size"), settings.count("num_hidden_layers")
-    heads = settings.count("num_attention_heads")
+    features, heads = settings.count("hidden_size"), settings.count("num_attention_heads")
+    layers = settings.count("num_hidden_layers", most=MAX_LAYERS)
     settings = settings.with_defaults({"head_dim": features // heads})
     kv_heads = settings.count("num_key_value_heads", heads)
     head_dim = settings.count("head_dim", features // heads)
@@ -156,7 +157,7 @@ def _config(
         raise settings.invalid("num_key_value_heads", f"a divisor of num_attention_heads={heads}")
     if head_dim % 2:
         raise settings.invalid("head_dim", "even")
-    max_positions = settings.count("max_position_embeddings")
+    max_positions = settings.length("max_position_embeddings")
     rope = parse_rope(settings, max_positions)
     if isinstance(rope.scaling, YarnScaling):
         # Qwen's users turn YaRN on by hand, and leave max_position_embeddings as it was.
@@ -197,7 +198,7 @@ def _windows(
         return None
     if not settings.has("sliding_window"):
         raise settings.invalid("sliding_window", f'a number, since some layers are "{_SLIDING}"')
-    window = settings.count("sliding_window")
+    window = settings.length("sliding_window")
     return tuple(window if kind == _SLIDING else None for kind in kinds)
 
 

@@ -1,5 +1,6 @@
 """Reads RoPE's settings from a Hugging Face config.json."""
 
+from jaxattn.models._errors import CheckpointError
 from jaxattn.models._settings import Settings
 from jaxattn.nn import LinearScaling, Llama3Scaling, Rope, YarnScaling
 
@@ -17,7 +18,22 @@ _KEYS = {
 
 def parse_rope(settings: Settings, max_positions: int) -> Rope:
     # transformers 4 writes rope_theta and rope_scaling, and 5 puts both in rope_parameters.
-    rope = settings.section("rope_scaling" if settings.get("rope_scaling") else "rope_parameters")
+    if not settings.get("rope_scaling"):
+        return _parse(settings, "rope_parameters", max_positions)
+    rope = _parse(settings, "rope_scaling", max_positions)
+    if settings.get("rope_parameters"):
+        # Given both, transformers drops rope_parameters, and with it the model's rope_theta.
+        other = _parse(settings, "rope_parameters", max_positions)
+        if other.theta != rope.theta or other.scaling not in (None, rope.scaling):
+            raise CheckpointError(
+                f"{settings.file} has both rope_scaling and rope_parameters, and they disagree. "
+                "Move the settings of rope_scaling into rope_parameters, beside its rope_theta."
+            )
+    return rope
+
+
+def _parse(settings: Settings, section: str, max_positions: int) -> Rope:
+    rope = settings.section(section)
     rope = rope.with_defaults({"rope_type": rope.get("type", "default")})
     kind = rope.get("rope_type")
     if not isinstance(kind, str) or kind not in _KEYS:
@@ -30,7 +46,7 @@ def parse_rope(settings: Settings, max_positions: int) -> Rope:
         return Rope(theta)
     if kind == "linear":
         return Rope(theta, LinearScaling(rope.number("factor")))
-    original = settings.count(_ORIGINAL, rope.count(_ORIGINAL, max_positions))
+    original = settings.length(_ORIGINAL, rope.length(_ORIGINAL, max_positions))
     if kind == "yarn":
         if theta <= 1:
             raise (rope if rope.has("rope_theta") else settings).invalid("rope_theta", "above 1")

@@ -103,7 +103,9 @@ def _is_target(settings: Settings, module: str) -> bool:
     # A pattern or a full name overrides the choice of layers.
     if not layers or isinstance(targets, str) or module in targets:
         return True
-    lists = _list(settings, "layers_pattern", str, "a name or a list of them") or ["layers"]
+    lists = ["layers"]
+    if settings.get("layers_pattern"):
+        lists = _list(settings, "layers_pattern", str, "a name or a list of them")
     return any(
         _matches(settings, "layers_pattern", rf"(.*\.)?{name}\.{layer}\..*", module)
         for name in lists

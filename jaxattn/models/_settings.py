@@ -2,11 +2,14 @@
 
 import dataclasses
 import json
-import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from jaxattn.models._errors import CheckpointError
+
+# Far beyond any model. Lists and tables of these lengths are made before the weights are checked.
+MAX_LAYERS, MAX_SIZE = 2**10, 2**24
+_MAX_NUMBER = 3e38  # About float32's.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,17 +49,27 @@ class Settings:
         return self.read(key, bool, "true or false", default)
 
     def number(self, key: str, default: float | None = None, *, zero: bool = False) -> float:
-        """A finite number above 0 or, with `zero`, from 0."""
+        """A number that float32 holds, above 0 or, with `zero`, from 0."""
         value = self.get(key, default)
-        if type(value) not in (int, float) or not 0 <= value < math.inf or not (value or zero):
+        if type(value) not in (int, float) or not value >= 0 or not (value or zero):
             raise self.invalid(key, "0 or more" if zero else "a positive number")
+        if value > _MAX_NUMBER:
+            raise self.invalid(key, f"at most {_MAX_NUMBER}")
         return value
 
-    def count(self, key: str, default: int | None = None, *, zero: bool = False) -> int:
+    def count(
+        self, key: str, default: int | None = None, *, zero: bool = False, most: float = MAX_SIZE
+    ) -> int:
         value = self.number(key, default, zero=zero)
+        if value > most:
+            raise self.invalid(key, f"at most {most}")
         if value != int(value):
             raise self.invalid(key, "a whole number")
         return int(value)
+
+    def length(self, key: str, default: int | None = None) -> int:
+        """A number of positions. Nothing is allocated for it, so it may be huge."""
+        return self.count(key, default, most=_MAX_NUMBER)
 
     def has(self, key: str) -> bool:
         return self.get(key) is not None

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Collection
 
 from jaxattn.models._architecture import Architecture
-from jaxattn.models._settings import Settings
+from jaxattn.models._settings import MAX_LAYERS, Settings
 from jaxattn.models._t5 import T5, T5Config
 from jaxattn.models._weights import Layout
 
@@ -37,9 +37,10 @@ def _parse(settings: Settings) -> T5Config:
     settings.require({"feed_forward_proj": kinds, "dense_act_fn": [*_ACTIVATIONS]})
     kind = settings.read("feed_forward_proj", str, "a name", "relu")
     named = "gelu_new" if kind == "gated-gelu" else kind.removeprefix("gated-")
-    tied, layers = settings.flag("tie_word_embeddings", True), settings.count("num_layers")
+    tied = settings.flag("tie_word_embeddings", True)
+    layers = settings.count("num_layers", most=MAX_LAYERS)
     buckets = settings.count("relative_attention_num_buckets", 32)
-    max_distance = settings.count("relative_attention_max_distance", 128)
+    max_distance = settings.count("relative_attention_max_distance", 128, most=2**16)
     if buckets < 4:
         raise settings.invalid("relative_attention_num_buckets", "at least 4")
     if max_distance <= buckets // 2:
@@ -50,7 +51,7 @@ def _parse(settings: Settings) -> T5Config:
         features=settings.count("d_model"),
         mlp_features=settings.count("d_ff"),
         encoder_layers=layers,
-        decoder_layers=settings.count("num_decoder_layers", layers),
+        decoder_layers=settings.count("num_decoder_layers", layers, most=MAX_LAYERS),
         heads=settings.count("num_heads"),
         head_dim=settings.count("d_kv"),
         buckets=buckets,

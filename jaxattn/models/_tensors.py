@@ -61,11 +61,15 @@ def some(names: Collection[str]) -> str:
     return min(names) + (f" and {len(names) - 1} more" if len(names) > 1 else "")
 
 
-def read_tensor(reader: Any, name: str) -> np.ndarray:
+def check_dtype(reader: Any, name: str) -> None:
     dtype = reader.get_slice(name).get_dtype()
     if dtype not in ("F64", "F32", "F16", "BF16"):
         raise CheckpointError(
             f"{name} has dtype {dtype}. Quantized weights are not implemented: "
             "use a checkpoint in float32, float16 or bfloat16."
         )
+
+
+def read_tensor(reader: Any, name: str) -> np.ndarray:
+    check_dtype(reader, name)
     return reader.get_tensor(name)

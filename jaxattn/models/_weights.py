@@ -12,7 +12,7 @@ import numpy as np
 from flax import nnx
 
 from jaxattn.models._errors import CheckpointError
-from jaxattn.models._tensors import read_tensor, some
+from jaxattn.models._tensors import check_dtype, read_tensor, some
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,7 +62,10 @@ def fill(
         parts = [read_tensor(*tensors[name]) for name in source.names]
         stored = np.stack(parts) if source.stacked else parts[0]
         # Waiting keeps one unconverted tensor in memory at a time.
-        arrays.append(_convert(stored, source.transposed, leaf.dtype).block_until_ready())
+        array, finite = _convert(stored, source.transposed, leaf.dtype)
+        if not finite:
+            raise _not_finite(source, array, parts)
+        arrays.append(array)
         done += stored.size
         if progress is not None:
             progress(done, total)
@@ -96,9 +99,13 @@ def _tie(tensors: dict[str, tuple[Any, str]], name: str, alias: str) -> None:
 def _check(sources: list[_Source], tensors: Mapping[str, tuple[Any, str]]) -> None:
     shapes = {name: source.shape for source in sources for name in source.names}
     fix = "Check that config.json and the weights belong together."
+    for stored in tensors.values():
+        check_dtype(*stored)
+    extra = tensors.keys() - shapes.keys()
     if missing := shapes.keys() - tensors.keys():
-        raise CheckpointError(f"The weights lack {some(missing)}. {fix}")
-    if extra := tensors.keys() - shapes.keys():
+        instead = f", and instead have {some(extra)}" if extra else ""
+        raise CheckpointError(f"The weights lack {some(missing)}{instead}. {fix}")
+    if extra:
         raise CheckpointError(f"The model has no place for {some(extra)}. {fix}")
     for name, (reader, stored_name) in tensors.items():
         shape = tuple(reader.get_slice(stored_name).get_shape())
@@ -106,6 +113,19 @@ def _check(sources: list[_Source], tensors: Mapping[str, tuple[Any, str]]) -> No
             raise CheckpointError(f"{name} has shape {shape}, not {shapes[name]}. {fix}")
 
 
+def _not_finite(source: _Source, array: jax.Array, parts: list[np.ndarray]) -> CheckpointError:
+    index = int(jnp.isfinite(array).reshape(len(parts), -1).all(axis=1).argmin())
+    name = source.names[index]
+    if np.isfinite(parts[index]).all():
+        return CheckpointError(f"{name} has values too large for {array.dtype}. Use a wider dtype.")
+    return CheckpointError(
+        f"{name} has values that are NaN or infinite. Download it again, or use a checkpoint from "
+        "before training diverged."
+    )
+
+
 @functools.partial(jax.jit, static_argnums=(1, 2))
-def _convert(stored: jax.Array, transposed: bool, dtype: jnp.dtype) -> jax.Array:
-    return (stored.mT if transposed else stored).astype(dtype)
+def _convert(stored: jax.Array, transposed: bool, dtype: jnp.dtype) -> tuple[jax.Array, jax.Array]:
+    """The parameter, and whether all of it is finite."""
+    array = (stored.mT if transposed else stored).astype(dtype)
+    return array, jnp.isfinite(array).all()

@@ -140,6 +140,7 @@ def test_slots_run_out_and_come_back(adapters, tmp_path):
         ({"target_modules": [1]}, "target_modules"),
         ({"target_modules": ["v_proj", "q_proj"]}, "lacks .*q_proj"),
         ({"layers_to_transform": 0}, r"layers\.1.*outside its target_modules"),
+        ({"layers_to_transform": 0, "layers_pattern": ""}, r"layers\.1.*outside its target"),
         ({"changes": {TENSOR.format(1, "B"): None}}, "lacks .*lora_B"),
         ({"changes": {TENSOR.format(2, "A"): np.ones((2, 32))}}, r"no place for .*layers\.2"),
         ({"changes": {TENSOR.format(1, "B"): np.ones((32, 2))}}, "trained on this model"),

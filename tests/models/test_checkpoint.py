@@ -10,9 +10,11 @@ import safetensors.numpy
 
 from jaxattn.models import Checkpoint, CheckpointError
 from jaxattn.nn import LinearScaling, Llama3Scaling, Rope, YarnScaling
-from tests.models.checkpoints import TINY, tiny_tensors, write_tiny
+from tests.models.checkpoints import TINY, tiny_tensors, write_byte_tokenizer, write_tiny
 
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+LINEAR = {"type": "linear", "factor": 2}
+LFS = b"version https://git-lfs.github.com/spec/v1\n"
 FULL, SLIDING = "full_attention", "sliding_attention"
 UP = "model.layers.1.mlp.up_proj.weight"
 EMBEDDING = "model.embed_tokens.weight"
@@ -26,6 +28,10 @@ EMBEDDING = "model.embed_tokens.weight"
         ({"rope_parameters": {"rope_type": "default", "rope_theta": 500}}, Rope(500)),
         ({"rope_theta": 7, "rope_parameters": {"rope_theta": 500}}, Rope(500)),
         ({"rope_scaling": {"type": "linear", "factor": 2}}, Rope(10_000, LinearScaling(2))),
+        (
+            {"rope_theta": 500, "rope_scaling": LINEAR, "rope_parameters": {"rope_theta": 500}},
+            Rope(500, LinearScaling(2)),
+        ),
         (
             {"rope_theta": 500, "rope_scaling": {"rope_type": "llama3", **LLAMA3}},
             Rope(500, Llama3Scaling(8, 1, 4, 128)),
@@ -69,6 +75,14 @@ def test_old_and_new_spellings_of_rope(tmp_path, settings, rope):
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, 'rope_type="dynamic"'),
         ({"rope_scaling": {"factor": 2}}, "rope_scaling.factor=2"),
         ({"rope_scaling": {"rope_type": "llama3", "factor": 2}}, "low_freq_factor=null"),
+        ({"rope_scaling": LINEAR, "rope_parameters": {"rope_theta": 1e6}}, "disagree"),
+        ({"rope_scaling": LINEAR, "rope_parameters": LINEAR | {"factor": 4}}, "disagree"),
+        ({"rope_scaling": {"type": "yarn", "factor": 1e308}}, "factor=1e.308, but .* at most"),
+        ({"num_hidden_layers": 10**6}, "num_hidden_layers=1000000, but it must be at most"),
+        ({"head_dim": 2**40}, "head_dim=.* at most"),
+        ({"model_type": "t5", "num_decoder_layers": 10**6}, "num_decoder_layers=.* at most"),
+        ({"model_type": "t5", "relative_attention_max_distance": 10**6}, "distance=.* at most"),
+        ({"transformers_weights": "other.safetensors"}, "transformers_weights"),
         ({"quantization_config": {"bits": 4}}, "quantization_config"),
         ({"auto_map": {"AutoModel": "code.Model"}}, "auto_map"),
         ({"num_key_value_heads": 3}, "divisor of num_attention_heads"),
@@ -88,6 +102,8 @@ def test_settings_are_refused_by_name(tmp_path, settings, message):
 @pytest.mark.parametrize(
     ("settings", "windows"),
     [
+        ({"sliding_window": 9, "use_sliding_window": False}, None),
+        ({"model_type": "mistral", "sliding_window": 2**31}, (2**31, 2**31)),
         ({"model_type": "mistral"}, (4096, 4096)),
         ({"model_type": "mistral", "sliding_window": None}, None),
         ({"model_type": "mistral", "layer_types": [FULL, SLIDING]}, (None, 4096)),
@@ -112,16 +128,31 @@ def test_configs_saved_on_windows(tmp_path, encoding):
     assert Checkpoint(tmp_path).config == expected
 
 
-@pytest.mark.parametrize(("text", "message"), [("{", "not valid JSON"), ("[]", "JSON object")])
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("{", "not valid JSON"),
+        ("[]", "JSON object"),
+        pytest.param("[" * 10**6, "not valid JSON", id="deep"),
+        (LFS.decode(), "git lfs pull"),
+        ('{"rope_scaling": {"type": "yarn"}, "rope_scaling": null}', '"rope_scaling" two'),
+    ],
+)
 def test_damaged_config(tmp_path, text, message):
     (tmp_path / "config.json").write_text(text)
     with pytest.raises(CheckpointError, match=message):
         Checkpoint(tmp_path)
 
 
+def test_a_broken_link_is_not_taken_for_an_absent_file(tmp_path):
+    (write_tiny(tmp_path) / "generation_config.json").symlink_to("blobs/abc")
+    with pytest.raises(CheckpointError, match=r"generation_config\.json is a link to blobs/abc"):
+        Checkpoint(tmp_path)
+
+
 @pytest.mark.parametrize(
     ("generation", "expected"),
-    [({}, {5}), ({"eos_token_id": 0}, {0}), ({"eos_token_id": [7, 9.0]}, {7, 9})],
+    [({}, {5}), ({"eos_token_id": 0}, {0}), ({"eos_token_id": [7, 9.0, -1]}, {7, 9})],
 )
 def test_end_tokens(tmp_path, generation, expected):
     (tmp_path / "generation_config.json").write_text(json.dumps(generation))
@@ -135,6 +166,8 @@ def test_end_tokens(tmp_path, generation, expected):
         ({"model.layers.0.self_attn.q_norm.weight": np.ones(8)}, "no place for .*q_norm"),
         ({UP: np.ones((32, 48))}, rf"{UP} has shape \(32, 48\), not \(48, 32\)"),
         ({UP: np.ones((48, 32), np.int8)}, f"{UP} has dtype I8"),
+        ({UP: np.ones((48, 16), np.uint8), f"{UP}.absmax": np.ones(3)}, f"{UP} has dtype U8"),
+        ({UP: None, f"_orig_mod.{UP}": np.ones((48, 32))}, "instead have _orig_mod"),
     ],
 )
 @pytest.mark.parametrize("scan_layers", [False, True])
@@ -142,6 +175,14 @@ def test_wrong_tensors(tmp_path, changes, message, scan_layers):
     tensors = {name: t for name, t in (tiny_tensors() | changes).items() if t is not None}
     with pytest.raises(CheckpointError, match=message):
         Checkpoint(write_tiny(tmp_path, tensors)).load_model(scan_layers=scan_layers)
+
+
+@pytest.mark.parametrize(("value", "message"), [(np.nan, "NaN"), (1e5, "too large for float16")])
+def test_weights_that_are_not_finite(tmp_path, value, message):
+    tensors = tiny_tensors()
+    tensors[UP][3, 4] = value
+    with pytest.raises(CheckpointError, match=f"{UP} has values .*{message}"):
+        Checkpoint(write_tiny(tmp_path, tensors)).load_model(dtype="float16")
 
 
 def test_truncated_weights(tmp_path):
@@ -204,6 +245,32 @@ def test_bfloat16_weights_and_old_rope_buffers(tmp_path):
 def test_missing_tokenizer(tmp_path):
     with pytest.raises(CheckpointError, match=r"no tokenizer\.json"):
         Checkpoint(write_tiny(tmp_path)).load_tokenizer()
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("tokenizer.json", LFS, r"tokenizer\.json is only a Git LFS pointer"),
+        ("tokenizer.json", b'{"model": ', r"tokenizer\.json is not valid JSON"),
+        ("tokenizer_config.json", "{}".encode("utf-8-sig"), r"config\.json is in utf-8-sig"),
+        (
+            "tokenizer_config.json",
+            b'{"tokenizer_class": "Own", "auto_map": {"AutoTokenizer": ["own.Own", null]}}',
+            "code is never run",
+        ),
+    ],
+)
+def test_a_tokenizer_fails_with_the_cause(tmp_path, name, content, message):
+    (write_byte_tokenizer(write_tiny(tmp_path)) / name).write_bytes(content)
+    (tmp_path / "own.py").write_text("raise SystemExit('It ran.')")
+    with pytest.raises(CheckpointError, match=message):
+        Checkpoint(tmp_path).load_tokenizer()
+
+
+def test_a_sentencepiece_model_that_does_not_load(tmp_path):
+    (write_tiny(tmp_path, model_type="t5") / "spiece.model").write_bytes(LFS)
+    with pytest.raises(CheckpointError, match="pip install sentencepiece"):
+        Checkpoint(tmp_path).load_tokenizer()
 
 
 def test_missing_extra_is_named(tmp_path, monkeypatch):
