@@ -150,7 +150,7 @@ def _config(
         raise settings.not_implemented(activation[0], tuple(_ACTIVATIONS))
     features, heads = settings.count("hidden_size"), settings.count("num_attention_heads")
     layers = settings.count("num_hidden_layers", most=MAX_LAYERS)
-    settings = settings.with_defaults({"head_dim": features // heads})
+    settings = settings.with_defaults({"head_dim": features // heads, "rms_norm_eps": 1e-6})
     kv_heads = settings.count("num_key_value_heads", heads)
     head_dim = settings.count("head_dim", features // heads)
     if heads % kv_heads:
@@ -175,7 +175,7 @@ def _config(
         windows=_windows(settings, layers, slides),
         rope=rope,
         activation=_ACTIVATIONS[function],
-        norm_eps=settings.number("rms_norm_eps", 1e-6),
+        norm_eps=settings.number("rms_norm_eps"),
         tie_embeddings=settings.flag("tie_word_embeddings"),
         **options,
     )

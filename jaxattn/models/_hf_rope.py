@@ -41,7 +41,8 @@ def _parse(settings: Settings, section: str, max_positions: int) -> Rope:
     unknown = rope.values.keys() - _KEYS[kind] - {"rope_type", "type", "rope_theta"}
     rope.require({key: (1,) if key == "partial_rotary_factor" else () for key in sorted(unknown)})
 
-    theta = rope.number("rope_theta", settings.number("rope_theta", 10_000.0))
+    owner = rope if "rope_theta" in rope.values else settings
+    theta = owner.with_defaults({"rope_theta": 10_000.0}).number("rope_theta")
     if kind == "default":
         return Rope(theta)
     if kind == "linear":
@@ -49,7 +50,7 @@ def _parse(settings: Settings, section: str, max_positions: int) -> Rope:
     original = settings.length(_ORIGINAL, rope.length(_ORIGINAL, max_positions))
     if kind == "yarn":
         if theta <= 1:
-            raise (rope if rope.has("rope_theta") else settings).invalid("rope_theta", "above 1")
+            raise owner.invalid("rope_theta", "above 1")
         return Rope(theta, _yarn(rope, original, max_positions))
     factor, low, high = map(rope.number, ("factor", "low_freq_factor", "high_freq_factor"))
     if high <= low:
