@@ -38,12 +38,12 @@ class Model:
                 "model must be a Decoder, a T5, or an engine.Model(apply, weights, vocab_size); "
                 f"got {type(module).__name__}."
             )
-        graph, slots, _ = nnx.split(module, nnx.LoRAParam if adapters is not None else False, ...)
-        slots = jax.tree.structure(slots)
+        parts: Any = nnx.split(module, nnx.LoRAParam if adapters is not None else False, ...)
+        graph, slots = parts[0], jax.tree.structure(parts[1])
 
         def apply(weights: Any, tokens: Any, cache: Any, meta: Any, rows: Any, *lora: Any) -> Any:
             options = {"adapters": lora[1]} if lora else {}
-            merged = nnx.merge(graph, weights, slots.unflatten(lora[0] if lora else []))
+            merged = nnx.merge(graph, weights, jax.tree.unflatten(slots, lora[0] if lora else []))
             return merged(tokens, cache, meta, rows=rows, backend=backend, **options)
 
         def encode(weights: Any, tokens: Any, cache: Any, meta: Any) -> ja.KVCache:

@@ -27,8 +27,9 @@ class Runner:
         options: dict[str, Any],
         on_compile: Callable[[str], None] | None,
     ) -> None:
-        leaves, self._structure = jax.tree.flatten(model.weights)
-        self.weights, self._adapters = list(map(jnp.asarray, leaves)), adapters
+        self._structure: Any = jax.tree.structure(model.weights)
+        self.weights = list(map(jnp.asarray, jax.tree.leaves(model.weights)))
+        self._adapters = adapters
         self._last: Any = None  # The tokens that the last step chose.
         structure, vocab_size = self._structure, model.vocab_size
         apply, encoder = model.apply, model.encode  # Not `model`, whose weights may be replaced.
@@ -90,7 +91,7 @@ class Runner:
 
     def set_weights(self, weights: Any) -> None:
         leaves, structure = jax.tree.flatten_with_path(weights)
-        if structure != self._structure:
+        if self._structure != structure:
             raise ValueError(
                 "weights has another structure than the model's. Pass the same tree with new "
                 "values, or make a new Engine."

@@ -48,13 +48,12 @@ class Scheduler:
         self.suspended: dict[Sequence, None] = {}  # They are also waiting.
         self.prefill_buckets = [n for n in spec.buckets if n >= min(16, spec.max_step_tokens)]
         self.preemptions = 0
-        self._recomputable = getattr(spec.sparse, "recomputable", True)
         self._hosted = host_bytes > 0
         self._full = False  # The first in line did not fit, and no page has come free since.
 
     def add(self, samples: list[Sequence]) -> None:
-        """Takes a request's samples. A cache that drops prompt tokens cannot fork within one."""
-        if self._recomputable:
+        """Takes a request's samples. If none may be computed again, each must wait for its room."""
+        if self.spec.recomputable:
             samples[0].forks, samples = samples[1:], samples[:1]
         self.waiting.update(dict.fromkeys(samples))
 
@@ -123,8 +122,11 @@ class Scheduler:
         def owed(pool: ja.PoolSpec, seq: Sequence) -> int:
             if pool.cross:
                 return 0 if seq.encoded else spec.pages_for(len(seq.request.prompt))
-            if not self._recomputable:  # Its pages need not line up with its positions.
-                return pages_held(spec, pool, seq.limit - seq.cached, spec.max_step_tokens) + 1
+            if not spec.recomputable:  # Compacting a prompt that others share takes new pages.
+                kept = pool.prompt_budget or 0
+                copied = kept if max(seq.cached, kept + 1) <= len(seq.request.prompt) else 0
+                left = seq.limit - seq.cached + copied
+                return pages_held(spec, pool, left, spec.max_step_tokens) + 1
             growth = spec.pages_for(seq.size) - seq.cached // spec.page_size
             return min(growth, pages_held(spec, pool, seq.size, seq.unread))
 
@@ -189,7 +191,7 @@ class Scheduler:
         """Preempts one sequence, unless a single one has the whole cache."""
         if len(self.running) > 1:
             seq = next(reversed(self.running))
-            if self._hosted or not self._recomputable:
+            if self._hosted or not self.spec.recomputable:
                 self.manager.suspend(seq)
                 self.suspended[seq] = self.running.pop(seq)
             else:
@@ -198,7 +200,10 @@ class Scheduler:
             self.preemptions += 1
             return True
         for seq in self.suspended:  # The host tier is full.
-            if self._recomputable or seq.size + seq.request.sampling.max_new_tokens == seq.limit:
+            if (
+                self.spec.recomputable
+                or seq.size + seq.request.sampling.max_new_tokens == seq.limit
+            ):
                 self._release(seq)
                 return True
         return False

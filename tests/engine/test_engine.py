@@ -176,6 +176,18 @@ def test_what_cannot_be_recomputed_starts_only_with_room_to_finish():
     assert served.stats().preemptions == 0
 
 
+@pytest.mark.exhaustive
+def test_rocket_is_never_computed_again(caplog):
+    sizes = {"window_size": 2, "kernel_size": 3, "prompt_budget": 8, "topk": 2, "page_size": 2}
+    served = toy.serve(toy.spec(max_tokens=56, max_seqs=3, sparse=ja.sparse.RocketConfig(**sizes)))
+    served.warm_up(persistent=False)
+    with jax.log_compiles():
+        alone = [served.generate([prompt], NEW)[0].tokens for prompt in PROMPTS]
+        requests = served.generate(PROMPTS, dataclasses.replace(NEW, n=3))
+    assert samples(requests) == [[tokens] * 3 for tokens in alone] and alone != EXPECTED
+    assert served.stats().preemptions == 0 and not caplog.records
+
+
 def test_a_window_serves_a_sequence_longer_than_the_cache():
     served = toy.serve(toy.spec([6], max_tokens=12))
     requests = served.generate(PROMPTS, NEW)
