@@ -282,6 +282,17 @@ def _check_placement(spec: CacheSpec, batch: int | None, placement: Placement) -
                 f"{name}={axis!r} has {placement.shards(axis)} devices, which does not divide "
                 f"{what}, {size}. Use a smaller axis, or leave {name} out to replicate."
             )
+    devices = placement.shards(placement.head_axis)
+    for stack in spec.stacks:
+        if (
+            stack.sparse
+            and stack.sparse.whole_groups
+            and (heads := stack.planes[0].heads) < devices
+        ):
+            raise ValueError(
+                f"{type(stack.sparse).__name__} needs each KV head on one device, and head_axis="
+                f"{placement.head_axis!r} has {devices} for {heads}. Use a smaller axis."
+            )
 
 
 def check_cache(cache: object) -> None:

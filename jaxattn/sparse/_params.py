@@ -121,6 +121,9 @@ class Params(abc.ABC):
     """Whether prefilling a sequence's tokens again gives the cache that decoding them gave. If
     not, a scheduler must preempt by suspending."""
 
+    whole_groups: ClassVar[bool] = False
+    """Whether the query heads of a KV head choose together, and so must be on one device."""
+
     input_names: ClassVar[tuple[str, ...]] = ()
     """The `sparse_inputs` that `attend` must be given."""
 

@@ -37,6 +37,7 @@ class RocketParams(Params):
     kt_cache_dtype: str
 
     recomputable = False
+    whole_groups = True
 
     def for_layer(self, index: int, layer: LayerSpec, spec: Any) -> Params | None:
         if super().for_layer(index, layer, spec) is None:

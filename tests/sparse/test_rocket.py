@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.sharding import AxisType
 
 import jaxattn as ja
 from jaxattn.cache import _compaction
@@ -201,7 +202,6 @@ def test_blocks_are_scored_in_many_chunks(monkeypatch, lanes):
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("kv_dtype", ["float8_e4m3fn", "int8"])
 def test_8_bit_pages_on_a_mesh(kv_dtype):
-    """One mesh has a device for each KV head, and the other has two."""
     fp8, scales = kv_dtype != "int8", np.float32([[0.5], [0.03125]])
 
     def stored(x):
@@ -215,7 +215,7 @@ def test_8_bit_pages_on_a_mesh(kv_dtype):
         return rocket(served.spec, q, stored(k), stored(v), 61, position)
 
     own = dict.fromkeys(["k_scale", "v_scale"], scales[:, 0]) if fp8 else {}
-    mesh = jax.make_mesh((2 if fp8 else 4,), ("model",), (jax.sharding.AxisType.Auto,))
+    mesh = jax.make_mesh((2,), ("model",), (AxisType.Auto if fp8 else AxisType.Explicit,))
     with jax.set_mesh(mesh):
         spec = spec_for([ja.LayerSpec(2, 8, **own)], kv_dtype=kv_dtype)
         served = Served(spec, expected, placement={"head_axis": "model"})
@@ -296,7 +296,6 @@ def test_the_decode_step_compiles_for_an_h100_and_copies_no_pool():
     planes = [x.size * x.dtype.itemsize for x in jax.tree.leaves(cache.planes)]
     assert len(report.kernels) and not any(kernel.spill_bytes for kernel in report.kernels)
     assert report.alias_bytes >= sum(planes)
-    print(report.temp_bytes)
     assert report.temp_bytes < cache.planes[0]["key_bounds"].size / 8
 
 
@@ -326,6 +325,8 @@ def test_what_cannot_work_is_refused_by_name():
         spec_for([ja.LayerSpec(2, 8, extra=[ja.PlaneSpec("index", 1, 4)])])
     with pytest.raises(ValueError, match="fixed batch cannot evict"):
         ja.KVCache.create(spec_for(), batch=1)
+    with pytest.raises(ValueError, match="each KV head on one device.*has 4 for 2"):
+        ja.KVCache.create(spec_for(), mesh=jax.make_mesh((4,), ("x",)), head_axis="x")
     manager = ja.CacheManager(spec := spec_for())
     manager.add("a", [1, 2, 3, 4])
     cache, meta = manager.prepare(ja.KVCache.create(spec), {"a": 4})
