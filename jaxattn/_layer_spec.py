@@ -28,7 +28,7 @@ class PlaneSpec(NamedTuple):
     dtype: Any = None
     tokens: int = 1
 
-    def page_shape(self, page_size: int) -> tuple[int, int, int]:
+    def page_shape(self, page_size: int) -> tuple[int, ...]:
         return self.heads, page_size // self.tokens, self.dim
 
 

@@ -104,7 +104,7 @@ class JobCall(Call):
         return self.job.run(plans, self.q, self.pages, self.scoring._replace(skip_below=skip_below))
 
     def within(self, *ranges: tuple[Any, Any]) -> Partial:
-        sight, parts = self.sight, []
+        sight, parts = self.sight, list[Partial]()
         for bounds in ranges:
             batch = self.batch._replace(sight=sight.within(*bounds))
             sinks = self.job.problem.sinks and not parts

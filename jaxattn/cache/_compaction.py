@@ -34,7 +34,7 @@ def compact(
     width = next(width for width in widths(cache.spec, pool) if width >= sources.size)
     tables = (np.pad(sources, (0, width - sources.size))[None], targets[None].copy())
     placement = cache.placement.following(cache.tables[0])
-    given = cache.scales, np.int32([row, length]), *tables
+    given = cache.scales, np.array([row, length], np.int32), *tables
     return dataclasses.replace(
         cache, planes=_compact(cache.spec, placement, pool, cache.planes, *given)
     )

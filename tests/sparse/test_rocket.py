@@ -325,7 +325,7 @@ def test_what_cannot_work_is_refused_by_name():
         spec_for([ja.LayerSpec(2, 8, extra=[ja.PlaneSpec("index", 1, 4)])])
     with pytest.raises(ValueError, match="fixed batch cannot evict"):
         ja.KVCache.create(spec_for(), batch=1)
-    with pytest.raises(ValueError, match="each KV head on one device.*has 4 for 2"):
+    with pytest.raises(ValueError, match=r"each KV head on one device.*has 4 for 2"):
         ja.KVCache.create(spec_for(), mesh=jax.make_mesh((4,), ("x",)), head_axis="x")
     manager = ja.CacheManager(spec := spec_for())
     manager.add("a", [1, 2, 3, 4])
