@@ -158,7 +158,9 @@ def attend(
     arrays = _run.no_gradient((q, new, inputs, options))
     with _run.explaining_no_gpu():
         out, lse, planes = _layer.attend(placement, targets, cache, meta, layer, *arrays)
-    return (out, lse) if return_lse else out, dataclasses.replace(cache, planes=planes)
+    return (out, lse) if _checks.flag("return_lse", return_lse) else out, dataclasses.replace(
+        cache, planes=planes
+    )
 
 
 def append(

@@ -86,7 +86,7 @@ def ragged_attention(
     arrays = _run.no_gradient((q, k, v, options))
     with _run.explaining_no_gpu():
         out, lse = _ragged(placement, job, *arrays, mask, q_starts, kv_starts)
-    return (out, lse) if return_lse else out
+    return (out, lse) if _checks.flag("return_lse", return_lse) else out
 
 
 def dot_product_attention(
@@ -162,7 +162,7 @@ def dot_product_attention(
     with _run.explaining_no_gpu():
         out, lse = _batched(placement, job, reach, *arrays, lengths)
     out, lse = (out[0], lse[0]) if unbatched else (out, lse)
-    return (out, lse) if return_residual else out
+    return (out, lse) if _checks.flag("return_residual", return_residual) else out
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))

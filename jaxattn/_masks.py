@@ -124,8 +124,9 @@ class Tree(_Local):
     """For speculative decoding: new tokens see the cached ones, and each other as a matrix says.
 
     `visible[s, i, j]` is whether new token `i` of sequence `s` sees its new token `j`. It is bool
-    `[seqs, n, n]`, or `[n, n]` for all sequences alike. A token's position is its depth: it follows
-    the tokens that it sees. A sequence with more than `n` new tokens is a prompt, and is causal.
+    `[seqs, n, n]`, or `[n, n]` for all sequences alike. A token's position is its depth: how many
+    new tokens it sees, less itself. A sequence with more than `n` new tokens is a prompt, and is
+    causal. A shorter prompt in the same step needs a lower triangle as its own matrix.
 
     A root with two children, over two cached keys:
 
@@ -202,7 +203,7 @@ def checked_mask(mask: Any, *, rows: tuple[int, ...], seqs: int) -> Mask:
         _checks.same_shape("mask.ids", ids, rows, "one for each row of q")
         return dataclasses.replace(mask, ids=ids)
     if isinstance(mask, Tree):
-        visible = mask.visible
+        visible = np.asarray(mask.visible) if isinstance(mask.visible, list) else mask.visible
         _checks.array("mask.visible", visible, "n, n" if np.ndim(visible) == 2 else "seqs, n, n")
         if visible.dtype != bool:
             raise TypeError(f"mask.visible must be bool, got {visible.dtype}. Use astype(bool).")

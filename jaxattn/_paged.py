@@ -162,7 +162,7 @@ def paged_attention(
         arrays = _run.no_gradient((q, planes, options))
         with _run.explaining_no_gpu():
             out, lse = _attend(placement, job, *arrays, mask, table, batch, chosen)
-    return (out, lse) if return_lse else out
+    return (out, lse) if _checks.flag("return_lse", return_lse) else out
 
 
 @functools.partial(jax.jit, static_argnums=0)

@@ -118,7 +118,10 @@ def attend(
 
 
 def _in_base_2(logits: jax.Array | None) -> jax.Array | None:
-    return None if logits is None else logits * math.log2(math.e)
+    """The lowest float32, with which many write a mask, stays finite, as it does elsewhere."""
+    if logits is None:
+        return None
+    return jnp.where(logits == -jnp.inf, logits, jnp.maximum(logits, -2e38)) * math.log2(math.e)
 
 
 def _heads_together(config: Config, spans: Spans) -> jax.Array:

@@ -22,7 +22,7 @@ ROWS = 64  # Query rows of one computing warpgroup.
 MAX_HEAD_DIM = 256
 _MAX_LATENT = 576, 512  # Of a key, and of the value within it.
 _MAX_SOFT_CAP = 1000
-_RESERVED_SMEM = 1024  # Barriers, one step's int8 scales, and alignment.
+_RESERVED_SMEM = 1024  # Barriers and alignment.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -274,6 +274,7 @@ class Config:
         elements += 0 if self.kv_dtype is None else tuning.consumers * step
         staging = ROWS * self.stored_columns * 4 if self.stored_rows < ROWS else 0
         other = tuning.stages * step * self.stored_dtype.itemsize + tuning.consumers * staging
+        other += 1024 * (self.kv_dtype == jnp.int8)  # One step's scales, padded as Pallas pads.
         return elements * self.dtype.itemsize + other + _RESERVED_SMEM
 
 

@@ -16,6 +16,7 @@ B, T, S, HEADS = 2, 70, 150, 4
 MASK = RNG.random((B, 1, T, S)) < 0.7
 BIAS = RNG.standard_normal((HEADS, T, S), np.float32)
 LEFT_PADDED = np.where(np.arange(S) < 130, np.float32(-1e9), np.float32(0))
+LOWEST = np.finfo(np.float32).min
 LENGTHS = {"query_seq_lengths": np.int32([70, 31]), "key_value_seq_lengths": np.int32([77, 150])}
 AS_IN_JAX = {
     "plain": (S, {}),
@@ -24,6 +25,7 @@ AS_IN_JAX = {
     "causal-from-the-top-left": (S, {"is_causal": True}),
     "window-and-lengths": (S, {"local_window_size": (20, 70), **LENGTHS}),
     "bias-and-mask": (S, {"bias": BIAS, "mask": MASK}),
+    "rows-masked-with-the-lowest-float": (S, {"bias": np.where(BIAS[..., :1] > 1, LOWEST, BIAS)}),
     "additive-padding": (S, {"bias": LEFT_PADDED}),
 }
 
@@ -51,7 +53,9 @@ def test_equals_jax(backend, name):
             *given, **options, return_residual=True, backend=backend
         )
     np.testing.assert_allclose(out, want, atol=2e-3 if backend == "mosaic" else 3e-6)
-    np.testing.assert_allclose(lse, np.where(real[..., None], want_lse, -np.inf), atol=1e-5)
+    ordinary = np.asarray(want_lse) != LOWEST
+    want_lse = np.where(real[..., None], want_lse, -np.inf)
+    np.testing.assert_allclose(np.asarray(lse)[ordinary], want_lse[ordinary], atol=1e-5)
 
 
 def test_with_no_batch_axis_and_a_bias_by_rule():

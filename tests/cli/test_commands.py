@@ -177,8 +177,12 @@ def test_ctrl_c_is_quiet(tiny):
     assert child.returncode in (130, -signal.SIGINT)
 
 
-def test_a_gpu_plugin_with_no_driver_prints_no_traceback():
-    environment = {name: value for name, value in os.environ.items() if name != "JAX_PLATFORMS"}
+def test_a_gpu_plugin_that_cannot_start_prints_no_traceback(tmp_path):
+    (tmp_path / "jax_plugins").mkdir()
+    (tmp_path / "jax_plugins/driverless.py").write_text("def initialize():\n    raise OSError\n")
+    path = os.pathsep.join([str(tmp_path), *sys.path])
+    environment = os.environ | {"JAX_PLATFORMS": "cpu", "PYTHONPATH": path}
     command = [sys.executable, "-m", "jaxattn", "backends"]
     done = subprocess.run(command, env=environment, capture_output=True, text=True, check=True)
-    assert "mosaic" in done.stdout and "Traceback" not in done.stderr
+    assert "mosaic" in done.stdout and "did not start" in done.stderr
+    assert "Traceback" not in done.stderr

@@ -1,5 +1,7 @@
 """Every path through the kernel compiles, with no spills and inside the card's shared memory."""
 
+import re
+
 import jax
 import pytest
 
@@ -40,8 +42,14 @@ def assert_fits(gpu, kernels):
     for kernel in kernels.values():
         assert (kernel.spill_bytes, kernel.serialized) == (0, False), kernel.name
         assert kernel.smem_bytes <= GPUS[gpu].smem_bytes - 1024
-        if "USETMAXREG" in kernel.sass:  # The warpgroups can share only what the launch took.
-            assert kernel.registers in (504 // 3, 512 // 4)
+        if asked := re.findall(r"USETMAXREG\S* (?:UP\d, )?0x(\w+)", kernel.sass):
+            # The warpgroups can share only what the launch took.
+            *helpers, computing = sorted(int(count, 16) for count in asked)
+            warpgroups = {168: 3, 128: 4}[kernel.registers]
+            consumers = warpgroups - len(helpers)
+            assert consumers * computing + sum(helpers) == warpgroups * kernel.registers
+        # Without an instruction for it, fp8 is converted through float32's subnormals.
+        assert not re.search(r"FMUL\.FTZ .*1\.3292\d+e\+36", kernel.sass)
 
 
 @pytest.mark.parametrize("page_size", [16, pytest.param(64, marks=pytest.mark.exhaustive)])
