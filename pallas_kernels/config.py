@@ -103,7 +103,9 @@ class Config:
         keys = min(stored.keys, max(8 * math.gcd(self.page_size, stored.keys), 64))
         tuning = dataclasses.replace(stored, keys=keys)
         looks_up = self.tree or self.bias in (BiasKind.BY_DISTANCE, BiasKind.DENSE)
-        if looks_up or self.skip_softmax or self.latent or self.kv_dtype is not None:
+        if looks_up or any(
+            (self.soft_cap, self.skip_softmax, self.latent, self.kv_dtype is not None)
+        ):
             tuning = dataclasses.replace(tuning, overlap=False, q_in_registers=False)
         if looks_up:  # Each score has an address beside it, so there are registers for fewer.
             tuning = dataclasses.replace(tuning, keys=min(keys, 64))
