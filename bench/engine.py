@@ -17,7 +17,7 @@ from bench.case import Row, Skip
 from jaxattn import engine, models
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-BATCH_SIZES = 16, 8, 32, 4, 64
+LARGER, SMALLER = (16, 32, 64), (8, 4, 2, 1)  # Batch sizes, each way until one is no faster.
 Work = list[tuple[list[int], int]]  # Each request's prompt, and its number of new tokens.
 
 
@@ -127,11 +127,17 @@ def _mixed() -> list[Row]:
     lengths = np.exp(rng.uniform(np.log([16, 8]), np.log([256, 128]), (64, 2))).round().astype(int)
     work = [(_prompt(rng, prompt), new) for prompt, new in lengths.tolist()]
     ours, best, best_size = _timed(_run_ours, work), (math.inf, None), 0
-    for size in BATCH_SIZES:
-        if (result := _timed(_run_theirs, work, size, best[0]))[1] is not None:
+    tried = []
+    for sizes in LARGER, SMALLER:
+        for size in sizes:
+            tried.append(size)
+            if (result := _timed(_run_theirs, work, size, best[0]))[1] is None:
+                break
             best, best_size = result, size
+        if best_size != LARGER[0]:
+            break
     group = "engine: 64 requests, 16 to 256 tokens in and 8 to 128 out"
-    note = f"the best of batch sizes {sorted(BATCH_SIZES)}"
+    note = f"the best of batch sizes {sorted(tried)}"
     return _rows(group, work, ours, best, f"transformers, batch {best_size}", note)
 
 
