@@ -65,7 +65,7 @@ def forward(cache, meta, tokens):
 
 
 def padded(values, meta):
-    return np.pad(values, (0, meta.padded_tokens - len(values)))
+    return np.pad(np.asarray(values, int), (0, meta.padded_tokens - len(values)))
 
 
 def greedy(text):
