@@ -26,14 +26,14 @@ class Projected(NamedTuple):
         q_nope: `[..., heads, nope_dim]`.
         q_rope: `[..., heads, rope_dim]`, rotated.
         kv: `[..., 1, kv_rank + rope_dim]`: what is cached, the normed latent and the rotated key.
-        index: What the indexer gives, if there is one.
+        sparse_inputs: What the indexer gives, if there is one.
     """
 
     q_latent: jax.Array
     q_nope: jax.Array
     q_rope: jax.Array
     kv: jax.Array
-    index: Mapping[str, jax.Array] | None = None
+    sparse_inputs: Mapping[str, jax.Array] | None = None
 
 
 class LatentAttention(nnx.Module):
@@ -139,7 +139,8 @@ class LatentAttention(nnx.Module):
         backend: str = "auto",
     ) -> tuple[jax.Array, ja.KVCache]:
         """The second half of a call. `extra` is for the layer's extra planes, as in `ja.attend`."""
-        if (new.index is None) == ("index_q" in getattr(meta.spec.sparse, "input_names", ())):
+        wanted = "index_q" in getattr(meta.spec.sparse, "input_names", ())
+        if wanted != (new.sparse_inputs is not None):
             raise ValueError(
                 "An indexer and a dsa cache go together. Pass both LatentAttention(indexer=) and "
                 "CacheSpec(sparse=ja.sparse.DSAConfig(...)), or neither."
@@ -158,7 +159,7 @@ class LatentAttention(nnx.Module):
             None,
             layer=layer,
             extra=extra,
-            sparse_inputs=new.index,
+            sparse_inputs=new.sparse_inputs,
             mask=ja.Cached() if expands else None,
             scale=self.scale,
             return_lse=True,

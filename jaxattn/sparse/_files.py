@@ -109,7 +109,7 @@ def _yaml(text: str) -> Any:
         raise ValueError(f"It is not valid YAML{where}: {problem}.") from None
     if len(documents) > 1:
         raise ValueError("It has several YAML documents. Keep one.")
-    if not documents or documents[0].id != "mapping":
+    if not documents or not isinstance(documents[0], yaml.MappingNode):
         return None
     reader = _Nodes()
     top = reader.entries(documents[0])
