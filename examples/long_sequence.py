@@ -33,7 +33,7 @@ def held(length):
     mesh=mesh,
     in_specs=(split, whole, whole, whole, whole),
     out_specs=(split, whole),
-    check_vma=False,  # jaxattn's functions need this
+    check_vma=False,  # JAX cannot tell that the merged result is the same everywhere
 )
 def decode(pages, position, q, k, v):
     lens = held(position + 1)

@@ -21,7 +21,10 @@ def merge_attention(*parts: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax
         The output in the parts' dtype, and the float32 log-sum-exp.
     """
     if not parts or not all(isinstance(part, tuple | list) and len(part) == 2 for part in parts):
-        raise TypeError("merge_attention takes pairs (out, lse). Call with return_lse=True.")
+        raise TypeError(
+            "merge_attention takes pairs (out, lse), as return_lse=True gives. For parts that are "
+            "stacked along a first axis, pass *zip(outs, lses)."
+        )
     first: Any = parts[0][0]
     for index, (out, lse) in enumerate(parts):
         if not all(

@@ -11,6 +11,8 @@ import jax
 from jax import lax
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 
+from jaxattn._varying import varying_as_its_arguments
+
 
 class Placement(NamedTuple):
     """A mesh, and its axes that split KV heads and a fixed batch's rows. The others replicate."""
@@ -49,7 +51,7 @@ class Placement(NamedTuple):
     def map(self, fn: Callable[..., Any], in_specs: tuple[Any, ...], out_specs: Any) -> Any:
         """`fn` on each device's shard. The specs are prefixes of the arguments and the result."""
         if self.mesh is None:
-            return fn
+            return varying_as_its_arguments(fn)
         free = frozenset(self.mesh.axis_names) - frozenset(self.mesh.manual_axes)
         mapped = jax.shard_map(
             fn,
@@ -59,7 +61,9 @@ class Placement(NamedTuple):
             axis_names=free,
             check_vma=False,
         )
-        return lambda *args: mapped(*jax.tree.map(self.reshard, in_specs, args))
+        return varying_as_its_arguments(
+            lambda *args: mapped(*jax.tree.map(self.reshard, in_specs, args))
+        )
 
     def reshard(self, spec: PartitionSpec, tree: Any) -> Any:
         """Moves arrays to `spec` along Explicit axes. Along Auto axes XLA does that by itself."""

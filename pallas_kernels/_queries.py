@@ -73,7 +73,11 @@ class SlottedQueries:
         """The loaded queries. A latent's get an address that seems to change with the step, or the
         compiler would keep all 36 of their descriptors in registers.
         """
-        return self.scratch["q"].at[step >> 31] if self.config.shares_queries else q
+        return (
+            self.scratch["q"].at[step >> 31]
+            if self.config.column_parts > 1 and self.config.target.has_wgmma
+            else q
+        )
 
     def store(self, item: Item, out: jax.Array, lse: jax.Array) -> None:
         @pl.when(self.part.columns == 0 if self.config.column_parts > 1 else True)

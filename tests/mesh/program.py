@@ -92,7 +92,7 @@ def sharded_step(style, kv_heads, shards, cache, rows):
     own = jax.tree.map(lambda x: x.sharding.spec, cache)
     step = functools.partial(layers, project_out=project, own_heads=own_heads)
     specs = {"in_specs": (weights, own, rows, rows), "out_specs": (rows, own)}
-    return jax.shard_map(step, **specs, check_vma=False), weights
+    return jax.shard_map(step, **specs), weights
 
 
 def check(shape, style, kv_heads):

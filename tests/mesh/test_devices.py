@@ -17,7 +17,7 @@ from jax.sharding import PartitionSpec as P
 import jaxattn as ja
 from jaxattn.testing import compile_for, conformance
 from tests.mesh import program
-from tests.support import case, needs_interpreter
+from tests.support import able_to_run, case, needs_interpreter
 
 four_devices = pytest.mark.skipif(len(jax.devices()) < 4, reason="needs four devices")
 COLLECTIVE = re.compile(r"\b(all-gather|all-reduce|all-to-all|collective-permute|reduce-scatter)")
@@ -161,3 +161,17 @@ def test_eight_h100s_need_no_collective_and_copy_no_pool(kind, kv_heads):
     own = spec.nbytes // kv_heads
     assert len(report.kernels) == 2 and not COLLECTIVE.search(report.hlo)
     assert report.alias_bytes >= own and report.temp_bytes < own / 8 / 2  # One layer's keys.
+
+
+@four_devices
+@pytest.mark.parametrize("backend", ["xla", "mosaic"])
+def test_stateless_pages_in_a_shard_map_that_checks_what_varies(backend):
+    given, heads = conformance.inputs(case("decode"), "bfloat16"), P(None, "model")
+    attend = jax.shard_map(
+        conformance.call(case("decode"), backend=backend),
+        mesh=jax.make_mesh((2,), ("model",), (AxisType.Auto,)),
+        in_specs=(heads, heads, heads, P(), P(), P()),
+        out_specs=heads,
+    )
+    with able_to_run(backend):
+        conformance.compare(jax.jit(attend)(*given), given, mask=ja.Causal())

@@ -1,0 +1,38 @@
+"""Lets a function run inside a `shard_map` that checks which values vary between devices.
+
+That check wants every loop's first carry, and every kernel's result, marked by hand. Nothing here
+communicates, so it is enough to unmark the arguments and to mark the results as the arguments were.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax import lax
+from jax.extend.core import Primitive
+from jax.interpreters import batching, mlir
+
+_unmark = Primitive("jaxattn_unmark")
+_unmark.def_impl(lambda x: x)
+_unmark.def_abstract_eval(
+    lambda x: jax.core.ShapedArray(x.shape, x.dtype, x.weak_type, sharding=x.sharding)
+)
+mlir.register_lowering(_unmark, lambda _, x: [x])
+batching.defvectorized(_unmark)
+
+
+def varying_as_its_arguments(fn: Callable[..., Any]) -> Callable[..., Any]:
+    def wrapped(*args: Any) -> Any:
+        axes = frozenset().union(*map(_varies_along, jax.tree.leaves(args)))
+        if not axes:
+            return fn(*args)
+        result = fn(*jax.tree.map(_unmark.bind, args))
+        mark = functools.partial(lax.pcast, axis_name=tuple(sorted(axes)), to="varying")
+        return jax.tree.map(mark, result)
+
+    return wrapped
+
+
+def _varies_along(x: Any) -> frozenset[str]:
+    return jax.typeof(x).manual_axis_type.varying
