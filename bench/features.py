@@ -91,14 +91,14 @@ def _chosen_pages(given: Inputs) -> tuple[Inputs, dict[str, Any]]:
     seqs, width = given.page_table.shape
     every = np.tile(np.arange(width), (seqs, given.k_pages.shape[1], 1))
     columns = np.random.default_rng(0).permuted(every, axis=2)[..., : width // 4]
-    return given, {"sparse": ja.sparse.ChosenPages(columns)}
+    return given, {"sparse": ja.sparse.ChosenPages(jnp.asarray(columns))}
 
 
 def _chosen_keys(given: Inputs) -> tuple[Inputs, dict[str, Any]]:
     every = np.tile(np.arange(int(given.kv_lens[0])), (len(given.q), 1))
     indices = np.random.default_rng(0).permuted(every, axis=1)[:, ::2]
     given, options = _latent(given)
-    return given, options | {"sparse": ja.sparse.ChosenKeys(indices)}
+    return given, options | {"sparse": ja.sparse.ChosenKeys(jnp.asarray(indices))}
 
 
 def _one_heavy_key(given: Inputs) -> tuple[Inputs, dict[str, Any]]:

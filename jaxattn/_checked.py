@@ -48,7 +48,7 @@ def check_batch(
     if not _enabled.value:
         return batch
     pool, page_size = pages.k.shape[0] // layers, pages.k.shape[2]
-    sizes = {"tokens": tokens, "max_q_len": max_q_len, "pool": pool, "page_size": page_size}
+    sizes: Any = {"tokens": tokens, "max_q_len": max_q_len, "pool": pool, "page_size": page_size}
     arrays = batch.kv_lens, batch.q_starts, pages.table, pages.rows, reads_from
     passed = _on_host(functools.partial(_check_batch, **sizes, writes=writes), *arrays)
     return batch._replace(kv_lens=jnp.where(passed, batch.kv_lens, 0))

@@ -305,5 +305,5 @@ def _checked_writes(batch: Batch, pages: Pages, tokens: int) -> Batch:
 def _checked_reads(batch: Batch, pages: Pages, job: _run.Job, mask: Mask, chosen: Any) -> Batch:
     dense = chosen is None and job.sparse is None
     first = mask.visibility.keys(batch.cached, batch.kv_lens)[0] if dense else None
-    sizes = {"tokens": job.problem.tokens, "max_q_len": job.problem.max_q_len}
+    sizes: Any = {"tokens": job.problem.tokens, "max_q_len": job.problem.max_q_len}
     return check_batch(batch, pages, **sizes, reads_from=first)

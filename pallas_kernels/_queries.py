@@ -10,7 +10,15 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels._rules import nth_slice, rows_for_tma
-from pallas_kernels._tiles import Ref, copy_layout, div, rem, swizzle_columns, tiled_smem
+from pallas_kernels._tiles import (
+    Ref,
+    changing_zero,
+    copy_layout,
+    div,
+    rem,
+    swizzle_columns,
+    tiled_smem,
+)
 from pallas_kernels._work import Item, Part
 from pallas_kernels.config import MAX_HEAD_DIM, ROWS, Config
 
@@ -70,14 +78,8 @@ class SlottedQueries:
         return self.tile
 
     def in_step(self, q: Ref, step: jax.Array) -> Ref:
-        """The loaded queries. A latent's get an address that seems to change with the step, or the
-        compiler would keep all 36 of their descriptors in registers.
-        """
-        return (
-            self.scratch["q"].at[step >> 31]
-            if self.config.column_parts > 1 and self.config.target.has_wgmma
-            else q
-        )
+        """The loaded queries, as a step should address them."""
+        return self.scratch["q"].at[changing_zero(step)] if self.config.has_many_descriptors else q
 
     def store(self, item: Item, out: jax.Array, lse: jax.Array) -> None:
         @pl.when(self.part.columns == 0 if self.config.column_parts > 1 else True)

@@ -45,6 +45,14 @@ def strips(tile: jax.Array) -> dict[int, jax.Array]:
     return {first: tile[:, first : first + STRIP] for first in range(0, tile.shape[1], STRIP)}
 
 
+def changing_zero(step: jax.Array) -> jax.Array:
+    """0, in a form that seems to change with the step.
+
+    Index a latent's tile by it, or the compiler keeps all 36 of its descriptors in registers.
+    """
+    return step >> 31
+
+
 def div(x: jax.Array, n: int) -> jax.Array:
     """`x // n` for `x >= 0`, without the instructions that correct for a sign."""
     if n & (n - 1):

@@ -15,7 +15,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels._inline import gather
 from pallas_kernels._pipeline import Pipeline, Source, for_each_patch, zero_unused_rows
-from pallas_kernels._tiles import Layout, Ref, div, rem, swizzle_columns, tiled_smem
+from pallas_kernels._tiles import Layout, Ref, changing_zero, div, rem, swizzle_columns, tiled_smem
 from pallas_kernels._work import Item
 from pallas_kernels.config import Config
 
@@ -70,7 +70,9 @@ class Widening(Source):
         return self.tile(role, item, step)
 
     def tile(self, role: int, item: Item, step: jax.Array) -> Ref:
-        return self.scratch["wide"][role].at[rem(step + item.lead, self.stages)]
+        lone = self.stages == 1 and self.config.has_many_descriptors
+        stage = changing_zero(step) if lone else rem(step + item.lead, self.stages)
+        return self.scratch["wide"][role].at[stage]
 
     def release(self, role: int, item: Item, step: jax.Array) -> None:
         if self.config.target.has_tma:

@@ -169,6 +169,10 @@ class Config:
         return self.column_parts > 1 and self.tuning.consumers > 1
 
     @property
+    def has_many_descriptors(self) -> bool:
+        return self.column_parts > 1 and self.target.has_wgmma
+
+    @property
     def own_columns(self) -> int:
         return self.v_dim // self.column_parts
 

@@ -244,7 +244,7 @@ def _check_memory(spec: CacheSpec, batch: int | None, placement: Placement) -> N
     if device.platform == "cpu" and hasattr(os, "sysconf"):
         memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     elif device.platform == "gpu":
-        memory = (device.memory_stats() or {}).get("bytes_limit")
+        memory = (device.memory_stats() or {}).get("bytes_limit", 0)
     else:
         return
     needed = spec.nbytes if batch is None else _batch_bytes(spec, batch)

@@ -59,7 +59,7 @@ class DataShards:
         if index not in self._parts or index in self._metas:
             waiting = [i for i in self.local if i not in self._metas]
             raise ValueError(f"index={index} is not among the local shards to prepare, {waiting}.")
-        with jax.set_mesh(self._parts[index].placement.mesh):
+        with jax.set_mesh(_slices(self._mesh, self._axis)[index]):
             self._parts[index], self._metas[index] = manager.prepare(self._parts[index], new_tokens)
 
     def join(
@@ -81,7 +81,7 @@ class DataShards:
         bound = self._agreed("max_q_len", max_q_len, max(m.max_q_len for m in metas))
         padded = []
         for index, meta in self._metas.items():
-            with jax.set_mesh(self._parts[index].placement.mesh):
+            with jax.set_mesh(_slices(self._mesh, self._axis)[index]):
                 padded.append(_padded(meta, np.int32(index * tokens), tokens, min(bound, tokens)))
 
         def joined(sharding: NamedSharding, *parts: jax.Array) -> jax.Array:

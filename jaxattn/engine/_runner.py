@@ -37,7 +37,7 @@ class Runner:
         def begin(weights: Any, cache: ja.KVCache, meta: ja.AttentionMetadata) -> tuple[Any, Any]:
             if on_compile is not None:  # This runs only when JAX traces a step.
                 on_compile(describe(meta))
-            return structure.unflatten(weights), ja.with_options(cache, meta, **options)
+            return jax.tree.unflatten(structure, weights), ja.with_options(cache, meta, **options)
 
         def step(weights: Any, cache: Any, meta: Any, tokens: Any, last: Any, lora: Any) -> Any:
             weights, meta = begin(weights, cache, meta)

@@ -53,8 +53,10 @@ def check(
 def call(case: Case, *, backend: str, **others: Any) -> Callable[..., Any]:
     """`paged_attention` with the case's options: from `Inputs` to `(out, lse)`."""
 
+    paged_attention: Callable[..., Any] = ja.paged_attention
+
     def attend(*arrays: Any) -> Any:
-        return ja.paged_attention(
+        return paged_attention(
             *arrays,
             **options(case),
             **others,
