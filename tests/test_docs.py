@@ -7,18 +7,27 @@ import jax
 import pytest
 
 from jaxattn.backends._describe import markdown
+from tests.support import needs_interpreter
 
 ROOT = pathlib.Path(__file__).parent.parent
-PAGES = ["README.md", "docs/attention.md", "docs/cache.md", "docs/manager.md", "docs/backends.md"]
-PAGES += ["docs/tour.md", "docs/names.md"]
-PAGES += ["docs/lora.md", "docs/engine.md", "docs/encoder-decoder.md"]
-PAGES += ["docs/errors.md", "docs/features.md", "docs/devices.md"]
-PAGES += ["docs/sparse.md", "docs/rocket.md", "docs/streaming.md"]
+PAGES = {path.name: path for path in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
+SLOW = pytest.mark.exhaustive
+MARKS = {"models.md": [SLOW], "testing.md": [SLOW, needs_interpreter]}
+WITH_CODE = [name for name, path in PAGES.items() if "```python" in path.read_text()]
 
 
 @pytest.mark.parametrize("page", PAGES)
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", PAGES[page].read_text()):
+        path = PAGES[page].parent / (target or page)
+        assert path.exists(), target
+        headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE) if anchor else [""]
+        assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]
+
+
+@pytest.mark.parametrize("page", [pytest.param(p, marks=MARKS.get(p, ())) for p in WITH_CODE])
 def test_examples_run(page):
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+    blocks = re.findall(r"```python\n(.*?)```", PAGES[page].read_text(), re.DOTALL)
     assert blocks
     exec("\n".join(blocks), {"__name__": "example"})
 

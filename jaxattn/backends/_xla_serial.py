@@ -64,6 +64,8 @@ def _tiling(problem: Problem, queries: int, *, columns: int) -> Tiling:
     # Strides are a second loop to compile, which short sequences would not repay.
     reach = problem.mask and problem.mask.visibility.reach
     longest = min(columns * problem.page_size, reach or 2**31)
+    if problem.mask is None:  # A table of chosen pages is narrow, and nearly full.
+        stride = min(stride, cdiv(longest // keys, 3))
     return Tiling(queries, keys, stride if longest >= max(stride * keys, _SHORT) else 0)
 
 

@@ -10,7 +10,7 @@ from jax.typing import DTypeLike
 
 import jaxattn as ja
 from jaxattn.models._config import ACTIVATIONS, DecoderConfig
-from jaxattn.nn import Attention, RMSNorm, linear, matmul_precision
+from jaxattn.nn import Attention, Linear, RMSNorm, matmul_precision
 
 Carry = tuple[jax.Array, ja.KVCache]
 
@@ -26,7 +26,7 @@ class GatedMLP(nnx.Module):
 
     def __init__(self, config: DecoderConfig, dtype: DTypeLike, rngs: nnx.Rngs) -> None:
         self.activation = config.activation
-        projection = functools.partial(linear, bias=config.mlp_bias, dtype=dtype, rngs=rngs)
+        projection = functools.partial(Linear, bias=config.mlp_bias, dtype=dtype, rngs=rngs)
         self.gate_proj = projection(config.features, config.mlp_features)
         self.up_proj = projection(config.features, config.mlp_features)
         self.down_proj = projection(config.mlp_features, config.features)
@@ -111,7 +111,7 @@ class Decoder(nnx.Module):
         self.layers = jax.vmap(new_block)(keys) if scan_layers else nnx.List(map(new_block, keys))
         self.norm = _norm(config, dtype)
         if not config.tie_embeddings:
-            self.lm_head = linear(
+            self.lm_head = Linear(
                 config.features, config.vocab_size, bias=False, dtype=dtype, rngs=rngs
             )
 

@@ -12,7 +12,7 @@ from jax.typing import DTypeLike
 
 import jaxattn as ja
 from jaxattn.models._config import ACTIVATIONS
-from jaxattn.nn import RMSNorm, linear, matmul_precision
+from jaxattn.nn import Linear, RMSNorm, matmul_precision
 
 _ACTIVATIONS = ACTIVATIONS | {"relu": jax.nn.relu}
 
@@ -62,7 +62,7 @@ class Projections(nnx.Module):
 
     def __init__(self, config: T5Config, dtype: DTypeLike, rngs: nnx.Rngs) -> None:
         self.heads, inner = config.heads, config.heads * config.head_dim
-        projection = functools.partial(linear, bias=False, dtype=dtype, rngs=rngs)
+        projection = functools.partial(Linear, bias=False, dtype=dtype, rngs=rngs)
         self.layer_norm = RMSNorm(config.features, eps=config.norm_eps, dtype=dtype)
         self.q, self.k, self.v = (projection(config.features, inner) for _ in "qkv")
         self.o = projection(inner, config.features)
@@ -80,7 +80,7 @@ class MLP(nnx.Module):
 
     def __init__(self, config: T5Config, dtype: DTypeLike, rngs: nnx.Rngs) -> None:
         self.activation, self.gated = config.activation, config.gated
-        projection = functools.partial(linear, bias=False, dtype=dtype, rngs=rngs)
+        projection = functools.partial(Linear, bias=False, dtype=dtype, rngs=rngs)
         self.layer_norm = RMSNorm(config.features, eps=config.norm_eps, dtype=dtype)
         for name in ("wi_0", "wi_1") if config.gated else ("wi",):
             setattr(self, name, projection(config.features, config.mlp_features))
@@ -161,7 +161,7 @@ class T5(nnx.Module):
         tower = functools.partial(Tower, config, dtype=dtype, scan=scan_layers, rngs=rngs)
         self.encoder, self.decoder = tower(decoder=False), tower(decoder=True)
         if not config.tie_embeddings:
-            self.lm_head = linear(
+            self.lm_head = Linear(
                 config.features, config.vocab_size, bias=False, dtype=dtype, rngs=rngs
             )
 

@@ -3,7 +3,7 @@
 from jaxattn.nn._attention import Attention
 from jaxattn.nn._indexer import Indexer
 from jaxattn.nn._latent import LatentAttention
-from jaxattn.nn._linear import Linear, linear, matmul_precision
+from jaxattn.nn._linear import Linear, matmul_precision
 from jaxattn.nn._lora import LoraSlots
 from jaxattn.nn._norm import RMSNorm
 from jaxattn.nn._rope import LinearScaling, Llama3Scaling, Rope, YarnScaling
@@ -19,6 +19,5 @@ __all__ = [
     "RMSNorm",
     "Rope",
     "YarnScaling",
-    "linear",
     "matmul_precision",
 ]

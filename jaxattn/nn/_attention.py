@@ -8,7 +8,7 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 import jaxattn as ja
-from jaxattn.nn._linear import linear
+from jaxattn.nn._linear import Linear
 from jaxattn.nn._norm import RMSNorm
 from jaxattn.nn._rope import Rope
 
@@ -48,7 +48,7 @@ class Attention(nnx.Module):
         self.rope = rope
         self.scale = scale
         self.soft_cap = soft_cap
-        projection = functools.partial(linear, bias=bias, dtype=dtype, rngs=rngs)
+        projection = functools.partial(Linear, bias=bias, dtype=dtype, rngs=rngs)
         self.q_proj = projection(features, heads * head_dim)
         self.k_proj = projection(features, kv_heads * head_dim)
         self.v_proj = projection(features, kv_heads * head_dim)

@@ -12,7 +12,7 @@ from jax.typing import DTypeLike
 import jaxattn as ja
 from jaxattn.nn._attention import check_tokens
 from jaxattn.nn._indexer import Indexer
-from jaxattn.nn._linear import linear, matmul_precision
+from jaxattn.nn._linear import Linear, matmul_precision
 from jaxattn.nn._norm import RMSNorm
 from jaxattn.nn._rope import Rope, YarnScaling
 
@@ -81,7 +81,7 @@ class LatentAttention(nnx.Module):
         if isinstance(rope.scaling, YarnScaling) and rope.scaling.mscale_all_dim:
             self.scale *= rope.scaling.gain(rope.scaling.mscale_all_dim) ** 2
 
-        projection = functools.partial(linear, bias=False, dtype=dtype, rngs=rngs)
+        projection = functools.partial(Linear, bias=False, dtype=dtype, rngs=rngs)
         if q_rank is None:
             self.q_proj = projection(features, heads * (nope_dim + rope_dim))
         else:

@@ -16,10 +16,15 @@ def matmul_precision(dtype: DTypeLike) -> jax.lax.Precision | None:
 
 
 class Linear(nnx.Linear):
-    """An `nnx.Linear` to which each token may add its own adapter, once `lora` is set."""
+    """An `nnx.Linear` in `dtype`, to which each token may add its adapter once `lora` is set."""
 
-    def __init__(self, *args: Any, **options: Any) -> None:
-        super().__init__(*args, **options)
+    def __init__(
+        self, inputs: int, outputs: int, *, bias: bool, dtype: DTypeLike, rngs: nnx.Rngs
+    ) -> None:
+        precision = matmul_precision(dtype)
+        super().__init__(
+            inputs, outputs, use_bias=bias, param_dtype=dtype, precision=precision, rngs=rngs
+        )
         self.lora: LoraSlots | None = nnx.data(None)
 
     def __call__(
@@ -29,9 +34,3 @@ class Linear(nnx.Linear):
         if adapters is None or self.lora is None:
             return out
         return out + self.lora(inputs, adapters, self.precision)
-
-
-def linear(inputs: int, outputs: int, *, bias: bool, dtype: DTypeLike, rngs: nnx.Rngs) -> Linear:
-    """A `Linear` that stores and computes in `dtype`."""
-    precision = matmul_precision(dtype)
-    return Linear(inputs, outputs, use_bias=bias, param_dtype=dtype, precision=precision, rngs=rngs)

@@ -19,7 +19,7 @@ from pallas_kernels.schedule import cdiv, running_total
 
 _GROUP = 8  # Query heads for each KV head that there is room for, unless the layer says.
 # How many sequences are scored side by side, and how many blocks of each at a time.
-_ON_A_CPU = {"lanes": 1, "chunk": 192}
+_ON_A_CPU = {"lanes": 1, "chunk": 576}
 _ON_A_GPU = {"lanes": 32, "chunk": 1024}
 _REMEMBERED_BLOCKS = 2**13
 

@@ -1,6 +1,7 @@
 """Pools that are split over heads and over a data axis give what one device gives."""
 
 import contextlib
+import functools
 import os
 import re
 import socket
@@ -11,10 +12,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
 from jax.sharding import AbstractMesh, AxisType
 from jax.sharding import PartitionSpec as P
 
 import jaxattn as ja
+from jaxattn import engine, models
 from jaxattn.testing import compile_for, conformance
 from tests.mesh import program
 from tests.support import able_to_run, case, needs_interpreter
@@ -175,3 +178,29 @@ def test_stateless_pages_in_a_shard_map_that_checks_what_varies(backend):
     )
     with able_to_run(backend):
         conformance.compare(jax.jit(attend)(*given), given, mask=ja.Causal())
+
+
+@four_devices
+def test_the_engine_with_a_models_weights_and_cache_split_by_heads():
+    sizes = {"vocab_size": 50, "features": 16, "mlp_features": 16, "max_positions": 64}
+    config = models.DecoderConfig(**sizes, layers=2, heads=4, kv_heads=2, head_dim=8)
+    model = models.Decoder(config, rngs=nnx.Rngs(0))
+    spec = ja.CacheSpec(config.layer_specs, max_seq_len=32, max_seqs=4, dtype="float32")
+    sampling = engine.Sampling(max_new_tokens=5, temperature=1, seed=0, n=2)
+
+    def samples(**options):
+        requests = engine.Engine(model, spec, **options).generate([[3, 4, 5], [9] * 9], sampling)
+        return [sample for request in requests for sample in request.samples]
+
+    alone, mesh = samples(), jax.make_mesh((4,), ("model",), (AxisType.Auto,))
+    with jax.set_mesh(mesh):
+        nnx.update(model, jax.device_put(nnx.state(model), P()))
+        attention = model.layers.self_attn
+        for layer, split in (
+            (attention.q_proj, P(None, None, "model")),
+            (attention.o_proj, P(None, "model")),
+        ):
+            layer.kernel.set_value(jax.device_put(layer.kernel[...], split))
+        together = samples(new_cache=functools.partial(ja.KVCache.create, head_axis="model"))
+    for got, want in zip(together, alone, strict=True):
+        assert got.tokens == want.tokens and got.logprobs == pytest.approx(want.logprobs, abs=1e-4)
