@@ -25,7 +25,7 @@ def draw(results: _results.Results, folder: pathlib.Path) -> None:
         figure = figures.Figure(figsize=(13, sum(heights) + 0.5))
         title = f"{suite}: {machine['device']}, {machine['cpu']}, {machine['date']}"
         top = sum(heights)
-        figure.suptitle(title, y=1 - 0.1 / (top + 0.5))
+        figure.suptitle(title, x=0.62, y=1 - 0.1 / (top + 0.5))
         for ((group, unit), rows), height in zip(charts.items(), heights, strict=True):
             top -= height
             bottom, tall = (x / figure.get_figheight() for x in (top + 0.35, height - 0.7))
@@ -37,4 +37,4 @@ def draw(results: _results.Results, folder: pathlib.Path) -> None:
             axes.set_title(f"{group} ({unit})", loc="left", fontsize=9)
             axes.tick_params(axis="x", labelsize=7)
             axes.margins(x=0.9)
-        figure.savefig(folder / f"{suite}.png", dpi=90)
+        figure.savefig(folder / f"{suite}.png", dpi=90, bbox_inches="tight")

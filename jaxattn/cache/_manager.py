@@ -178,7 +178,7 @@ class CacheManager:
     ) -> tuple[KVCache, AttentionMetadata]:
         """Takes cross pages for these sequences' encoder inputs, and describes the encoder's step.
 
-        Its rows are the whole inputs in the order given, which start at `meta.batch.q_starts`,
+        Its rows are the whole inputs in the order given, which start at `meta.q_starts`,
         padded to `meta.padded_tokens`. `ja.append` them to every cross layer before the next call
         on the manager. `cache` is consumed: use the one returned.
 

@@ -16,7 +16,7 @@ import jaxattn as ja
 from jaxattn.cli._generate_flags import KV_DTYPES, add_flags, sampling_options
 from jaxattn.cli._output import as_json, as_text
 from jaxattn.cli._prompts import as_chat, read_prompts
-from jaxattn.cli._session import Session
+from jaxattn.cli._monitor import Monitor
 from jaxattn.cli._status import Status
 
 
@@ -91,7 +91,7 @@ def _generate(args: argparse.Namespace, texts: list[str], status: Status) -> str
             dtype=dtype,
             progress=lambda done, total: status.update(f"{loading}: {done / total:.0%}"),
         )
-    session = Session(status)
+    monitor = Monitor(status)
     served = engine.Engine(
         model,
         spec,
@@ -99,7 +99,7 @@ def _generate(args: argparse.Namespace, texts: list[str], status: Status) -> str
         start_token=checkpoint.start_token,
         adapters=args.adapter and models.Adapters.holding(model, {args.adapter: args.adapter}),
         backend=args.backend,
-        on_compile=None if args.warm_up else session.on_compile,
+        on_compile=None if args.warm_up else monitor.on_compile,
     )
     if args.warm_up:
         served.warm_up(
@@ -107,7 +107,7 @@ def _generate(args: argparse.Namespace, texts: list[str], status: Status) -> str
             persistent=False,
         )
     requests = [served.add(prompt, sampling, adapter=args.adapter) for prompt in prompts]
-    tokens = session.tokens(served, requests)
+    tokens = monitor.tokens(served, requests)
     decode = functools.partial(
         tokenizer.decode, skip_special_tokens=True, clean_up_tokenization_spaces=False
     )
@@ -118,7 +118,7 @@ def _generate(args: argparse.Namespace, texts: list[str], status: Status) -> str
         pieces = as_text(tokens, decode, texts, args.n)
     for piece in pieces:
         status.output(piece)
-    return session.summary(served, requests)
+    return monitor.summary(served, requests)
 
 
 def _check_backend_exists(name: str, on_gpu: bool) -> None:

@@ -61,8 +61,9 @@ def test_random_ragged_batches(device, mask, max_q_len, page_size, dtype):
             f"trial-{trial}",
             tuple(zip(counts, rng.choice(LENGTHS, seqs), strict=True)),
             mask=mask,
-            kv_heads=4,
-            head_dim=512,  # With keys this wide, a stride of decode is 512 of them.
+            kv_heads=16,
+            group=1,
+            head_dim=128,  # With this many channels, a stride of decode is 512 of them.
             v_dim=16,
             page_size=page_size,
             padding=(trial, 0),

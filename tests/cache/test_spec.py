@@ -53,7 +53,7 @@ def test_a_bad_spec_is_refused(options, error, message):
         ({"batch": 5}, "batch=5 is more than max_seqs=4"),
         ({"batch": 2}, "need max_tokens=1024"),
         ({"head_axis": "model"}, "head_axis='model' is not among the mesh's axes"),
-        ({"batch_axis": "data"}, "batch_axis splits a fixed batch"),
+        ({"batch_axis": "data"}, "batch_axis='data' is not among the mesh's axes"),
     ],
 )
 def test_create_refuses(options, message):

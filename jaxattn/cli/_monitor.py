@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from jaxattn.engine import Engine, Request
 
 
-class Session:
+class Monitor:
     def __init__(self, status: Status) -> None:
         self._status, self._compiled = status, False
         self._seconds = self._compiling = self._fullest = 0.0
