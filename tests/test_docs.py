@@ -12,7 +12,10 @@ from tests.support import needs_interpreter
 ROOT = pathlib.Path(__file__).parent.parent
 PAGES = {path.name: path for path in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
 SLOW = pytest.mark.exhaustive
-MARKS = {"models.md": [SLOW], "testing.md": [SLOW, needs_interpreter]}
+MARKS = {
+    f"{page}.md": [SLOW] for page in ("encoder-decoder", "engine", "models", "rocket", "sparse")
+}
+MARKS["testing.md"] = [SLOW, needs_interpreter]
 WITH_CODE = [name for name, path in PAGES.items() if "```python" in path.read_text()]
 
 

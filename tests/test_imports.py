@@ -21,7 +21,8 @@ IMPORT_EACH = """
 import importlib, os, sys, traceback, warnings
 import chex, flax.nnx, jax
 warnings.simplefilter("ignore", DeprecationWarning)  # Forking: no thread has started yet.
-for name in sys.argv[1:]:
+sys.dont_write_bytecode, sys.pycache_prefix = False, sys.argv[1]  # So each file compiles once.
+for name in sys.argv[2:]:
     if not os.fork():
         try:
             importlib.import_module(name)
@@ -39,8 +40,8 @@ def python(code, *args):
     return subprocess.run(command, capture_output=True, text=True, cwd=ROOT, check=False)
 
 
-def test_every_module_imports_first_and_starts_no_device():
-    done = python(IMPORT_EACH, "jaxattn.no_such_module", *MODULES)
+def test_every_module_imports_first_and_starts_no_device(tmp_path):
+    done = python(IMPORT_EACH, str(tmp_path), "jaxattn.no_such_module", *MODULES)
     assert done.stdout.split() == MODULES, done.stderr
 
 

@@ -14,9 +14,9 @@ import jax.numpy as jnp
 
 import jaxattn as ja
 from jaxattn.cli._generate_flags import KV_DTYPES, add_flags, sampling_options
+from jaxattn.cli._monitor import Monitor
 from jaxattn.cli._output import as_json, as_text
 from jaxattn.cli._prompts import as_chat, read_prompts
-from jaxattn.cli._monitor import Monitor
 from jaxattn.cli._status import Status
 
 

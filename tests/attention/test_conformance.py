@@ -20,13 +20,14 @@ TRANSFORMS = {"eager": lambda fn: fn, "jit": lambda fn: jax.jit(chex.assert_max_
 
 
 def matrix():
-    """Each case in each dtype, eager and jitted by turns. `make test` takes one dtype of each."""
+    """Each case in each dtype, eager and jitted by turns. `make test` takes one dtype."""
     for backend in BACKENDS:
         dtypes = ["bfloat16", "float16"] + ["float32"] * (backend != "mosaic")
         for index, one in enumerate(conformance.CASES):
             for turn, dtype in enumerate(dtypes):
                 transform = [*TRANSFORMS][(index // len(dtypes) + turn) % 2]
-                marks = () if turn == index % len(dtypes) else pytest.mark.exhaustive
+                quick = turn == index % len(dtypes) and (backend != "reference" or index % 2)
+                marks = () if quick else pytest.mark.exhaustive
                 name = "-".join((backend, one.name, dtype, transform))
                 yield pytest.param(backend, one, dtype, transform, id=name, marks=marks)
 

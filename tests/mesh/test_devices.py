@@ -30,7 +30,7 @@ COLLECTIVE = re.compile(r"\b(all-gather|all-reduce|all-to-all|collective-permute
 @pytest.mark.parametrize(
     ("shape", "style", "kv_heads"),
     [
-        ((2, 2), "Explicit", 1),
+        pytest.param((2, 2), "Explicit", 1, marks=pytest.mark.exhaustive),
         ((1, 4), "Auto", 2),
         ((2, 2), "shard_map", 4),
         pytest.param((1, 4), "shard_map", 2, marks=pytest.mark.exhaustive),
@@ -42,6 +42,7 @@ def test_in_the_callers_own_jit_or_shard_map(shape, style, kv_heads):
     program.check(shape, style, kv_heads)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("processes", [1, 2])
 def test_on_eight_devices(processes):
     with socket.socket() as probe:
@@ -181,6 +182,7 @@ def test_stateless_pages_in_a_shard_map_that_checks_what_varies(backend):
 
 
 @four_devices
+@pytest.mark.exhaustive
 def test_the_engine_with_a_models_weights_and_cache_split_by_heads():
     sizes = {"vocab_size": 50, "features": 16, "mlp_features": 16, "max_positions": 64}
     config = models.DecoderConfig(**sizes, layers=2, heads=4, kv_heads=2, head_dim=8)

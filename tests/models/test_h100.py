@@ -56,7 +56,11 @@ def copies_pages(report):
 
 
 @pytest.mark.parametrize("phase", STEPS)
-@pytest.mark.parametrize("scan_layers", [False, True], ids=["unrolled", "scanned"])
+@pytest.mark.parametrize(
+    "scan_layers",
+    [pytest.param(False, marks=pytest.mark.exhaustive), True],
+    ids=["unrolled", "scanned"],
+)
 def test_the_step_holds_the_kernel_and_copies_no_pages(phase, scan_layers):
     report = compile_step(STEPS[phase], scan_layers=scan_layers)
     assert report.kernels and "mosaic_gpu" in report.hlo

@@ -76,6 +76,7 @@ def test_logits_of_a_fixed_batch(saved, version, scan):
         np.testing.assert_allclose(got, want[0].detach(), atol=1e-4)
 
 
+@pytest.mark.exhaustive
 def test_prompts_wait_for_room_in_both_pools(saved, caplog):
     folder, theirs = saved["1.1"]
     model = Checkpoint(folder).load_model()
