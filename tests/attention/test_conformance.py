@@ -16,18 +16,24 @@ from tests.support import BACKENDS, able_to_run, case
 
 pytestmark = pytest.mark.strict
 
+EXHAUSTIVE = pytest.mark.exhaustive
 TRANSFORMS = {"eager": lambda fn: fn, "jit": lambda fn: jax.jit(chex.assert_max_traces(fn, n=1))}
 
 
 def matrix():
-    """Each case in each dtype, eager and jitted by turns. `make test` takes one dtype."""
+    """Each case in each dtype, eager and jitted by turns. `make test` takes one dtype.
+
+    `reference` computes in float32 whatever it is given, so one dtype for each case is enough.
+    """
     for backend in BACKENDS:
         dtypes = ["bfloat16", "float16"] + ["float32"] * (backend != "mosaic")
         for index, one in enumerate(conformance.CASES):
             for turn, dtype in enumerate(dtypes):
                 transform = [*TRANSFORMS][(index // len(dtypes) + turn) % 2]
-                quick = turn == index % len(dtypes) and (backend != "reference" or index % 2)
-                marks = () if quick else pytest.mark.exhaustive
+                quick = turn == index % len(dtypes)
+                if backend == "reference" and not quick:
+                    continue
+                marks = () if quick and (backend != "reference" or index % 2) else EXHAUSTIVE
                 name = "-".join((backend, one.name, dtype, transform))
                 yield pytest.param(backend, one, dtype, transform, id=name, marks=marks)
 

@@ -28,7 +28,8 @@ def generations():
 
 @pytest.mark.parametrize(("arch", "one"), list(generations()))
 def test_other_generations(arch, one):
-    needs_tma = one.head_dim % 64 or one.page_size % 16
+    columns = 128 if one.kv_dtype and not one.latent else 64
+    needs_tma = one.head_dim % columns or one.page_size % 16
     too_large = one.head_dim == 512 or (one.head_dim == 576 and arch in ("sm_89", "sm_120a"))
     if too_large or (needs_tma and arch == "sm_80"):
         with assume_arch(arch), pytest.raises(ja.Unsupported, match=r"multiple|shared memory"):
