@@ -109,6 +109,11 @@ class Config:
             tuning = dataclasses.replace(tuning, overlap=False, q_in_registers=False)
         if looks_up:  # Each score has an address beside it, so there are registers for fewer.
             tuning = dataclasses.replace(tuning, keys=min(keys, 64))
+        # Skip-softmax's branch keeps the scores in registers for longer.
+        if self.skip_softmax and self.target.has_wgmma and self.kv_dtype is not None:
+            tuning = dataclasses.replace(tuning, keys=min(keys, 64))
+        elif self.skip_softmax and not self.target.has_wgmma and self.v_dim > 64:
+            tuning = dataclasses.replace(tuning, keys=32)
         if self.kv_dtype is None:
             return dataclasses.replace(self, tuning=tuning)
 
