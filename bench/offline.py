@@ -12,7 +12,8 @@ import numpy as np
 import jaxattn as ja
 from jaxattn.testing import GPUS, KernelReport, compile_for, conformance, interpret_gpu
 from pallas_kernels import assume_arch
-from pallas_kernels.config import Tuning, override_tuning
+from pallas_kernels.config import Tuning
+from pallas_kernels.tuning import override_tuning
 
 # These spare time on XLA's own fusions, and do not reach the kernels.
 _HASTY = {"xla_backend_optimization_level": 0, "xla_llvm_disable_expensive_passes": True}

@@ -85,7 +85,7 @@ def top_choices(
         nonlocal cache
         cache, meta = manager.prepare(cache, {seq: len(ids) for seq, ids in new.items()})
         tokens = np.concatenate(list(new.values()), dtype=np.int32)
-        tokens = np.pad(tokens, (0, meta.padded_tokens - len(tokens)))
+        tokens = meta.pad(tokens)
         best, cache = _step(model, tokens, cache, meta)
         return best.tolist()[: len(new)]
 

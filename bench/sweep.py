@@ -9,8 +9,9 @@ import jaxattn as ja
 from bench import measure, tunings
 from bench.case import Case, Row
 from jaxattn.testing.timing import Workload
-from pallas_kernels.config import Tuning, override_tuning
+from pallas_kernels.config import Tuning
 from pallas_kernels.target import H100, SMEM_BYTES, current_target
+from pallas_kernels.tuning import override_tuning
 
 _EITHER = False, True
 _SHARED = {"keys": (128, 64, 256, 32), "overlap": _EITHER, "q_in_registers": _EITHER}

@@ -11,21 +11,15 @@ from jaxattn.testing import conformance
 
 
 class Gather(ja.backends.Backend):
-    features = frozenset({"soft_cap"})  # a call that uses any other is refused before `supports`
+    features = frozenset({"chunk", "sight", "soft_cap"})  # a call that uses another is refused
 
     def supports(self, problem):
         return None if problem.head_dim <= 256 else "it takes head sizes up to 256"
 
     def plan(self, problem, batch):
         """Each row's sequence, and its range of keys. All layers of a step can share these."""
-        seq, position, real = batch.locate(problem.tokens)
-        if isinstance(problem.mask, ja.Full):
-            first, end = jnp.zeros_like(position), batch.kv_lens[seq]
-        else:
-            window = problem.mask.window
-            first = jnp.zeros_like(position) if window is None else position + 1 - window
-            end = position + 1
-        return seq, first, jnp.where(real, end, 0)
+        sight = problem.sight(batch)
+        return batch.locate(problem.tokens)[0], sight.start, sight.stop
 
     def run(self, problem, plan, batch, q, pages, scoring):
         columns = jnp.arange(pages.table.shape[1])

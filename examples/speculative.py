@@ -1,76 +1,19 @@
 """Speculative decoding: one step checks a tree of drafts, and the cache keeps the accepted path."""
 
 import jax
-import jax.numpy as jnp
 import numpy as np
+from toy_model import VOCAB, rng, uncached
+from toy_paged import forward, spec
 
 import jaxattn as ja
 
-jax.config.update("jax_default_matmul_precision", "highest")  # for the check, on a GPU
-
 PARENTS = [-1, 0, 0, 1, 1, 2, 2]  # the root is the last token, which is not in the cache yet
-NEW_TOKENS, MAX_LEN = 24, 64
-VOCAB, WIDTH, LAYERS, HEADS, KV_HEADS, DIM = 97, 64, 3, 4, 2, 16
-
-rng = np.random.default_rng(0)
-
-
-def random(*shape):
-    return jnp.asarray(rng.normal(size=shape) / np.sqrt(WIDTH), jnp.float32)
-
-
-embedding, unembedding = 4 * random(VOCAB, WIDTH), random(WIDTH, VOCAB)
-layers = {  # stacked, for lax.scan
-    "qkv": random(LAYERS, WIDTH, HEADS + 2 * KV_HEADS, DIM),
-    "out": random(LAYERS, HEADS, DIM, WIDTH),
-}
-
-
-def project(weights, x, positions):
-    """Queries, keys and values, the first two with RoPE."""
-    qkv = jnp.einsum("...w,whd->...hd", jax.nn.standardize(x), weights["qkv"])
-    qk, v = jnp.split(qkv, [HEADS + KV_HEADS], axis=-2)
-    angle = positions[..., None, None] * 100.0 ** -np.linspace(0, 1, DIM // 2)
-    (a, b), cos, sin = jnp.split(qk, 2, axis=-1), jnp.cos(angle), jnp.sin(angle)
-    qk = jnp.concatenate([a * cos - b * sin, a * sin + b * cos], axis=-1)
-    return *jnp.split(qk, [HEADS], axis=-2), v
-
-
-def mix(weights, x, attended):
-    return x + jnp.tanh(jnp.einsum("...hd,hdw->...w", attended, weights["out"]))
-
-
-@jax.jit
-def uncached(tokens):
-    """The logits of whole sequences, [batch, tokens], with no cache: what to check against."""
-
-    def layer(x, weights):
-        q, k, v = project(weights, x, jnp.arange(tokens.shape[1]))
-        return mix(weights, x, jax.nn.dot_product_attention(q, k, v, is_causal=True)), None
-
-    return jax.lax.scan(layer, embedding[tokens], layers)[0] @ unembedding
-
-
-def forward(cache, meta, tokens):
-    """The logits of one step's packed tokens."""
-    meta = ja.plan(cache, meta, heads=HEADS)
-
-    def layer(carry, scanned):
-        (x, cache), (index, weights) = carry, scanned
-        attended, cache = ja.attend(cache, meta, *project(weights, x, meta.positions), layer=index)
-        return (mix(weights, x, attended), cache), None
-
-    (x, cache), _ = jax.lax.scan(layer, (embedding[tokens], cache), (jnp.arange(LAYERS), layers))
-    return cache, x @ unembedding
-
-
-def padded(values, meta):
-    return np.pad(np.asarray(values, int), (0, meta.padded_tokens - len(values)))
+NEW_TOKENS = 24
 
 
 def greedy(text):
     """The next token, by plain greedy decoding."""
-    logits = np.asarray(uncached(np.pad(text, (0, MAX_LEN - len(text)))[None]))
+    logits = np.asarray(uncached(np.pad(text, (0, spec.max_seq_len - len(text)))[None]))
     return int(logits[0, len(text) - 1].argmax())
 
 
@@ -92,7 +35,6 @@ def accepted(nodes, best):
     return path
 
 
-spec = ja.CacheSpec([ja.LayerSpec(KV_HEADS, DIM)] * LAYERS, max_seq_len=MAX_LEN, dtype="float32")
 cache, manager = ja.KVCache.create(spec), ja.CacheManager(spec)
 step, keep_path = jax.jit(forward, donate_argnums=0), jax.jit(ja.keep_path, donate_argnums=0)
 tree = ja.Tree.from_parents(PARENTS)
@@ -100,14 +42,14 @@ tree = ja.Tree.from_parents(PARENTS)
 prompt = rng.integers(VOCAB, size=13).tolist()
 manager.add("a", prompt)
 cache, meta = manager.prepare(cache, {"a": len(prompt) - 1})
-cache, _ = step(cache, meta, padded(prompt[:-1], meta))
+cache, _ = step(cache, meta, meta.pad(prompt[:-1]))
 
 text, paths = list(prompt), []
 while len(text) < len(prompt) + NEW_TOKENS:
     nodes = draft(text)
     cache, meta = manager.prepare(cache, {"a": len(nodes)})
     meta = ja.with_options(cache, meta, mask=tree)  # this also makes meta.positions the depths
-    cache, logits = step(cache, meta, padded(nodes, meta))
+    cache, logits = step(cache, meta, meta.pad(nodes))
     best = np.asarray(logits).argmax(axis=-1).tolist()
 
     path = accepted(nodes, best)

@@ -3,13 +3,14 @@
 from jaxattn import backends, sparse
 from jaxattn._attend import append, attend, plan, with_options
 from jaxattn._biases import Alibi, RelativeBias
-from jaxattn._cacheless import dot_product_attention, ragged_attention
 from jaxattn._checked import checked
+from jaxattn._dot_product import dot_product_attention
 from jaxattn._errors import CacheFull, Unsupported
 from jaxattn._masks import Cached, Causal, Full, ImageSpans, Tree
 from jaxattn._merge import merge_attention
 from jaxattn._paged import append_pages, paged_attention
 from jaxattn._quantized import Quantized
+from jaxattn._ragged import ragged_attention
 from jaxattn.cache import (
     AttentionMetadata,
     CacheManager,

@@ -11,12 +11,12 @@ import numpy as np
 
 from jaxattn import _checks, _layer, _run
 from jaxattn._biases import Bias
-from jaxattn._layer import New, Target
+from jaxattn._layer import New, StackJob
 from jaxattn._masks import Full, Mask, Tree, checked_mask
 from jaxattn._mesh import Placement
 from jaxattn._options import Options, check_modes
 from jaxattn.cache import AttentionMetadata, KVCache
-from jaxattn.cache._pytrees import check_step
+from jaxattn.cache._metadata import check_step
 
 
 def with_options(
@@ -71,10 +71,10 @@ def plan(
     placement = cache.placement.following(meta.positions)
     for index in () if meta.encoding else indices:
         own = dataclasses.replace(options, bias=None) if cache.spec.stacks[index].cross else options
-        target = _target(cache, meta, placement, index, heads, own, backend)
-        if target.key not in meta.planned:
-            plans = (*meta.plans, _layer.plan(placement, target, cache, meta))
-            meta = dataclasses.replace(meta, plans=plans, planned=(*meta.planned, target.key))
+        work = _stack_job(cache, meta, placement, index, heads, own, backend)
+        if work.key not in meta.planned:
+            plans = (*meta.plans, _layer.plan(placement, work, cache, meta))
+            meta = dataclasses.replace(meta, plans=plans, planned=(*meta.planned, work.key))
     return meta
 
 
@@ -154,13 +154,12 @@ def attend(
     if mask is not None:
         meta = _with_mask(meta, mask)
     placement = cache.placement.following(q, meta.positions)
-    targets = tuple(_target(cache, meta, placement, i, heads, options, backend) for i in indices)
+    jobs = tuple(_stack_job(cache, meta, placement, i, heads, options, backend) for i in indices)
     arrays = _run.no_gradient((q, new, inputs, options))
     with _run.explaining_no_gpu():
-        out, lse, planes = _layer.attend(placement, targets, cache, meta, layer, *arrays)
-    return (out, lse) if _checks.flag("return_lse", return_lse) else out, dataclasses.replace(
-        cache, planes=planes
-    )
+        out, lse, planes = _layer.attend(placement, jobs, cache, meta, layer, *arrays)
+    result = (out, lse) if _checks.flag("return_lse", return_lse) else out
+    return result, dataclasses.replace(cache, planes=planes)
 
 
 def append(
@@ -207,7 +206,7 @@ def _with_mask(meta: AttentionMetadata, mask: Any) -> AttentionMetadata:
     return dataclasses.replace(meta, mask=mask)
 
 
-def _target(
+def _stack_job(
     cache: KVCache,
     meta: AttentionMetadata,
     placement: Placement,
@@ -215,7 +214,7 @@ def _target(
     heads: int,
     options: Options,
     backend: str,
-) -> Target:
+) -> StackJob:
     spec = cache.spec
     stack, mask = spec.stacks[index], _layer.mask_for(spec.stacks[index], meta)
     # Inside a caller's `shard_map` the arrays are smaller than the spec says.
@@ -240,7 +239,7 @@ def _target(
         pools=spec.pools,
         extra=stack.extra,
     )
-    return Target(index, job, key=(job, stack.pool, jax.tree.structure(mask)))
+    return StackJob(index, job, key=(job, stack.pool, jax.tree.structure(mask)))
 
 
 def _check_array(cache: KVCache, name: str, x: Any, *, any_dtype: bool = False) -> None:

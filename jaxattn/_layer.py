@@ -12,14 +12,14 @@ from jax.sharding import PartitionSpec as P
 
 from jaxattn import _run
 from jaxattn._batch import Batch, Pages
+from jaxattn._call import JobCall
 from jaxattn._checked import check_batch, is_checked, require
 from jaxattn._masks import Full, ImageSpans, Mask
 from jaxattn._mesh import Placement, spec_of
 from jaxattn._options import Options
-from jaxattn._selected import JobCall
 from jaxattn.cache import AttentionMetadata, KVCache
 from jaxattn.cache._planes import by_role, layer_pages
-from jaxattn.cache._spec import Stack
+from jaxattn.cache._pools import Stack
 from pallas_kernels.sight import Visibility
 
 Planes = tuple[dict[str, jax.Array], ...]
@@ -33,7 +33,7 @@ class New(NamedTuple):
     extra: dict[str, jax.Array]
 
 
-class Target(NamedTuple):
+class StackJob(NamedTuple):
     """A stack of layers, and how it is attended to. Those with equal keys share a plan."""
 
     stack: int
@@ -61,17 +61,17 @@ def positions(placement: Placement, meta: AttentionMetadata) -> jax.Array:
     def shard(meta: AttentionMetadata) -> jax.Array:
         sight = _packed_mask(meta, meta.mask).sight(meta.batch, meta.padded_tokens)
         real = meta.batch.locate(meta.padded_tokens)[2]
-        return _unpacked(meta, jnp.where(real, jnp.maximum(sight.position, 0), 0))
+        return meta.unpack(jnp.where(real, jnp.maximum(sight.position, 0), 0))
 
     rows = P(placement.batch_axis)
     return placement.map(shard, (rows,), rows)(meta)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def plan(placement: Placement, target: Target, cache: KVCache, meta: AttentionMetadata) -> Any:
+def plan(placement: Placement, work: StackJob, cache: KVCache, meta: AttentionMetadata) -> Any:
     def shard(cache: KVCache, meta: AttentionMetadata) -> Any:
-        pages = layer_pages(cache, target.stack, jnp.int32(0), meta.table_rows)
-        own = target.job.plan(*_mask_and_batch(target, meta), pages)
+        pages = layer_pages(cache, work.stack, jnp.int32(0), meta.table_rows)
+        own = work.job.plan(*_mask_and_batch(work, meta), pages)
         # A leading axis holds each batch shard's own plan.
         return jax.tree.map(lambda x: jnp.asarray(x)[None], own)
 
@@ -82,7 +82,7 @@ def plan(placement: Placement, target: Target, cache: KVCache, meta: AttentionMe
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def attend(
     placement: Placement,
-    targets: tuple[Target, ...],
+    jobs: tuple[StackJob, ...],
     cache: KVCache,
     meta: AttentionMetadata,
     layer: jax.Array,
@@ -102,17 +102,17 @@ def attend(
         inputs: Any,
         options: Options,
     ) -> tuple[jax.Array, jax.Array, Planes]:
-        q, new, inputs = _packed(meta, (q, own_heads(new), inputs))
-        by_stack = {target.stack: target for target in targets}
+        q, new, inputs = jax.tree.map(meta.pack, (q, own_heads(new), inputs))
+        by_stack = {work.stack: work for work in jobs}
         meta = _checked(cache, meta, layer, [*by_stack], writes=new is not None)
 
         def attend_stack(index: int, pages: Pages, place: jax.Array) -> tuple[Any, Pages]:
-            target, stack = by_stack[index], meta.spec.stacks[index]
+            work, stack = by_stack[index], meta.spec.stacks[index]
             pages = pages if new is None else pages.append(_stored_batch(stack, meta), *new)
-            ready = dict(zip(meta.planned, meta.plans, strict=True)).get(target.key)
+            ready = dict(zip(meta.planned, meta.plans, strict=True)).get(work.key)
             call = JobCall.of(
-                target.job,
-                *_mask_and_batch(target, meta),
+                work.job,
+                *_mask_and_batch(work, meta),
                 _run.poison(q, place == len(stack.layers)),
                 pages,
                 options.scoring,
@@ -120,14 +120,14 @@ def attend(
                 plans=jax.tree.map(lambda x: x[0], ready),
             )
             call = dataclasses.replace(call, **_prompts(stack, meta, place))
-            if new is not None and target.job.sparse is not None:
-                call = dataclasses.replace(call, pages=target.job.sparse.write(call))
+            if new is not None and work.job.sparse is not None:
+                call = dataclasses.replace(call, pages=work.job.sparse.write(call))
             return call.finish(), call.pages
 
         result, planes = _in_layer(cache, meta, layer, [*by_stack], attend_stack)
         if meta.padding is not None:
             result = [_run.poison(x, meta.padding.too_long) for x in result]
-        return _unpacked(meta, result[0]), _unpacked(meta, result[1]), planes
+        return meta.unpack(result[0]), meta.unpack(result[1]), planes
 
     rows, by_head = _step_specs(placement, meta)
     own = _cache_specs(placement, cache)
@@ -154,7 +154,7 @@ def append(
 
         def write(index: int, pages: Pages, place: jax.Array) -> tuple[Any, Pages]:
             batch = _stored_batch(meta.spec.stacks[index], meta)
-            return (), pages.append(batch, *_packed(meta, own_heads(new)))
+            return (), pages.append(batch, *jax.tree.map(meta.pack, own_heads(new)))
 
         return _in_layer(cache, meta, layer, stacks, write)[1]
 
@@ -256,31 +256,17 @@ def _prompts(stack: Stack, meta: AttentionMetadata, place: jax.Array) -> dict[st
     return {"prompt_lens": meta.prompts.lens - meta.prompts.evicted, "state_rows": rows}
 
 
-def _mask_and_batch(target: Target, meta: AttentionMetadata) -> tuple[Mask, Batch]:
-    stack = meta.spec.stacks[target.stack]
+def _mask_and_batch(work: StackJob, meta: AttentionMetadata) -> tuple[Mask, Batch]:
+    stack = meta.spec.stacks[work.stack]
     batch = _stored_batch(stack, meta)
     if stack.cross:
-        assert meta.cross_lens is not None
-        batch = Batch(meta.cross_lens, batch.q_starts)
+        assert meta.encoder_lens is not None
+        batch = Batch(meta.encoder_lens, batch.q_starts)
     return _packed_mask(meta, mask_for(stack, meta)), batch
 
 
-def _packed(meta: AttentionMetadata, tree: Any) -> Any:
-    """Arrays with a row for each token, with the real rows first."""
-    if (padding := meta.padding) is None:
-        return tree
-    lead = meta.positions.ndim
-    return jax.tree.map(lambda x: x.reshape(-1, *x.shape[lead:])[padding.source], tree)
-
-
 def _packed_mask(meta: AttentionMetadata, mask: Mask) -> Mask:
-    return _packed(meta, mask) if isinstance(mask, ImageSpans) else mask
-
-
-def _unpacked(meta: AttentionMetadata, x: jax.Array) -> jax.Array:
-    if meta.padding is None:
-        return x
-    return x[meta.padding.row].reshape(meta.positions.shape + x.shape[1:])
+    return jax.tree.map(meta.pack, mask) if isinstance(mask, ImageSpans) else mask
 
 
 def _look_up(values: dict[int, int], key: jax.Array, default: int) -> jax.Array:

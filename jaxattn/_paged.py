@@ -10,13 +10,13 @@ from jax.sharding import PartitionSpec as P
 from jaxattn import _checks, _run
 from jaxattn._batch import Batch, Pages
 from jaxattn._biases import Bias
+from jaxattn._call import JobCall
 from jaxattn._checked import check_batch, is_checked
 from jaxattn._layer_spec import LayerSpec
 from jaxattn._masks import Causal, Mask, checked_mask
 from jaxattn._mesh import Placement, spec_of
 from jaxattn._options import Options
 from jaxattn._quantized import Plane, Quantized, checked_pages
-from jaxattn._selected import JobCall
 from jaxattn.sparse import ChosenKeys, ChosenPages, Params
 from jaxattn.sparse._config import checked_params
 

@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxattn import _cascade, backends
+from jaxattn import _cascade
 from jaxattn._batch import Batch, Pages
 from jaxattn._errors import Unsupported
 from jaxattn._masks import Causal, Full, Mask, Tree
 from jaxattn._merge import merge_attention
 from jaxattn._options import Options
 from jaxattn.backends import Problem
-from jaxattn.backends._registry import Choice
+from jaxattn.backends._registry import Choice, choose
 from jaxattn.sparse import Params
 from pallas_kernels.merge import Partial
 from pallas_kernels.scoring import Scoring
@@ -71,13 +71,13 @@ class Job(NamedTuple):
                 "few_tiles": problem.max_q_len <= _FEW_QUERIES,
             }
             problems.append(dataclasses.replace(problem, tree=False, sinks=False, **changes))
-        passes = tuple(Pass(backends.select(backend, each), each) for each in problems)
+        passes = tuple(Pass(choose(backend, each), each) for each in problems)
         return cls(passes, backend, sparse)
 
     def changed(self, **changes: Any) -> "Job":
         """One dense pass of a problem that differs from this job's."""
         problem = dataclasses.replace(self.problem, skip_softmax=False, **changes)
-        return Job((Pass(backends.select(self.backend, problem), problem),), self.backend, None)
+        return Job((Pass(choose(self.backend, problem), problem),), self.backend, None)
 
     @property
     def problem(self) -> Problem:
@@ -101,6 +101,13 @@ class Job(NamedTuple):
             _run_pass(*each, q, pages, scoring) for each in zip(self.passes, plans, strict=True)
         ]
         return results[0] if len(results) == 1 else merge_attention(*results)
+
+    def run_as(
+        self, batch: Batch, q: jax.Array, pages: Pages, scoring: Scoring, **changes: Any
+    ) -> Partial:
+        """Plans and runs another batch, as one dense pass of a `changed` problem."""
+        job = self.changed(tokens=len(q), seqs=batch.kv_lens.size, **changes)
+        return job.run(job.plan(None, batch, pages), q, pages, scoring)
 
 
 def _check_sparse(sparse: Params, options: Options) -> None:

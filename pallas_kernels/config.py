@@ -1,15 +1,9 @@
 """A kernel's static description: the problem, the tunable parameters, and what follows."""
 
-import contextlib
 import dataclasses
-import functools
-import importlib.resources
-import json
 import math
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -62,8 +56,8 @@ class Config:
         visibility: `None` if a `Sight` says what each token sees; with drafts if `tree`.
         kv_dtype: float8_e4m3fn or int8, if the pages are not of `dtype`.
         latent: A value is the first `v_dim` channels of its key.
-        invariant: Every step runs the same instructions, so that a row's bits do not depend on
-            which tile it is in.
+        batch_invariant: Every step runs the same instructions, so that a row's bits do not depend
+            on which tile it is in.
     """
 
     target: Target
@@ -82,50 +76,8 @@ class Config:
     skip_softmax: bool = False
     kv_dtype: np.dtype | None = None
     latent: bool = False
-    invariant: bool = False
+    batch_invariant: bool = False
     tuning: Tuning
-
-    @classmethod
-    def tuned(cls, **fields: Any) -> "Config":
-        """The config with the architecture's stored parameters, unless they are overridden."""
-        if _override.value:
-            return cls(**fields, tuning=_override.value)
-        one_tile = fields["split"] and fields["max_q_len"] * fields["group"] <= ROWS
-        by_size = _stored_tunings()[fields["target"].arch]["decode" if one_tile else "prefill"]
-        sizes, size = sorted(map(int, by_size)), max(fields["head_dim"], fields["v_dim"])
-        fitting = next((most for most in sizes if most >= size), sizes[-1])
-        return cls(**fields, tuning=Tuning(**by_size[str(fitting)]))._adapted()
-
-    def _adapted(self) -> "Config":
-        """Changes parameters that were stored for plain attention to suit the features."""
-        stored = self.tuning
-        # The loader has registers for the ids of eight copies.
-        keys = min(stored.keys, max(8 * math.gcd(self.page_size, stored.keys), 64))
-        tuning = dataclasses.replace(stored, keys=keys)
-        looks_up = self.tree or self.bias in (BiasKind.BY_DISTANCE, BiasKind.DENSE)
-        if looks_up or any(
-            (self.soft_cap, self.skip_softmax, self.latent, self.kv_dtype is not None)
-        ):
-            tuning = dataclasses.replace(tuning, overlap=False, q_in_registers=False)
-        if looks_up:  # Each score has an address beside it, so there are registers for fewer.
-            tuning = dataclasses.replace(tuning, keys=min(keys, 64))
-        # Skip-softmax's branch keeps the scores in registers for longer.
-        if self.skip_softmax and self.target.has_wgmma and self.kv_dtype is not None:
-            tuning = dataclasses.replace(tuning, keys=min(keys, 64))
-        elif self.skip_softmax and not self.target.has_wgmma and self.v_dim > 64:
-            tuning = dataclasses.replace(tuning, keys=32)
-        if self.kv_dtype is None:
-            return dataclasses.replace(self, tuning=tuning)
-
-        if self.v_dim > 128:  # Four warpgroups leave too few registers for a wide output.
-            tuning = dataclasses.replace(tuning, consumers=1)
-        # As many 8-bit stages as fit beside the converted ones, and beside in-place queries.
-        tuning = dataclasses.replace(tuning, keys=min(tuning.keys, 128), blocks_per_sm=1)
-        configs = [
-            dataclasses.replace(self, tuning=dataclasses.replace(tuning, stages=stages))
-            for stages in range(2 * stored.stages, 0, -1)
-        ]
-        return max(configs, key=lambda config: (config.refusal() is None, config.in_place))
 
     @property
     def fp8(self) -> bool:
@@ -218,7 +170,7 @@ class Config:
     @property
     def has_unmasked_loop(self) -> bool:
         """Decode waits for memory anyway, and a second loop makes large heads spill."""
-        if self.invariant or self.v_dim > (MAX_HEAD_DIM if self.target.has_wgmma else 128):
+        if self.batch_invariant or self.v_dim > (MAX_HEAD_DIM if self.target.has_wgmma else 128):
             return False
         return not self.split or self.tree or self.row_parts > 1
 
@@ -287,19 +239,3 @@ class Config:
         other = tuning.stages * step * self.stored_dtype.itemsize + tuning.consumers * staging
         other += 1024 * (self.kv_dtype == jnp.int8)  # One step's scales, padded as Pallas pads.
         return elements * self.dtype.itemsize + other + _RESERVED_SMEM
-
-
-_override = jax.make_user_context(default_value=None)
-
-
-@contextlib.contextmanager
-def override_tuning(tuning: Tuning | None) -> Iterator[None]:
-    """Traces every kernel inside with these parameters; with `None`, the stored ones."""
-    with _override(tuning):
-        yield
-
-
-@functools.cache
-def _stored_tunings() -> dict[str, Any]:
-    """By architecture, then phase, then the largest head size that an entry serves."""
-    return json.loads(importlib.resources.files(__package__).joinpath("tuning.json").read_text())

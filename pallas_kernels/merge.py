@@ -12,7 +12,7 @@ import jax.numpy as jnp
 
 from pallas_kernels.schedule import Runs
 
-Partial = tuple[jax.Array, jax.Array]  # float32 outputs [..., dim] and their log-sum-exps [...]
+Partial = tuple[jax.Array, jax.Array]  # Outputs [..., dim], and float32 log-sum-exps [...]
 
 
 class Splits(NamedTuple):

@@ -1,17 +1,21 @@
 """Writes docs/api.md from the docstrings: `python scripts/api.py`.
 
-With `--pin`, it also writes tests/public_api.txt, the signatures that later releases must keep.
+With `--pin`, it also writes tests/public_api.txt, the signatures that later releases must keep. It
+refuses if a program written against the old ones could break.
 """
 
 import argparse
+import ast
 import importlib
 import inspect
 import pathlib
+import re
 import sys
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 ROOT = pathlib.Path(__file__).parent.parent
+PINNED = ROOT / "tests/public_api.txt"
 MODULES = ["jaxattn", *(f"jaxattn.{name}" for name in ("sparse", "backends", "nn", "models"))]
 MODULES += ["jaxattn.engine", "jaxattn.testing", "jaxattn.testing.conformance", "pallas_kernels"]
 
@@ -24,9 +28,10 @@ PLUMBING = {
     "Pages": ("head_scales",),
     "PoolSpec": ("columns",),
     "PoolStats": ("of",),
-    "Problem": ("sight",),
+    "Problem": ("rule_or_sight",),
     "Sight": ("over",),
     "YarnScaling": ("amplitude", "gain"),
+    **dict.fromkeys(("Cached", "Causal", "Full", "ImageSpans", "Tree"), ("sight", "visibility")),
 }
 
 
@@ -62,8 +67,51 @@ def reference() -> str:
 
 
 def signatures() -> list[str]:
-    lines = [f"{m}.{entry.name}{entry.signature}" for m in MODULES for entry in entries(m)]
+    lines = []
+    for module in MODULES:
+        for entry in entries(module):
+            lines.append(f"{module}.{entry.name}{entry.signature}")
+            lines += [f"{module}.{entry.name}.{name}" for name in attributes(entry)]
     return lines + sorted(_flags())
+
+
+def attributes(entry: Entry) -> list[str]:
+    """Those that a class's docstring lists."""
+    section = re.search(r"^Attributes:\n((?: +.*\n?)+)", entry.doc, re.MULTILINE)
+    listed = re.findall(r"^    (\w[\w, ]*):", section[1] if section else "", re.MULTILINE)
+    return [name for names in listed for name in names.split(", ")]
+
+
+def breaks(old: list[str], new: list[str]) -> list[str]:
+    """The `old` signatures that allow a use which the `new` ones do not."""
+    now = dict(map(_parameters, new))
+
+    def is_kept(line: str) -> bool:
+        name, before = _parameters(line)
+        if (after := now.get(name)) is None:
+            return False
+        added = (each for key, each in after.items() if key not in before)
+        return all(default is not None for _, default in added) and all(
+            key in after and place in (None, after[key][0]) and default in (None, after[key][1])
+            for key, (place, default) in before.items()
+        )
+
+    return [line for line in old if not is_kept(line)]
+
+
+def _parameters(line: str) -> tuple[str, dict[str, tuple[int | None, str | None]]]:
+    """A pinned name, and each parameter's position (unless it is keyword-only) and default."""
+    name, _, rest = re.sub(r"<(\w+)>", r"\1_", line).partition("(")
+    args: Any = ast.parse(f"def f({rest or ')'}: ...").body[0].args  # type: ignore[attr-defined]
+    defaults = [None] * (len(args.args) - len(args.defaults)) + args.defaults + args.kw_defaults
+    found = {
+        arg.arg: (index if index < len(args.args) else None, default and ast.unparse(default))
+        for index, (arg, default) in enumerate(
+            zip(args.args + args.kwonlyargs, defaults, strict=True)
+        )
+    }
+    rests = {"*": args.vararg, "**": args.kwarg}
+    return name, found | {stars: (None, "") for stars, arg in rests.items() if arg}
 
 
 def _flags() -> Iterator[str]:
@@ -122,4 +170,6 @@ def _doc(value: Any) -> str:
 if __name__ == "__main__":
     (ROOT / "docs/api.md").write_text(reference())
     if sys.argv[1:] == ["--pin"]:
-        (ROOT / "tests/public_api.txt").write_text("\n".join(signatures()) + "\n")
+        if broken := breaks(PINNED.read_text().splitlines(), signatures()):
+            sys.exit("Keep these working:\n" + "\n".join(broken))
+        PINNED.write_text("\n".join(signatures()) + "\n")

@@ -4,6 +4,7 @@ import difflib
 import functools
 import pathlib
 import runpy
+import sys
 
 import jax
 import numpy as np
@@ -15,20 +16,31 @@ EXAMPLES = pathlib.Path(__file__).parent.parent / "examples"
 
 
 @pytest.fixture(autouse=True)
-def _restore_precision():
+def _as_a_script(monkeypatch):
+    """Each example finds its neighbours, imports them afresh, and leaves no setting behind."""
     before = jax.config.jax_default_matmul_precision
+    monkeypatch.syspath_prepend(EXAMPLES)
     yield
+    forget_the_toy()
     jax.config.update("jax_default_matmul_precision", before)
+
+
+def forget_the_toy():
+    for name in "toy_model", "toy_paged":
+        sys.modules.pop(name, None)
 
 
 @functools.cache
 def results(name):
     """The NumPy arrays that an example leaves behind."""
+    forget_the_toy()
     names = runpy.run_path(str(EXAMPLES / name), run_name="__main__")
     return {name: value for name, value in names.items() if isinstance(value, np.ndarray)}
 
 
-@pytest.mark.parametrize("name", sorted(path.name for path in EXAMPLES.glob("*.py")))
+@pytest.mark.parametrize(
+    "name", sorted(path.name for path in EXAMPLES.glob("*.py") if "toy" not in path.name)
+)
 def test_runs(name):
     results(name)
 
@@ -47,9 +59,8 @@ def test_the_example_backend_passes_or_refuses_every_case():
     refused = runpy.run_path(str(EXAMPLES / "own_backend.py"))["refusals"](conformance.CASES)
 
     def is_listed(case):
-        others = case.special, case.sinks, case.bias, case.kv_dtype, case.latent, case.shared
-        chunk = getattr(case.mask, "chunk", None)
-        return case.head_dim <= 256 and not any((*others, chunk, case.batch_invariant))
+        others = case.sinks, case.bias, case.kv_dtype, case.latent, case.batch_invariant
+        return case.head_dim <= 256 and case.special != "tree" and not any(others)
 
     assert refused.keys() == {case.name for case in conformance.CASES if not is_listed(case)}
 
@@ -60,7 +71,7 @@ MISTAKES = [
     ("speculative.py", "cache = keep_path(", "_ = ja.keep_path("),
     ("speculative.py", "mask=tree", "mask=ja.Causal()"),
     ("long_sequence.py", "*pages, table, lens, np.", "*pages, table, lens - new, np."),
-    ("own_backend.py", "position + 1 - window", "position - window"),
+    ("own_backend.py", "sight.start, sight.stop", "sight.start + 1, sight.stop"),
 ]
 
 

@@ -1,13 +1,18 @@
 """The public names, signatures and flags are pinned, and the reference follows the docstrings."""
 
+import ast
+import importlib
 import inspect
+import re
+
+import pytest
 
 from scripts import api
 
 
 def test_names_and_signatures_are_as_pinned():
     """Add to them freely, and run `python scripts/api.py --pin`. Never take one away."""
-    assert api.signatures() == (api.ROOT / "tests/public_api.txt").read_text().splitlines()
+    assert api.signatures() == api.PINNED.read_text().splitlines()
 
 
 def test_the_reference_is_current():
@@ -33,3 +38,54 @@ def test_a_renamed_argument_would_show(monkeypatch):
     renamed = signature.replace(parameters=[first, second.replace(name="alive")])
     monkeypatch.setattr(ja.advance, "__signature__", renamed, raising=False)
     assert set(before) - set(api.signatures()) == {"jaxattn.advance(meta, active=None)"}
+
+
+@pytest.mark.parametrize(
+    ("new", "breaks"),
+    [
+        ("f(a, b=1, *, c=<factory>)", False),
+        ("f(a, b=1, c=<factory>, *, d=None)", False),
+        ("f(a=0, b=1, *rest, c=<factory>)", False),
+        ("g(a, b=1, *, c=<factory>)", True),
+        ("f(a, b=2, *, c=<factory>)", True),
+        ("f(a, *, b=1, c=<factory>)", True),
+        ("f(a, d=0, b=1, *, c=<factory>)", True),
+        ("f(a, b=1, *, c=<factory>, d)", True),
+        ("f(a, b=1)", True),
+    ],
+)
+def test_pinning_refuses_only_what_would_break_a_caller(new, breaks):
+    assert bool(api.breaks(["f(a, b=1, *, c=<factory>)"], [new])) == breaks
+
+
+def test_every_listed_attribute_exists():
+    for module in api.MODULES:
+        for entry in api.entries(module):
+            for name in api.attributes(entry):
+                cls = getattr(importlib.import_module(module), entry.name)
+                assigned = re.search(rf"self\.{name}\b", inspect.getsource(cls))
+                declared = any(name in inspect.get_annotations(each) for each in cls.__mro__)
+                assert assigned or declared or hasattr(cls, name), f"{entry.name}.{name}"
+
+
+def private_uses(source):
+    """What code takes from levels 1 and 2, by import or by attribute, that is not pinned."""
+    pinned = "\n".join(api.signatures())
+    kinds = {"cache": "KVCache", "meta": "AttentionMetadata", "manager": "CacheManager"}
+    kinds |= {"spec": "CacheSpec", "pool": "Pool(Spec|Stats)"}
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.ImportFrom):
+            if re.match(r"pallas_kernels|jaxattn\.(_|cache|(backends|sparse)\.)", node.module):
+                yield node.module
+        elif isinstance(node, ast.Attribute):
+            kind = kinds.get(ast.unparse(node.value).rpartition(".")[2])
+            if kind and not re.search(rf"jaxattn\.{kind}(\.|\(.*)\b{node.attr}\b", pinned):
+                yield ast.unparse(node)
+
+
+def test_layers_models_engine_and_examples_use_only_public_names():
+    folders = "jaxattn/nn", "jaxattn/models", "jaxattn/engine", "examples"
+    sources = (path.read_text() for name in folders for path in (api.ROOT / name).glob("*.py"))
+    assert [*private_uses("\n".join(sources))] == []
+    sly = "from jaxattn._batch import Batch\nself.meta.padding, meta.positions, spec.page_size"
+    assert [*private_uses(sly)] == ["jaxattn._batch", "self.meta.padding"]

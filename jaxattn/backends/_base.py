@@ -94,22 +94,28 @@ class Problem:
         }
         return frozenset(name for name, value in used.items() if value)
 
-    def sight(self, batch: Batch) -> Visibility | Sight:
-        """What each row sees, as the schedule takes it."""
+    def sight(self, batch: Batch) -> Sight:
+        """Each row's position and the keys that it sees, whatever the mask. Padding sees none."""
         if self.mask is not None:
-            return self.mask.visibility
+            return self.mask.sight(batch, self.tokens)
         assert batch.sight is not None
         return batch.sight
 
+    def rule_or_sight(self, batch: Batch) -> Visibility | Sight:
+        """The same as the schedule takes it, which is cheaper if there is a static rule."""
+        return self.sight(batch) if self.mask is None else self.mask.visibility
+
 
 class Backend(abc.ABC):
-    """One way to compute paged attention. `plan` and `run` are traced, so they must be pure."""
+    """One way to compute paged attention. `plan` and `run` are traced, so they must be pure.
+
+    Attributes:
+        features: Those of `FEATURES` that it implements. A call that uses another is refused.
+        single_pool: Set it to refuse a cache whose layers do not all share one page table.
+    """
 
     features: frozenset[str] = frozenset()
-    """Those of `FEATURES` that it implements. A call that uses another is refused for it."""
-
     single_pool: bool = False
-    """Set it to refuse a cache whose layers do not all share one page table."""
 
     def supports(self, problem: Problem) -> str | None:
         """`None` if this backend can run `problem`, else the reason why not."""

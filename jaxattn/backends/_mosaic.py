@@ -13,6 +13,7 @@ from pallas_kernels.config import ROWS, Config
 from pallas_kernels.schedule import Spans
 from pallas_kernels.scoring import Scoring
 from pallas_kernels.target import H100, SMEM_BYTES
+from pallas_kernels.tuning import tuned
 
 _OLDEST_JAX = (0, 11, 2)
 _LATENT_DRAFTS = 4
@@ -34,7 +35,7 @@ class MosaicBackend(Backend):
 
         phases, configs, tokens = _phases(problem), _configs(problem), problem.tokens
         plan: dict[str, Any] = {}
-        sight = problem.sight(batch)
+        sight = problem.rule_or_sight(batch)
         wanted = jnp.arange(tokens, dtype=jnp.int32)
         if "prefill" in configs:
             spans = _with_padding(phases.prefill_spans(batch), batch, tokens)
@@ -85,7 +86,7 @@ def _configs(problem: Problem) -> dict[str, Config]:
     phases = _phases(problem)
     bounds = {"prefill": problem.max_q_len * phases.prefill, "decode": phases.short}
     return {
-        phase: Config.tuned(
+        phase: tuned(
             target=problem.gpu or H100,
             split=phase == "decode",
             kv_heads=problem.kv_heads,
@@ -102,7 +103,7 @@ def _configs(problem: Problem) -> dict[str, Config]:
             skip_softmax=problem.skip_softmax,
             kv_dtype=problem.kv_dtype,
             latent=problem.latent,
-            invariant=problem.batch_invariant,
+            batch_invariant=problem.batch_invariant,
         )
         for phase, max_q_len in bounds.items()
         if max_q_len

@@ -56,6 +56,6 @@ class ReferenceBackend(Backend):
             return out.astype(q.dtype), jax.nn.logsumexp(logits, axis=1)
 
         seq, _, real = batch.locate(problem.tokens)
-        sight = batch.sight if problem.mask is None else problem.mask.sight(batch, problem.tokens)
+        sight = problem.sight(batch)
         token = jnp.arange(problem.tokens, dtype=jnp.int32)
         return lax.map(one_token, (token, q.astype(jnp.float32), seq, real, sight))

@@ -59,8 +59,16 @@ def get(name: str) -> Backend:
     return _find(name).backend
 
 
-def select(name: str, problem: Problem) -> Choice:
-    """The backend that runs `problem`: the named one, or for "auto" the first that accepts it."""
+def select(name: str, problem: Problem) -> str:
+    """The backend that runs `problem`: the named one, or for "auto" the first that accepts it.
+
+    Raises:
+        jaxattn.Unsupported: The named one refuses.
+    """
+    return choose(name, problem).name
+
+
+def choose(name: str, problem: Problem) -> Choice:
     if name != "auto":
         choice = _find(name)
         if reason := refusal(choice.backend, problem):

@@ -11,7 +11,7 @@ from jaxattn._batch import Batch, Pages
 from jaxattn.backends import _xla_lanes, _xla_serial
 from jaxattn.backends._base import FEATURES, Backend, Problem
 from jaxattn.backends._phases import count_sinks
-from jaxattn.backends._xla_tile import Call
+from jaxattn.backends._xla_tile import Operands
 from pallas_kernels.scoring import Scoring
 
 
@@ -30,8 +30,10 @@ class XlaBackend(Backend):
         pages: Pages,
         scoring: Scoring,
     ) -> tuple[jax.Array, jax.Array]:
-        call = Call(problem, problem.sight(batch), q, pages, scoring)
+        operands = Operands(problem, problem.rule_or_sight(batch), q, pages, scoring)
         out, lse = (
-            _xla_serial.run(call, batch) if problem.gpu is None else _xla_lanes.run(call, plan)
+            _xla_serial.run(operands, batch)
+            if problem.gpu is None
+            else _xla_lanes.run(operands, plan)
         )
         return out, count_sinks(lse, scoring.sinks, batch)

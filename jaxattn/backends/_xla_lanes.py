@@ -15,7 +15,7 @@ from jax import lax
 from jaxattn._batch import Batch
 from jaxattn.backends._base import Problem
 from jaxattn.backends._phases import Phases, no_keys, put_rows
-from jaxattn.backends._xla_tile import Call, Tiling, attend_tile, rows_of
+from jaxattn.backends._xla_tile import Operands, Tiling, attend_tile, rows_of
 from pallas_kernels import schedule
 from pallas_kernels.merge import Partial, find_splits, merge_splits, sink_share
 from pallas_kernels.schedule import Tiles, cdiv
@@ -28,7 +28,7 @@ _INVARIANT_QUERIES = 64
 def plan(problem: Problem, batch: Batch) -> dict[str, Any]:
     def tiles_of(spans: schedule.Spans, tiling: Tiling, bound: int) -> Tiles:
         sizes = {"rows": tiling.queries, "keys": tiling.keys, "bound": bound}
-        return schedule.query_tiles(spans, problem.sight(batch), group=1, **sizes)
+        return schedule.query_tiles(spans, problem.rule_or_sight(batch), group=1, **sizes)
 
     phases = Phases.of(problem, most_short=1)
     work: dict[str, Any] = {}
@@ -48,19 +48,19 @@ def plan(problem: Problem, batch: Batch) -> dict[str, Any]:
     return work
 
 
-def run(call: Call, work: dict[str, Any]) -> Partial:
-    problem, sinks = call.problem, call.scoring.sinks
+def run(operands: Operands, work: dict[str, Any]) -> Partial:
+    problem, sinks = operands.problem, operands.scoring.sinks
     result = no_keys(problem)
     if "prefill" in work:
         tiling, items = _tiling(problem, decode=False), work["prefill"]
         rows = jax.vmap(functools.partial(rows_of, problem, tiling))(items)
-        attend = functools.partial(attend_tile, call, tiling)
+        attend = functools.partial(attend_tile, operands, tiling)
         result = _for_each_item(attend, items, rows, result, _PREFILL_LANES)
     if "decode" in work:
         tiling, (items, slots, splits, rows) = _tiling(problem, decode=True), work["decode"]
         shape = slots.size, problem.heads
         pieces = jnp.zeros((*shape, problem.v_dim), "float32"), jnp.zeros(shape, "float32")
-        no_sinks = call._replace(scoring=call.scoring._replace(sinks=None))
+        no_sinks = operands._replace(scoring=operands.scoring._replace(sinks=None))
         attend = functools.partial(attend_tile, no_sinks, tiling)
         pieces = _for_each_item(attend, items, slots[:, None], pieces, _DECODE_LANES)
         out, lse = merge_splits(*pieces, splits)

@@ -11,7 +11,7 @@ from jax import lax
 from jaxattn._batch import Batch
 from jaxattn.backends._base import Problem
 from jaxattn.backends._phases import Phases, no_keys, put_rows
-from jaxattn.backends._xla_tile import WIDENS_BFLOAT16, Call, Tiling, attend_tile, rows_of
+from jaxattn.backends._xla_tile import WIDENS_BFLOAT16, Operands, Tiling, attend_tile, rows_of
 from pallas_kernels.merge import Partial
 from pallas_kernels.schedule import Spans, Tiles, cdiv, tile_at
 
@@ -24,18 +24,18 @@ _SHORT = 512  # Keys.
 _FEW_QUERIES = 8  # Up to here, a tile is bound by memory.
 
 
-def run(call: Call, batch: Batch) -> Partial:
-    problem = call.problem
+def run(operands: Operands, batch: Batch) -> Partial:
+    problem = operands.problem
 
     def walk(spans: Spans, queries: int, result: Partial) -> Partial:
-        tiling = _tiling(problem, queries, columns=call.pages.table.shape[1])
+        tiling = _tiling(problem, queries, columns=operands.pages.table.shape[1])
         ends = jnp.where(spans.tokens > 0, spans.first + spans.tokens, 0)
         last = ends.max()
 
         def one_tile(state: tuple[jax.Array, Partial]) -> tuple[jax.Array, Partial]:
             row, result = state
-            tile = _next_tile(call, tiling, spans, ends, row)
-            new = attend_tile(call, tiling, tile)
+            tile = _next_tile(operands, tiling, spans, ends, row)
+            new = attend_tile(operands, tiling, tile)
             return tile.first_row + tile.rows, put_rows(result, rows_of(problem, tiling, tile), new)
 
         return lax.while_loop(lambda state: state[0] < last, one_tile, (jnp.int32(0), result))[1]
@@ -69,7 +69,9 @@ def _tiling(problem: Problem, queries: int, *, columns: int) -> Tiling:
     return Tiling(queries, keys, stride if longest >= max(stride * keys, _SHORT) else 0)
 
 
-def _next_tile(call: Call, tiling: Tiling, spans: Spans, ends: jax.Array, row: jax.Array) -> Tiles:
+def _next_tile(
+    operands: Operands, tiling: Tiling, spans: Spans, ends: jax.Array, row: jax.Array
+) -> Tiles:
     """The first tile at or after `row`. `ends` is each span's end, or 0 if it is empty."""
     seq = jnp.min(jnp.where(ends > row, spans.seq, ends.size))
     first, count, kv_len = (
@@ -77,4 +79,4 @@ def _next_tile(call: Call, tiling: Tiling, spans: Spans, ends: jax.Array, row: j
         for field in spans[1:]
     )
     span, offset = Spans(seq, first, count, kv_len), jnp.maximum(row - first, 0)
-    return tile_at(span, offset, call.sight, group=1, rows=tiling.queries, keys=tiling.keys)
+    return tile_at(span, offset, operands.sight, group=1, rows=tiling.queries, keys=tiling.keys)

@@ -18,7 +18,7 @@ from pallas_kernels.sight import Sight, Visibility
 WIDENS_BFLOAT16 = jax.__version_info__ < (0, 11, 2)
 
 
-class Call(NamedTuple):
+class Operands(NamedTuple):
     """What all the tiles of one call share."""
 
     problem: Problem
@@ -44,12 +44,12 @@ class _Softmax(NamedTuple):
     total: jax.Array  # [kv_heads, rows, 1]
 
 
-def attend_tile(call: Call, tiling: Tiling, tile: Tiles) -> Partial:
+def attend_tile(operands: Operands, tiling: Tiling, tile: Tiles) -> Partial:
     """float32 `[queries, heads, v_dim]` and `[queries, heads]`. Rows past `tile.rows` are junk.
 
     Sinks are in the output, but not yet in the log-sum-exp.
     """
-    problem, _, q, pages, scoring = call
+    problem, _, q, pages, scoring = operands
     kv_heads, group = problem.kv_heads, problem.group
     token = tile.first_row + jnp.arange(tiling.queries, dtype=jnp.int32)
     queries = _take(q, token).reshape(tiling.queries, kv_heads, group, -1)
@@ -65,7 +65,7 @@ def attend_tile(call: Call, tiling: Tiling, tile: Tiles) -> Partial:
         queries, scale, tile = lax.optimization_barrier((queries, scale, tile))
     plain = problem.soft_cap is None and scoring.bias is None
     left = scale if plain else jnp.float32(1)  # The factor that the scores still lack.
-    sight = _rows_sight(call.sight, tile, token)
+    sight = _rows_sight(operands.sight, tile, token)
 
     def take_steps(first: jax.Array, steps: int, state: _Softmax, *, masked: bool) -> _Softmax:
         per_step = tiling.keys // problem.page_size
@@ -78,7 +78,7 @@ def attend_tile(call: Call, tiling: Tiling, tile: Tiles) -> Partial:
             scores, ids = lax.optimization_barrier((scores, ids))
         visible, distance = sight.look(key)
         if not plain:
-            scores = _logits(call, scores * scale, token, key, distance)
+            scores = _logits(operands, scores * scale, token, key, distance)
         if masked:
             scores = jnp.where(jnp.repeat(visible, group, axis=0)[None], scores, -jnp.inf)
 
@@ -138,10 +138,10 @@ def _rows_sight(sight: Visibility | Sight, tile: Tiles, token: jax.Array) -> Sig
 
 
 def _logits(
-    call: Call, scores: jax.Array, token: jax.Array, key: jax.Array, distance: jax.Array
+    operands: Operands, scores: jax.Array, token: jax.Array, key: jax.Array, distance: jax.Array
 ) -> jax.Array:
     """Caps scaled scores `[kv_heads, queries * group, keys]`, and adds the bias."""
-    problem, bias = call.problem, call.scoring.bias
+    problem, bias = operands.problem, operands.scoring.bias
     if problem.soft_cap is not None:
         scores = problem.soft_cap * jnp.tanh(scores * (1 / problem.soft_cap))
     if bias is None:

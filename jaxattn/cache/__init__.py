@@ -3,11 +3,13 @@
 from jaxattn._layer_spec import LayerSpec, PlaneSpec
 from jaxattn.cache._ahead import advance
 from jaxattn.cache._fixed import encoder_metadata, metadata
+from jaxattn.cache._kv_cache import KVCache
 from jaxattn.cache._manager import CacheManager
+from jaxattn.cache._metadata import AttentionMetadata
 from jaxattn.cache._paths import keep_path
-from jaxattn.cache._pytrees import AttentionMetadata, KVCache
+from jaxattn.cache._pools import PoolSpec
 from jaxattn.cache._shards import DataShards
-from jaxattn.cache._spec import CacheSpec, PoolSpec
+from jaxattn.cache._spec import CacheSpec
 from jaxattn.cache._stats import CacheStats, PoolStats
 
 __all__ = [

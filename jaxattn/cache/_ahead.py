@@ -13,7 +13,8 @@ from jax.sharding import PartitionSpec as P
 from jaxattn import _checks
 from jaxattn._mesh import Placement
 from jaxattn.cache._fixed import lay_out
-from jaxattn.cache._pytrees import AttentionMetadata, KVCache, Prompts, Reservation
+from jaxattn.cache._kv_cache import KVCache
+from jaxattn.cache._metadata import AttentionMetadata, Prompts, Reservation
 from jaxattn.cache._spec import CacheSpec
 from jaxattn.cache._step import send_edits
 
@@ -35,7 +36,7 @@ def advance(meta: AttentionMetadata, active: jax.Array | None = None) -> Attenti
         if active.dtype != bool:
             raise TypeError(f"active must be bool, got {active.dtype}. Pass active.astype(bool).")
     placement = Placement().following(meta.positions)
-    fixed = meta.table_rows, meta.cross_lens, meta.prompts
+    fixed = {name: getattr(meta, name) for name in ("table_rows", "encoder_lens", "prompts")}
     after = _describe(meta.spec, placement, fixed, reservation, active, ran=True)
     return dataclasses.replace(
         after, mask=meta.mask, cascade=meta.cascade, batch_invariant=meta.batch_invariant
@@ -48,23 +49,21 @@ def reserved_metadata(
     rows: np.ndarray,
     lengths: np.ndarray,
     limits: np.ndarray,
-    cross_lens: np.ndarray | None,
-    prompts: np.ndarray | None,
+    encoder_lens: np.ndarray | None,
+    prompts: Prompts | None,
     edits: Sequence[np.ndarray],
 ) -> tuple[KVCache, AttentionMetadata]:
     """Consumes `cache`, and describes the first step."""
     spec = cache.spec
     size = min(next((n for n in spec.buckets if n >= rows.size), spec.max_seqs), spec.max_seqs)
-    fields = np.zeros((3, size), np.int32)
-    fields[:, : rows.size] = rows, lengths, limits
-    serials = np.full(size, serial % 2**31, np.int32)
-    state: Any = serials, fields[1], fields[1], fields[2], fields[2] > 0
+
+    def padded(x: Any) -> Any:
+        return np.pad(x, (0, size - rows.size)).astype(np.int32)
+
+    fixed = {"table_rows": rows, "encoder_lens": encoder_lens, "prompts": prompts}
+    fixed, lengths, limits = jax.tree.map(padded, (fixed, lengths, limits))
+    state: Any = np.full(size, serial % 2**31, np.int32), lengths, lengths, limits, limits > 0
     placement = cache.placement.following(cache.tables[0])
-    if cross_lens is not None:
-        cross_lens = np.pad(cross_lens, (0, size - rows.size)).astype(np.int32)
-    spare = (0, 0), (0, size - rows.size)
-    prompted = None if prompts is None else Prompts(*np.pad(prompts, spare).astype(np.int32))
-    fixed = fields[0], cross_lens, prompted
     meta = _describe(spec, placement, fixed, Reservation(*state), None, ran=False)
     return send_edits(cache, edits), meta
 
@@ -90,7 +89,7 @@ def _reservation(meta: Any) -> Reservation:
 def _describe(
     spec: CacheSpec,
     placement: Placement,
-    fixed: tuple[Any, ...],  # The table rows, `cross_lens` and `prompts`, which no step changes.
+    fixed: dict[str, Any],  # The fields that no step changes.
     before: Reservation,
     active: jax.Array | None,
     *,
@@ -102,10 +101,8 @@ def _describe(
             length=before.length + wrote.astype(jnp.int32),
             active=before.active if active is None else before.active & active,
         )
-        positions, last_rows, batch, padding = lay_out(now.length, now.active[:, None], now.limit)
-        return positions[:, 0], last_rows, batch, fixed, padding, now
+        fields = lay_out(now.length, now.active[:, None], now.limit)
+        fields["positions"] = fields["positions"][:, 0]
+        return AttentionMetadata(**fields, **fixed, spec=spec, max_q_len=1, reservation=now)
 
-    fields = placement.map(shard, (P(), P(), P()), P())(fixed, before, active)
-    positions, last_rows, batch, (table_rows, cross_lens, prompts), padding, now = fields
-    fields = positions, last_rows, batch, table_rows, padding, spec, 1, now
-    return AttentionMetadata(*fields, cross_lens=cross_lens, prompts=prompts)
+    return placement.map(shard, (P(), P(), P()), P())(fixed, before, active)

@@ -12,8 +12,8 @@ from jax.sharding import PartitionSpec as P
 
 from jaxattn._batch import Batch
 from jaxattn._mesh import Placement
+from jaxattn.cache._kv_cache import KVCache
 from jaxattn.cache._planes import by_role, layer_pages
-from jaxattn.cache._pytrees import KVCache
 from jaxattn.cache._spec import CacheSpec
 
 

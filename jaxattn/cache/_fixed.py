@@ -12,7 +12,9 @@ from jax.sharding import PartitionSpec as P
 from jaxattn import _checks
 from jaxattn._batch import Batch
 from jaxattn._mesh import Placement
-from jaxattn.cache._pytrees import AttentionMetadata, KVCache, Padding, check_cache, pages_per_row
+from jaxattn.cache._allocation import pages_per_row
+from jaxattn.cache._kv_cache import KVCache, check_cache
+from jaxattn.cache._metadata import AttentionMetadata, Padding
 from jaxattn.cache._spec import CacheSpec
 from pallas_kernels.schedule import running_total
 
@@ -41,8 +43,8 @@ def metadata(
     cached_lens = _per_row(cache, "cached_lens", cached_lens)
     if encoder_lens is None and spec.max_encoder_len is not None:
         raise ValueError(
-            "The cache has cross layers. Pass encoder_lens=, the cross_lens of the "
-            "ja.encoder_metadata with which they were written."
+            "The cache has cross layers. Pass encoder_lens=, as in the ja.encoder_metadata with "
+            "which they were written."
         )
     if encoder_lens is not None:
         _check_has_cross(spec, "encoder_lens")
@@ -66,7 +68,7 @@ def encoder_metadata(cache: KVCache, valid: jax.Array) -> AttentionMetadata:
     """Describes a fixed batch's encoder step, for `append` to each cross layer.
 
     `valid` is bool `[B, S]`, and marks each row's whole input. A row with none keeps the pages
-    that it has. `meta.cross_lens` counts the valid tokens, for `metadata`'s `encoder_lens`.
+    that it has. `meta.encoder_lens` counts the valid tokens; pass it on to `metadata`.
 
     A row past `spec.max_encoder_len` is an error. Inside `jit` it writes nothing.
     """
@@ -126,30 +128,34 @@ def _check_lengths(spec: CacheSpec, cached_lens: np.ndarray, valid: np.ndarray) 
 def _describe(
     spec: CacheSpec, placement: Placement, encoding: bool, *arrays: Any
 ) -> AttentionMetadata:
-    def shard(cached_lens: jax.Array, valid: jax.Array, cross_lens: Any) -> tuple[Any, ...]:
+    def shard(cached_lens: jax.Array, valid: jax.Array, encoder_lens: Any) -> AttentionMetadata:
         limits: Any = spec.max_encoder_len if encoding else spec.max_seq_len
         if encoding:
-            cross_lens = valid.sum(axis=1, dtype=jnp.int32)
-        elif cross_lens is not None:
-            encoded = (cross_lens > 0) & (cross_lens <= spec.max_encoder_len)
-            limits, cross_lens = jnp.where(encoded, limits, -1), jnp.where(encoded, cross_lens, 0)
-        positions, last_rows, batch, padding = lay_out(cached_lens, valid, limits)
+            encoder_lens = valid.sum(axis=1, dtype=jnp.int32)
+        elif encoder_lens is not None:
+            encoded = (encoder_lens > 0) & (encoder_lens <= spec.max_encoder_len)
+            limits, encoder_lens = (
+                jnp.where(encoded, limits, -1),
+                jnp.where(encoded, encoder_lens, 0),
+            )
+        fields = lay_out(cached_lens, valid, limits)
         if placement.batch_axis is not None:
-            last_rows += lax.axis_index(placement.batch_axis) * valid.size
-        table_rows = jnp.arange(len(valid), dtype=jnp.int32)
-        return (positions, last_rows, batch, table_rows, padding), cross_lens
+            fields["last_rows"] += lax.axis_index(placement.batch_axis) * valid.size
+        return AttentionMetadata(
+            **fields,
+            spec=spec,
+            max_q_len=valid.shape[1],
+            table_rows=jnp.arange(len(valid), dtype=jnp.int32),
+            encoder_lens=encoder_lens,
+            encoding=encoding,
+        )
 
     rows = P(placement.batch_axis)
-    fields, cross_lens = placement.map(shard, (rows, rows, rows), rows)(*arrays)
-    positions, last_rows, batch, table_rows, padding = fields
-    fields = positions, last_rows, batch, table_rows, padding, spec, positions.shape[1]
-    return AttentionMetadata(*fields, cross_lens=cross_lens, encoding=encoding)
+    return placement.map(shard, (rows, rows, rows), rows)(*arrays)
 
 
-def lay_out(
-    cached_lens: jax.Array, valid: jax.Array, limits: jax.Array | int
-) -> tuple[jax.Array, jax.Array, Batch, Padding]:
-    """Positions, last rows, and the packing of `[B, T]` tokens whose rows may grow to `limits`."""
+def lay_out(cached_lens: jax.Array, valid: jax.Array, limits: jax.Array | int) -> dict[str, Any]:
+    """The fields of `AttentionMetadata` for `[B, T]` tokens whose rows may grow to `limits`."""
     width = valid.shape[1]
     row, column = jnp.indices(valid.shape, jnp.int32)
     rank = jnp.cumsum(valid, axis=1, dtype=jnp.int32) - 1
@@ -167,4 +173,4 @@ def lay_out(
     last_rows = row[:, 0] * width + jnp.max(jnp.where(valid, column, 0), axis=1)
     positions = jnp.where(valid, cached_lens[:, None] + rank, 0)
     batch = Batch(jnp.where(fits, cached_lens + counts, 0), q_starts)
-    return positions, last_rows, batch, padding
+    return {"positions": positions, "last_rows": last_rows, "batch": batch, "padding": padding}

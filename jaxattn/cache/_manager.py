@@ -10,10 +10,12 @@ from jaxattn._errors import Unsupported
 from jaxattn.cache._ahead import reserved_metadata, tokens_written
 from jaxattn.cache._blocks import BlockPool
 from jaxattn.cache._cross import CrossPool, encoder_input
-from jaxattn.cache._eviction import Eviction
+from jaxattn.cache._kv_cache import KVCache, check_managed, is_new
+from jaxattn.cache._metadata import AttentionMetadata, Prompts
+from jaxattn.cache._offers import Offers
 from jaxattn.cache._prefix import Label, encode_ids, root_key
-from jaxattn.cache._pytrees import AttentionMetadata, KVCache, check_managed, is_new
-from jaxattn.cache._reuse import NEVER, Reuse, Trail
+from jaxattn.cache._prompt_budget import PromptBudget
+from jaxattn.cache._reuse import Reuse, Trail
 from jaxattn.cache._sequences import Sequences
 from jaxattn.cache._spec import CacheSpec
 from jaxattn.cache._stats import CacheStats, PoolStats
@@ -33,6 +35,9 @@ class CacheManager:
     Args:
         host_bytes: The size of a tier in host memory, to which evicted pages and those of
             suspended sequences move. It is divided among the pools as the cache's bytes are.
+
+    Attributes:
+        spec: What it was made from.
     """
 
     def __init__(self, spec: CacheSpec, *, host_bytes: int = 0) -> None:
@@ -53,16 +58,14 @@ class CacheManager:
         self._reuse = Reuse(spec, list(own.values()))
         self._tables = Tables(spec, own, self._reuse.withdraw)
         self._cross = CrossPool(spec, self._pools[-1]) if spec.pools[-1].cross else None
-        evicting = (i for i, pool in enumerate(spec.pools) if pool.prompt_budget)
-        self._eviction = next(
-            (Eviction(spec, i, self._tables, self._transfers) for i in evicting), None
+        budgeted = [i for i, pool in enumerate(spec.pools) if pool.prompt_budget]
+        self._budget = (
+            PromptBudget(spec, budgeted[0], self._tables, self._transfers) if budgeted else None
         )
+        # These keep more about each sequence, and follow it from row to row.
+        self._followers = [part for part in (self._cross, self._budget) if part is not None]
         self._seqs = Sequences(spec.max_seqs)
-        self._unsettled: list[np.ndarray] = []  # Rows that have grown since the last call.
-        self._offer_at = np.full(spec.max_seqs, NEVER)  # The length at which a row has an offer.
-        # Steps make their offers a few pages at a time, which is cheaper, but before any page
-        # falls behind a window. Every other call catches up first.
-        self._lag = min(4 * spec.page_size, *(spec.pools[i].window - 1 for i in own))
+        self._offers = Offers(self._reuse, self._tables, self._seqs)
         self._prompt_tokens = self._reused_tokens = self._reservations = 0
 
     def add(
@@ -98,15 +101,15 @@ class CacheManager:
                 "Shorten the prompt, or raise max_seq_len."
             )
         limit = max(trail.prompt - 1, 0)
-        if self._eviction:
-            limit = min(limit, self._eviction.most_reuse(trail.prompt))
+        if self._budget:
+            limit = min(limit, self._budget.most_reuse(trail.prompt))
         if max_reuse is not None:
             limit = min(limit, _checks.count("max_reuse", max_reuse, least=0))
         if _checks.count("priority", priority, least=0) > 100:
             raise ValueError(f"priority must be at most 100, got {priority}.")
         self._seqs.check_new(seq_id)
 
-        self._settle()
+        self._offers.settle()
         if self._reuse.lost_stand_in:
             self._reuse.lost_stand_in = False
             for other, its_trail in self._seqs.trails.items():
@@ -157,7 +160,7 @@ class CacheManager:
             )
         tokens = bucket(self.spec.buckets, total, pad_to)
         decode = not _checks.flag("prefill", prefill) and most <= 1
-        cache, edits, cross_lens = self._make_room(cache, new_tokens, rows, counts, lengths)
+        cache, edits, encoder_lens = self._make_room(cache, new_tokens, rows, counts, lengths)
         result = send_step(
             cache,
             rows,
@@ -166,11 +169,11 @@ class CacheManager:
             edits,
             tokens=tokens,
             decode=decode,
-            cross_lens=cross_lens,
+            encoder_lens=encoder_lens,
             prompts=self._prompts(rows),
         )
         self._tables.length[rows] = lengths
-        self._unsettled.append(rows)
+        self._offers.note_growth(rows)
         return result
 
     def prepare_encoder(
@@ -191,13 +194,13 @@ class CacheManager:
         rows = self._seqs.rows_of_list(seq_ids)
         lengths = self._cross.lengths_to_encode(seq_ids)
         tokens = bucket(self.spec.encoder_buckets, int(lengths.sum()), pad_to)
-        self._settle(lag=self._lag)
+        self._offers.settle(lazily=True)
         [change] = self._cross.tables.grow(rows, lengths, lengths)
         self._cross.mark_encoded(seq_ids, rows, lengths)
         cache = self._transfers[-1].apply(cache, change.moves)
         edits = [*(change.edits[:, :0] for _ in self._tables.pools), change.edits]
         options: Any = {"tokens": tokens, "decode": False, "encoding": True}
-        return send_step(cache, rows, lengths, lengths, edits, cross_lens=lengths, **options)
+        return send_step(cache, rows, lengths, lengths, edits, encoder_lens=lengths, **options)
 
     def extend(self, seq_id: Hashable, tokens: Tokens, *, start: int | None = None) -> None:
         """Tells the ids that follow those known, so that their pages can be reused.
@@ -209,12 +212,12 @@ class CacheManager:
         start = None if start is None else _checks.count("start", start, least=0)
         self._seqs.trail(seq_id).extend(ids, start)
         if (row := self._seqs.running.get(seq_id)) is not None:
-            self._schedule_offer(row)
+            self._offers.schedule(row)
 
     def release(self, seq_id: Hashable) -> None:
         """Forgets a sequence. Its written pages with known ids stay reusable until needed."""
         trail = self._seqs.trail(seq_id)
-        self._settle()
+        self._offers.settle()
         holding, suspended = self._holding(seq_id), seq_id in self._seqs.suspended
         if (row := self._seqs.running.get(seq_id)) is not None:
             self._tables.vacate(row)
@@ -224,23 +227,19 @@ class CacheManager:
             pool.release(own, suspended=suspended)
             # The stand-ins are its pages' parents, so they must outlive them.
             pool.touch(others, holding.priority)
-        if self._cross:
-            self._cross.release(seq_id, row)
-        if self._eviction:
-            self._eviction.release(seq_id)
+        for follower in self._followers:
+            follower.release(seq_id, row)
         self._seqs.remove(seq_id)
 
     def fork(self, seq_id: Hashable, new_id: Hashable) -> None:
         """Starts `new_id` as a copy of `seq_id`. A shared page is copied when one writes to it."""
         [row] = self._seqs.rows([seq_id])
         self._seqs.check_new(new_id)
-        self._settle()
+        self._offers.settle()
         holding = self._holding(seq_id)
         new_row = self._start(new_id, self._seqs.trail(seq_id).fork(holding.length), holding)
-        if self._cross:
-            self._cross.fork(seq_id, row, new_id, new_row)
-        if self._eviction:
-            self._eviction.fork(row, new_row)
+        for follower in self._followers:
+            follower.fork(seq_id, row, new_id, new_row)
 
     def truncate(self, seq_id: Hashable, length: int) -> None:
         """Keeps a sequence's first `length` tokens, and forgets the rest with their ids.
@@ -250,8 +249,8 @@ class CacheManager:
         [row], length = self._seqs.rows([seq_id]), _checks.count("length", length, least=0)
         if length > (now := self._tables.length[row]):
             raise ValueError(f"length={length} is more than the {now} tokens of {seq_id!r}.")
-        if self._eviction:
-            self._eviction.check_cut(seq_id, row, length)
+        if self._budget:
+            self._budget.check_cut(seq_id, row, length)
         if not self._tables.can_cut(row, length):
             raise ValueError(
                 f"length={length} needs tokens that a window pool has given back, with "
@@ -259,20 +258,18 @@ class CacheManager:
             )
         self._reuse.truncate(self._seqs.trail(seq_id), self._holding(seq_id), length)
         self._tables.cut(row, length)
-        self._schedule_offer(row)
+        self._offers.schedule(row)
 
     def suspend(self, seq_id: Hashable) -> None:
         """Frees a sequence's row, and lets its pages move to the host tier. None is ever lost."""
         [row] = self._seqs.rows([seq_id])
-        self._settle()
+        self._offers.settle()
         holding = self._holding(seq_id)
         self._tables.vacate(row)
         for pool, blocks in zip(self._tables.pools, holding.blocks, strict=True):
             pool.suspend(blocks)
-        if self._cross:
-            self._cross.suspend(seq_id, row)
-        if self._eviction:
-            self._eviction.suspend(seq_id, row)
+        for follower in self._followers:
+            follower.suspend(seq_id, row)
         self._seqs.suspend(seq_id, holding)
 
     def resume(self, seq_id: Hashable) -> None:
@@ -280,12 +277,10 @@ class CacheManager:
         row, holding = self._seqs.resume(seq_id)
         for pool, blocks in zip(self._tables.pools, holding.blocks, strict=True):
             pool.resume(blocks)
-        if self._cross:
-            self._cross.resume(seq_id, row)
-        if self._eviction:
-            self._eviction.resume(seq_id, row)
+        for follower in self._followers:
+            follower.resume(seq_id, row)
         self._tables.write(row, holding)
-        self._schedule_offer(row)
+        self._offers.schedule(row)
 
     def reserve(
         self, cache: KVCache, seq_ids: Sequence[Hashable], steps: int
@@ -299,9 +294,9 @@ class CacheManager:
         rows = self._seqs.rows_to_reserve(seq_ids)
         counts = np.full(rows.size, min(_checks.count("steps", steps), _checks.INT32_MAX))
         limits = self._grown(seq_ids, rows, counts)
-        cache, edits, cross_lens = self._make_room(cache, seq_ids, rows, counts, limits)
+        cache, edits, encoder_lens = self._make_room(cache, seq_ids, rows, counts, limits)
         self._reservations += 1
-        fixed = cross_lens, self._prompts(rows)
+        fixed = encoder_lens, self._prompts(rows)
         result = reserved_metadata(
             cache, self._reservations, rows, limits - counts, limits, *fixed, edits
         )
@@ -320,7 +315,7 @@ class CacheManager:
             if seq_id in self._seqs.reserved:  # Not released meanwhile.
                 row = self._seqs.running[seq_id]
                 self._tables.cut(row, self._tables.length[row] + count)
-                self._unsettled.append(np.array([row]))
+                self._offers.note_growth(np.array([row]))
         self._seqs.reserve(())
         return written
 
@@ -329,7 +324,7 @@ class CacheManager:
 
         Sequences keep their pages. One that has any, or has reserved some, offers no more.
         """
-        self._settle()
+        self._offers.settle()
         self._reuse.withdraw_all()
         for seq_id, trail in self._seqs.trails.items():
             encoded = self._cross is not None and seq_id not in self._cross.waiting
@@ -343,8 +338,8 @@ class CacheManager:
         self._check_cache(cache)
         for transfers in self._transfers:
             cache = transfers.warm_up(cache)
-        if self._eviction:
-            cache = self._eviction.warm_up(cache)
+        if self._budget:
+            cache = self._budget.warm_up(cache)
         return send_edits(cache, [np.zeros((3, 0), np.int32) for _ in self._pools])
 
     def length(self, seq_id: Hashable) -> int:
@@ -356,7 +351,7 @@ class CacheManager:
 
     def stats(self) -> CacheStats:
         """The pools' pages now, and totals since the manager was made."""
-        self._settle()
+        self._offers.settle()
         pools = tuple(map(PoolStats.of, self._pools))
         return CacheStats(pools, self._prompt_tokens, self._reused_tokens)
 
@@ -375,7 +370,7 @@ class CacheManager:
         for pool, blocks in zip(self._tables.pools, holding.blocks, strict=True):
             pool.hold(blocks, holding.priority)
         self._tables.write(row, holding)
-        self._schedule_offer(row)
+        self._offers.schedule(row)
         return row
 
     def _holding(self, seq_id: Hashable) -> Holding:
@@ -401,57 +396,40 @@ class CacheManager:
         """Returns the cache, each pool's table edits, and the lengths of any encoder inputs."""
         if self._cross:
             self._cross.check_readable(seq_ids, rows)
-        self._settle(lag=self._lag)
-        if self._eviction:
-            cache = self._compact(cache, self._eviction, seq_ids, rows, counts)
-        changes, cross_lens = self._tables.grow(rows, counts, lengths), None
+        self._offers.settle(lazily=True)
+        if self._budget:
+            cache = self._compact(cache, self._budget, seq_ids, rows, counts)
+        changes, encoder_lens = self._tables.grow(rows, counts, lengths), None
         if self._cross:
-            cross_lens = self._cross.tables.length[rows]
-            changes += self._cross.tables.grow(rows, 0 * counts, cross_lens)
+            encoder_lens = self._cross.tables.length[rows]
+            changes += self._cross.tables.grow(rows, 0 * counts, encoder_lens)
         for transfers, change in zip(self._transfers, changes, strict=True):
             cache = transfers.apply(cache, change.moves)
-        if self._eviction:
-            cache = self._eviction.move_state(cache)
-        return cache, [change.edits for change in changes], cross_lens
+        if self._budget:
+            cache = self._budget.move_state(cache)
+        return cache, [change.edits for change in changes], encoder_lens
 
     def _compact(
         self,
         cache: KVCache,
-        eviction: Eviction,
+        budget: PromptBudget,
         seq_ids: Collection[Hashable],
         rows: np.ndarray,
         counts: np.ndarray,
     ) -> KVCache:
         """If this changes anything, the whole step is known to fit."""
-        for row in eviction.due(seq_ids, rows, counts):
-            self._settle()
+        for row in budget.due(seq_ids, rows, counts):
+            self._offers.settle()
             trail = self._seqs.trail_at[row]
             self._reuse.offer_twins(trail, self._tables.view(row))
             trail.closed = True  # The dense pages stay on offer, and no later one joins them.
-            cache = eviction.compact(eviction.move_state(cache), row)
+            cache = budget.compact(budget.move_state(cache), row)
         return cache
 
-    def _prompts(self, rows: np.ndarray) -> np.ndarray | None:
+    def _prompts(self, rows: np.ndarray) -> Prompts | None:
         if self.spec.recomputable:
             return None
-        return np.array([self._tables.prompt[rows], self._tables.evicted[rows]])
-
-    def _settle(self, *, lag: int = 0) -> None:
-        """Counts the last step as written: offers its pages, then frees those behind a window.
-
-        Offers may wait until a row is `lag` tokens past them.
-        """
-        for row in np.flatnonzero(self._tables.length >= self._offer_at + lag).tolist():
-            if row in self._seqs.trail_at:
-                self._reuse.offer(self._seqs.trail_at[row], self._tables.view(row))
-            self._schedule_offer(row)
-        for rows in self._unsettled:
-            self._tables.release_stale(rows)
-        self._unsettled.clear()
-
-    def _schedule_offer(self, row: int) -> None:
-        trail = self._seqs.trail_at.get(row)
-        self._offer_at[row] = NEVER if trail is None else self._reuse.next_offer(trail)
+        return Prompts(self._tables.prompt[rows], self._tables.evicted[rows])
 
 
 def _counts(new_tokens: Mapping[Any, int]) -> tuple[np.ndarray, int, int]:

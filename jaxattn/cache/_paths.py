@@ -13,9 +13,10 @@ from jax.sharding import PartitionSpec as P
 from jaxattn import _checks
 from jaxattn._batch import Batch
 from jaxattn._errors import Unsupported
-from jaxattn._layer_spec import FP8
 from jaxattn._mesh import Placement
-from jaxattn.cache._pytrees import AttentionMetadata, KVCache, check_step
+from jaxattn._quantized import FP8
+from jaxattn.cache._kv_cache import KVCache
+from jaxattn.cache._metadata import AttentionMetadata, check_step
 from jaxattn.cache._spec import CacheSpec
 
 _FP8_NAN = 0x7F

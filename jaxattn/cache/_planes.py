@@ -7,7 +7,7 @@ from jax import lax
 
 from jaxattn._batch import Pages
 from jaxattn._quantized import INT8, Quantized
-from jaxattn.cache._pytrees import KVCache
+from jaxattn.cache._kv_cache import KVCache
 
 
 def layer_pages(cache: KVCache, index: int, place: jax.Array, rows: jax.Array) -> Pages:

@@ -13,8 +13,9 @@ from jax.sharding import PartitionSpec as P
 
 from jaxattn import _checks
 from jaxattn._mesh import Placement
+from jaxattn.cache._kv_cache import KVCache, check_cache
 from jaxattn.cache._manager import CacheManager
-from jaxattn.cache._pytrees import AttentionMetadata, KVCache, check_cache
+from jaxattn.cache._metadata import AttentionMetadata
 
 
 class DataShards:

@@ -1,12 +1,10 @@
-"""What a cache holds, and how that divides into pools and arrays. Static and hashable."""
+"""What a cache holds. Static and hashable."""
 
-import bisect
 import contextlib
 import dataclasses
 import functools
-import math
 import numbers
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -14,56 +12,11 @@ import numpy as np
 
 from jaxattn import _checks
 from jaxattn._checks import MAX_SEQ_LEN
-from jaxattn._layer_spec import FP8, INT8, LayerSpec, PlaneSpec, normalise_counts
-from jaxattn.sparse import Config, Keeps, Params, StateSpec
+from jaxattn._layer_spec import LayerSpec, normalise_counts
+from jaxattn._quantized import FP8, INT8
+from jaxattn.cache._pools import PoolSpec, Stack, pools_of, stacks_of, state_bytes, total_bytes
+from jaxattn.sparse import Config
 from jaxattn.sparse._config import checked_params
-
-
-@dataclasses.dataclass(frozen=True)
-class PoolSpec:
-    """Layers that share a page table, because they need the same tokens.
-
-    Attributes:
-        window: The layers' effective window; `max_seq_len` if they have none, and
-            `max_encoder_len` for cross layers.
-        pages: How many pages each layer has.
-        page_bytes: The size of one page, over all these layers.
-        cross: Whether it holds an encoder's tokens.
-        sink_pages: How many of a sequence's first pages stay, although they are behind the window.
-        prompt_budget: A longer prompt is compacted to this many keys once it has been read.
-    """
-
-    window: int
-    layers: tuple[int, ...]
-    pages: int
-    page_bytes: int
-    cross: bool = False
-    sink_pages: int = 0
-    prompt_budget: int | None = None
-
-    def columns(self, end: int, gap: int) -> np.ndarray:
-        """The table columns of a sequence that has given back `gap` of its `end` pages."""
-        columns = np.arange(end - gap)
-        columns[self.sink_pages :] += gap
-        return columns
-
-
-@dataclasses.dataclass(frozen=True)
-class Stack:
-    """Layers of one pool with equal planes and masks. They share arrays, layer after layer."""
-
-    pool: int
-    layers: tuple[int, ...]
-    planes: tuple[PlaneSpec, ...]
-    window: int | None  # None if it never hides a key.
-    chunk: int | None  # Likewise.
-    v_dim: int
-    extra: tuple[PlaneSpec, ...]  # Those of `planes` that the `LayerSpec` added.
-    latent: bool
-    cross: bool
-    sparse: Params | None
-    sparse_planes: tuple[PlaneSpec, ...]  # The last of `planes`, which the algorithm writes.
-    state: tuple[StateSpec, ...]  # What it keeps of each prompt; the shapes begin with the heads.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -178,7 +131,7 @@ class CacheSpec:
     @property
     def nbytes(self) -> int:
         """The size of all pages of a cache for a `CacheManager`, and of any state for prompts."""
-        return _total_bytes(self.pools) + self._state_bytes()
+        return total_bytes(self.pools) + state_bytes(self)
 
     @functools.cached_property
     def recomputable(self) -> bool:
@@ -191,33 +144,12 @@ class CacheSpec:
     @functools.cached_property
     def pools(self) -> tuple[PoolSpec, ...]:
         """One pool per effective window, in the order of their first layers; a cross pool last."""
-        fraction, budget = self.cross_kv_cache_fraction, self.max_bytes
-        if budget is None:
-            own, cross = (
-                self.pages_for(self.max_tokens or 0) or self.max_seqs * self.pages_for(longest)
-                for longest in (self.max_seq_len, self.max_encoder_len or 0)
-            )
-            pools = self._self_pools(own) + self._cross_pools(cross)
-            if fraction is None:
-                return pools
-            budget = _total_bytes(pools)
-        given = f"max_bytes={budget}" if self.max_bytes else f"max_tokens={self.max_tokens}"
-        if self.max_bytes:
-            budget -= self._state_bytes()
-        if not self.max_encoder_len:
-            return _fit(self._self_pools, budget, given)
-        cross = int(budget * (fraction or 0.5))
-        given += f" with cross_kv_cache_fraction={fraction or 0.5}"
-        return _fit(self._self_pools, budget - cross, given) + _fit(self._cross_pools, cross, given)
+        return pools_of(self)
 
     @functools.cached_property
     def stacks(self) -> tuple[Stack, ...]:
         """How the layers share arrays."""
-        members: dict[Stack, list[int]] = {}
-        for index, pool in enumerate(self.pools):
-            for i in pool.layers:
-                members.setdefault(self._stack_for(i, index), []).append(i)
-        return tuple(dataclasses.replace(s, layers=tuple(own)) for s, own in members.items())
+        return stacks_of(self)
 
     @functools.cached_property
     def buckets(self) -> tuple[int, ...]:
@@ -246,111 +178,10 @@ class CacheSpec:
             raise ValueError("cross_kv_cache_fraction splits max_bytes or max_tokens. Pass one.")
         object.__setattr__(self, "cross_kv_cache_fraction", float(fraction))
 
-    def _reach(self, layer: LayerSpec) -> int:
-        """The effective window."""
-        return min(layer.window or MAX_SEQ_LEN, layer.chunk or MAX_SEQ_LEN, self.max_seq_len)
-
-    def _params_for(self, index: int) -> Params | None:
-        if self.sparse is None or self.layers[index].cross:
-            return None
-        return self.sparse.for_layer(index, self.layers[index], self)
-
-    def _pool_for(self, index: int) -> PoolSpec:
-        """The pool that a self-attention layer belongs in, with no layers or pages yet."""
-        sparse, reach = self._params_for(index), self._reach(self.layers[index])
-        keeps = Keeps() if sparse is None else sparse.keeps()
-        if keeps.prompt_budget is not None and keeps.prompt_budget < self.max_seq_len:
-            layer = self.layers[index]
-            own = (*layer.extra, *sparse.planes(layer)) if sparse else ()
-            if (
-                keeps.window
-                or reach < self.max_seq_len
-                or {p.heads for p in own} - {layer.kv_heads}
-            ):
-                raise ValueError(
-                    f"Each KV head of layer {index} would keep other keys of a prompt, which rules "
-                    "out a window, and an extra plane with other heads. Raise prompt_budget to "
-                    f"max_seq_len={self.max_seq_len}."
-                )
-            return PoolSpec(reach, (), 0, 0, prompt_budget=keeps.prompt_budget)
-        if keeps.window is None or keeps.window + keeps.sinks >= reach:
-            return PoolSpec(reach, (), 0, 0)
-        return PoolSpec(keeps.window, (), 0, 0, sink_pages=self.pages_for(keeps.sinks))
-
-    def _stack_for(self, index: int, pool: int) -> Stack:
-        """The stack that a layer belongs in, with no layers yet."""
-        layer, sparse = self.layers[index], self._params_for(index)
-        chunk = layer.chunk if layer.chunk and layer.chunk < self.max_seq_len else None
-        window = self._reach(layer) if self._reach(layer) < (chunk or self.max_seq_len) else None
-        added = sparse.planes(layer) if sparse else ()
-        stored = dataclasses.replace(layer, extra=(*layer.extra, *added))
-        planes = stored.planes(self.dtype, self.kv_dtype)
-        own = planes[: len(planes) - len(added)]
-        for plane in planes:
-            if self.page_size % plane.tokens or (plane.tokens > 1 and plane in own):
-                raise ValueError(
-                    f"Plane {plane.role!r} has tokens={plane.tokens}. That must divide page_size="
-                    f"{self.page_size} in a sparse algorithm's plane, and be 1 in any other."
-                )
-        evicts = sparse is not None and self._pool_for(index).prompt_budget
-        state = sparse.prompt_state(layer) if sparse and evicts else ()
-        return Stack(
-            pool=pool,
-            layers=(),
-            planes=planes,
-            window=window,
-            chunk=chunk,
-            v_dim=layer.v_dim or layer.head_dim,
-            extra=own[len(own) - len(layer.extra) :],
-            latent=layer.latent,
-            cross=layer.cross,
-            sparse=sparse,
-            sparse_planes=planes[len(own) :],
-            state=tuple(
-                StateSpec(role, (layer.kv_heads, *shape), jnp.dtype(dtype or self.dtype))
-                for role, shape, dtype in state
-            ),
-        )
-
-    def _self_pools(self, full_pages: int) -> tuple[PoolSpec, ...]:
-        kinds = {i: self._pool_for(i) for i, layer in enumerate(self.layers) if not layer.cross}
-        pools = []
-        for kind in dict.fromkeys(kinds.values()):
-            layers = tuple(i for i, other in kinds.items() if other == kind)
-            pages, size = full_pages, self._page_bytes(layers)
-            if kind.window < self.max_seq_len:
-                held = kind.window + self.max_rollback + (kind.sink_pages + 2) * self.page_size
-                pages = min(pages, self.pages_for(self.max_seqs * held + self.max_step_tokens))
-            pools.append(dataclasses.replace(kind, layers=layers, pages=pages, page_bytes=size))
-        return tuple(pools)
-
-    def _cross_pools(self, pages: int) -> tuple[PoolSpec, ...]:
-        if self.max_encoder_len is None:
-            return ()
-        layers = tuple(i for i, layer in enumerate(self.layers) if layer.cross)
-        return (PoolSpec(self.max_encoder_len, layers, pages, self._page_bytes(layers), True),)
-
-    def _page_bytes(self, layers: Sequence[int]) -> int:
-        planes = (p for i in layers for p in self._stack_for(i, 0).planes)
-        return sum(math.prod(p.page_shape(self.page_size)) * p.dtype.itemsize for p in planes)
-
-    def _state_bytes(self) -> int:
-        state = (s for i in range(len(self.layers)) for s in self._stack_for(i, 0).state)
-        return self.max_seqs * sum(math.prod(s.shape) * s.dtype.itemsize for s in state)
-
 
 def _buckets(most: int, *small: int) -> tuple[int, ...]:
     doubling = (2**n for n in range(4, most.bit_length()))
     return (*(size for size in (*small, *doubling) if size < most), most)
-
-
-def _fit(
-    make: Callable[[int], tuple[PoolSpec, ...]], budget: int, given: str
-) -> tuple[PoolSpec, ...]:
-    """The largest pools within `budget` bytes."""
-    if budget < (least := _total_bytes(make(1))):
-        raise ValueError(f"{given} holds no page. One takes {least} bytes, and {budget} are left.")
-    return make(bisect.bisect(range(1, budget + 1), budget, key=lambda n: _total_bytes(make(n))))
 
 
 def _checked_dtypes(dtype: Any, kv_dtype: Any) -> tuple[np.dtype, np.dtype | None]:
@@ -372,7 +203,3 @@ def _checked_dtypes(dtype: Any, kv_dtype: Any) -> tuple[np.dtype, np.dtype | Non
 def _readable(nbytes: int) -> str:
     power = min(max(nbytes.bit_length() - 1, 10) // 10, 4)
     return f"{nbytes} bytes ({nbytes / 1024**power:.1f} {' KMGT'[power]}iB)"
-
-
-def _total_bytes(pools: Sequence[PoolSpec]) -> int:
-    return sum(pool.pages * pool.page_bytes for pool in pools)

@@ -17,11 +17,12 @@ from jax.sharding import PartitionSpec as P
 from jaxattn import _checks
 from jaxattn._batch import Batch
 from jaxattn._mesh import Placement
-from jaxattn.cache._pytrees import AttentionMetadata, KVCache, Prompts
+from jaxattn.cache._kv_cache import KVCache
+from jaxattn.cache._metadata import AttentionMetadata, Prompts
 from jaxattn.cache._spec import CacheSpec
 
 _EDITS_AT_ONCE = 4096
-Tables = tuple[jax.Array, ...]
+Arrays = tuple[jax.Array, ...]
 
 
 def bucket(buckets: Sequence[int], total: int, pad_to: int) -> int:
@@ -40,38 +41,49 @@ def send_step(
     *,
     tokens: int,
     decode: bool,
-    cross_lens: np.ndarray | None,
-    prompts: np.ndarray | None = None,
+    encoder_lens: np.ndarray | None,
+    prompts: Prompts | None = None,
     encoding: bool = False,
 ) -> tuple[KVCache, AttentionMetadata]:
     """Consumes `cache`. Each pool's `edits` are `[3, n]`: table rows, columns and page ids.
 
-    The packed array holds the table rows, `kv_lens`, last rows, `q_starts`, positions, any
-    `cross_lens`, any `prompts` (the fields of `Prompts`, `[2, n]`), and the edits.
+    The packed array holds the rows of `by_seq`, then `q_starts`, the positions and the edits.
     """
-    spec, ends = cache.spec, counts.cumsum()
-    room = tokens // spec.page_size + min(tokens, spec.max_seqs)
+    spec, seqs, ends = cache.spec, cache.spec.max_seqs, counts.cumsum()
+    room = tokens // spec.page_size + min(tokens, seqs)
     if any(edit.shape[1] > room for edit in edits):  # A row that came with pages.
         cache = send_edits(cache, [edit[:, room:] for edit in edits])
-    seqs, total = spec.max_seqs, ends.item(-1) if ends.size else 0
-    header, cross = 4 * seqs + 1 + tokens, cross_lens is not None
-    told = prompts is not None
-    packed = _pack(spec, edits, 0, room, header=header + (cross + 2 * told) * seqs)
+
+    by_seq: dict[str, Any] = {"table_rows": table_rows, "kv_lens": kv_lens}
+    by_seq["last_rows"] = np.maximum(ends - 1, 0)
+    if encoder_lens is not None:
+        by_seq["encoder_lens"] = encoder_lens
     if prompts is not None:
-        packed[header + cross * seqs :][: 2 * seqs].reshape(2, seqs)[:, : counts.size] = prompts
-    if cross_lens is not None:
-        packed[header : header + counts.size] = cross_lens
-    by_seq, q_ends = packed[: 3 * seqs].reshape(3, seqs), packed[3 * seqs + 1 : 4 * seqs + 1]
-    by_seq[:, : counts.size] = table_rows, kv_lens, np.maximum(ends - 1, 0)
+        by_seq |= prompts._asdict()
+    starts_at, total = len(by_seq) * seqs, ends.item(-1) if ends.size else 0
+    positions_at = starts_at + seqs + 1
+    packed = _pack(spec, edits, 0, room, header=positions_at + tokens)
+    packed[:starts_at].reshape(-1, seqs)[:, : counts.size] = [*by_seq.values()]
+    q_ends = packed[starts_at + 1 : positions_at]
     q_ends[: counts.size], q_ends[counts.size :] = ends, total
-    packed[4 * seqs + 1 :][:total] = (kv_lens - ends).repeat(counts) + np.arange(total)
+    packed[positions_at:][:total] = (kv_lens - ends).repeat(counts) + np.arange(total)
+
     placement = cache.placement.following(cache.tables[0])
-    tables, (rows, lens, last_rows, q_starts, positions), encoded, prompted = _unpack(
-        cache.tables, packed, placement, tokens, cross, told
+    tables, rows, q_starts, positions = _unpack(
+        cache.tables, packed, placement, len(by_seq), tokens
     )
-    longest = min(tokens, spec.pools[-1].window) if encoding else 1 if decode else tokens
-    fields = positions, last_rows, Batch(lens, q_starts), rows, None, spec, longest
-    meta = AttentionMetadata(*fields, cross_lens=encoded, prompts=prompted, encoding=encoding)
+    sent = dict(zip(by_seq, rows, strict=True))
+    meta = AttentionMetadata(
+        spec=spec,
+        positions=positions,
+        last_rows=sent["last_rows"],
+        max_q_len=min(tokens, spec.pools[-1].window) if encoding else 1 if decode else tokens,
+        encoder_lens=sent.get("encoder_lens"),
+        encoding=encoding,
+        batch=Batch(sent["kv_lens"], q_starts),
+        table_rows=sent["table_rows"],
+        prompts=prompts and Prompts(sent["lens"], sent["evicted"]),
+    )
     return KVCache(cache.planes, tables, cache.scales, spec, None, cache.placement), meta
 
 
@@ -96,7 +108,7 @@ def _pack(
     return packed
 
 
-def _edited(tables: Tables, packed: jax.Array) -> Tables:
+def _edited(tables: Arrays, packed: jax.Array) -> Arrays:
     return tuple(
         table.at[rows, columns].set(pages, mode="drop", wrap_negative_indices=False)
         for table, (rows, columns, pages) in zip(
@@ -106,19 +118,16 @@ def _edited(tables: Tables, packed: jax.Array) -> Tables:
 
 
 @functools.partial(jax.jit, static_argnums=2, donate_argnums=0)
-def _edit(tables: Tables, packed: jax.Array, placement: Placement) -> Tables:
+def _edit(tables: Arrays, packed: jax.Array, placement: Placement) -> Arrays:
     return placement.map(_edited, (P(), P()), P())(tables, packed)
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3, 4, 5), donate_argnums=0)
-def _unpack(
-    tables: Tables, packed: jax.Array, placement: Placement, tokens: int, cross: bool, told: bool
-) -> Any:
-    def shard(tables: Tables, packed: jax.Array) -> Any:
+@functools.partial(jax.jit, static_argnums=(2, 3, 4), donate_argnums=0)
+def _unpack(tables: Arrays, packed: jax.Array, placement: Placement, rows: int, tokens: int) -> Any:
+    def shard(tables: Arrays, packed: jax.Array) -> Any:
         seqs = len(tables[0])
-        sizes = [seqs, seqs, seqs, seqs + 1, tokens, cross * seqs, 2 * told * seqs]
-        *fields, cross_lens, prompts, edits = jnp.split(packed, np.cumsum(sizes))
-        prompted = Prompts(*prompts.reshape(2, seqs)) if told else None
-        return _edited(tables, edits), fields, cross_lens if cross else None, prompted
+        sizes = [*[seqs] * rows, seqs + 1, tokens]
+        *by_seq, q_starts, positions, edits = jnp.split(packed, np.cumsum(sizes))
+        return _edited(tables, edits), by_seq, q_starts, positions
 
     return placement.map(shard, (P(), P()), P())(tables, packed)

@@ -18,7 +18,7 @@ from jax.sharding import PartitionSpec as P
 
 from jaxattn._mesh import Placement
 from jaxattn.cache._blocks import Moves
-from jaxattn.cache._pytrees import KVCache
+from jaxattn.cache._kv_cache import KVCache
 from jaxattn.cache._spec import CacheSpec
 
 Planes = Any  # A pool's arrays, by stack and role: [layers * pages, heads, page_size, dim].

@@ -60,7 +60,7 @@ def run(args: argparse.Namespace) -> int:
     stop = time.monotonic() + _CONFORMANCE_SHARE * args.seconds
     backend, workloads = args.backend, _workloads()
     if backend == "auto":
-        backend = ja.backends.select("auto", workloads[0].problem()).name
+        backend = ja.backends.select("auto", workloads[0].problem())
     ja.backends.get(backend)  # Refuses an unknown name.
     machine, status = timing.machine(), Status()
 

@@ -1,9 +1,9 @@
 """A small engine: continuous batching over one paged cache, with sampling on the device."""
 
+from jaxattn.engine._compilation import use_compilation_cache
 from jaxattn.engine._engine import Engine, Stats
 from jaxattn.engine._model import Model
 from jaxattn.engine._requests import Request, Sample, Token
-from jaxattn.engine._runner import use_compilation_cache
 from jaxattn.engine._sampling import Sampling
 from jaxattn.engine._sizing import size_cache
 

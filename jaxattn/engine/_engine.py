@@ -8,15 +8,16 @@ import secrets
 import threading
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 from flax import nnx
 
 import jaxattn as ja
+from jaxattn.engine._compilation import use_compilation_cache
 from jaxattn.engine._model import Model, weights_of
 from jaxattn.engine._requests import Finish, Request, Sample, Token
-from jaxattn.engine._runner import Runner, describe, use_compilation_cache
+from jaxattn.engine._runner import Runner, describe
 from jaxattn.engine._sampling import Sampling, noise_key, token_set, whole
 from jaxattn.engine._scheduler import Scheduler, Sequence, Step
 from jaxattn.engine._sizing import capacity, checked_prompt
@@ -25,18 +26,12 @@ from jaxattn.models import Adapters
 _GREEDY = Sampling()
 
 
-class Stats(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Stats(ja.CacheStats):
     """The pools' pages now, and totals over the requests that have had a token."""
 
-    pools: tuple[ja.PoolStats, ...]
-    prompt_tokens: int
-    reused_tokens: int
     new_tokens: int
     preemptions: int
-
-    @property
-    def hit_rate(self) -> float:
-        return self.reused_tokens / max(self.prompt_tokens, 1)
 
 
 class Engine:
@@ -54,6 +49,9 @@ class Engine:
         cascade, batch_invariant: For `ja.with_options`.
         new_cache: Makes the cache from `spec`.
         on_compile: Called with a step's description when it is about to be compiled.
+
+    Attributes:
+        spec: That of its cache.
     """
 
     def __init__(

@@ -42,7 +42,7 @@ class Model:
         graph, slots = parts[0], jax.tree.structure(parts[1])
 
         def apply(weights: Any, tokens: Any, cache: Any, meta: Any, rows: Any, *lora: Any) -> Any:
-            options = {"adapters": lora[1]} if lora else {}
+            options = {"adapter_slots": lora[1]} if lora else {}
             merged = nnx.merge(graph, weights, jax.tree.unflatten(slots, lora[0] if lora else []))
             return merged(tokens, cache, meta, rows=rows, backend=backend, **options)
 

@@ -27,6 +27,8 @@ class Request:
     """What `Engine.add` returns. The engine fills it in, and forgets it once it is done.
 
     Attributes:
+        prompt: Its token ids.
+        samples: The `sampling.n` continuations.
         sampling: As it was given, with the seed and the stop tokens filled in.
         reused_tokens: How much of the prompt was cached already; `None` until it starts.
         first_token_seconds: From `add` to the first token.

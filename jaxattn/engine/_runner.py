@@ -1,8 +1,6 @@
 """Owns what is on the device, and launches steps without waiting for them."""
 
 import functools
-import os
-import pathlib
 from collections.abc import Callable
 from typing import Any
 
@@ -61,7 +59,7 @@ class Runner:
     def launch(self, cache: ja.KVCache, step: Step) -> tuple[ja.KVCache, Any]:
         """Consumes `cache`. A decoder step also gives a token and log-probability for each row."""
         meta, seqs = step.meta, step.meta.spec.max_seqs
-        tokens = _padded(step.tokens, meta.padded_tokens, 0)
+        tokens = meta.pad(step.tokens)
         if meta.encoding:
             return self._encode(self.weights, cache, meta, tokens), None
         # Tokens from the host would compile apart from those that a step left on the device.
@@ -70,7 +68,7 @@ class Runner:
             logits, cache = self.jitted(self.weights, cache, meta, tokens, last, ())
         else:
             own = [seq.request.adapter.slot if seq.request.adapter else -1 for seq in step.counts]
-            slots = _padded(np.repeat(own, [*step.counts.values()]) if own else [], len(tokens), -1)
+            slots = meta.pad(np.repeat(np.array(own, np.int32), [*step.counts.values()]), -1)
             with self._adapters.arrays() as arrays:
                 logits, cache = self.jitted(
                     self.weights, cache, meta, tokens, last, (arrays, slots)
@@ -116,32 +114,6 @@ def describe(meta: ja.AttentionMetadata) -> str:
     return f"{meta.padded_tokens}-token {kind} step"
 
 
-def use_compilation_cache() -> str | None:
-    """Turns on JAX's persistent compilation cache for this process, and returns its folder.
-
-    A folder that is set already stays. Otherwise it is `jaxattn` in the user's cache folder, or
-    none if that cannot be written to.
-    """
-    config: Any = jax.config
-    if not config.jax_enable_compilation_cache:
-        return None
-    if config.jax_compilation_cache_dir is None:
-        try:
-            home = os.environ.get("XDG_CACHE_HOME") or pathlib.Path.home() / ".cache"
-            (folder := pathlib.Path(home, "jaxattn")).mkdir(0o700, parents=True, exist_ok=True)
-        except (OSError, RuntimeError):
-            return None
-        if os.access(folder, os.W_OK):
-            config.update("jax_compilation_cache_dir", str(folder))
-    return config.jax_compilation_cache_dir
-
-
 @functools.partial(jax.jit, static_argnums=3)
 def _choose(logits: jax.Array, floats: jax.Array, ints: jax.Array, seqs: int) -> list[jax.Array]:
     return [jnp.pad(x, (0, seqs - len(x))) for x in choose(logits, floats, ints)]
-
-
-def _padded(values: Any, size: int, fill: int) -> np.ndarray:
-    padded = np.full(size, fill, np.int32)
-    padded[: len(values)] = values
-    return padded

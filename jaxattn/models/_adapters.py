@@ -30,7 +30,7 @@ class Adapter(NamedTuple):
     """A loaded adapter.
 
     Attributes:
-        slot: What its tokens have in the model's `adapters=`.
+        slot: What its tokens have in the model's `adapter_slots=`.
         key: A hash of its weights, for `manager.add(adapter=)`.
     """
 
@@ -50,6 +50,9 @@ class Adapters(Mapping[str, Adapter]):
         max_rank: The highest rank of any of them.
         modules: The projections that they may adapt, such as "q_proj". By default all of those in
             attention and the MLP.
+
+    Attributes:
+        model: As it was given.
     """
 
     def __init__(
@@ -63,7 +66,7 @@ class Adapters(Mapping[str, Adapter]):
         self.modules = frozenset(kinds if modules is None else modules)
         if not self.modules or not self.modules.issubset(kinds):
             raise ValueError(f"modules must be a list of some of {kinds}; got {modules!r}.")
-        if model.adapter_slots:
+        if model.slot_count:
             raise ValueError("model has slots already. Use the Adapters that made them.")
         self.slots, self.max_rank = int(slots), int(max_rank)
         self.model = model
@@ -76,7 +79,7 @@ class Adapters(Mapping[str, Adapter]):
                 *stack, inputs, outputs = linear.kernel.shape
                 shapes = ((*stack, slots, max_rank, size) for size in (inputs, outputs))
                 linear.lora = LoraSlots(*(jnp.zeros(shape, model.dtype) for shape in shapes))
-        model.adapter_slots = self.slots
+        model.slot_count = self.slots
         self._write(0, {})  # Compiles the writes.
 
     @classmethod

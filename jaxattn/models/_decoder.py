@@ -9,8 +9,9 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 import jaxattn as ja
+from jaxattn.models._blocks import fold, logits_of, new_blocks
 from jaxattn.models._config import ACTIVATIONS, DecoderConfig
-from jaxattn.nn import Attention, Linear, RMSNorm, matmul_precision
+from jaxattn.nn import Attention, Linear, RMSNorm
 
 Carry = tuple[jax.Array, ja.KVCache]
 
@@ -26,14 +27,16 @@ class GatedMLP(nnx.Module):
 
     def __init__(self, config: DecoderConfig, dtype: DTypeLike, rngs: nnx.Rngs) -> None:
         self.activation = config.activation
-        projection = functools.partial(Linear, bias=config.mlp_bias, dtype=dtype, rngs=rngs)
+        projection = functools.partial(Linear, use_bias=config.mlp_bias, dtype=dtype, rngs=rngs)
         self.gate_proj = projection(config.features, config.mlp_features)
         self.up_proj = projection(config.features, config.mlp_features)
         self.down_proj = projection(config.mlp_features, config.features)
 
-    def __call__(self, x: jax.Array, adapters: jax.Array | None) -> jax.Array:
-        gate = ACTIVATIONS[self.activation](self.gate_proj(x, adapters=adapters))
-        return self.down_proj(gate * self.up_proj(x, adapters=adapters), adapters=adapters)
+    def __call__(self, x: jax.Array, adapter_slots: jax.Array | None) -> jax.Array:
+        gate = ACTIVATIONS[self.activation](self.gate_proj(x, adapter_slots=adapter_slots))
+        return self.down_proj(
+            gate * self.up_proj(x, adapter_slots=adapter_slots), adapter_slots=adapter_slots
+        )
 
 
 class Block(nnx.Module):
@@ -47,7 +50,7 @@ class Block(nnx.Module):
             kv_heads=config.kv_heads,
             head_dim=config.head_dim,
             rope=config.rope,
-            bias=config.qkv_bias,
+            qkv_bias=config.qkv_bias,
             out_bias=config.out_bias,
             qk_norm_eps=config.norm_eps if config.qk_norm else None,
             scale=config.scale,
@@ -70,17 +73,22 @@ class Block(nnx.Module):
         *,
         layer: jax.Array,
         backend: str,
-        adapters: jax.Array | None,
+        adapter_slots: jax.Array | None,
     ) -> Carry:
         out, cache = self.self_attn(
-            self.input_layernorm(x), cache, meta, layer=layer, backend=backend, adapters=adapters
+            self.input_layernorm(x),
+            cache,
+            meta,
+            layer=layer,
+            backend=backend,
+            adapter_slots=adapter_slots,
         )
         if not self.output_norms:
             x += out
-            return x + self.mlp(self.post_attention_layernorm(x), adapters), cache
+            return x + self.mlp(self.post_attention_layernorm(x), adapter_slots), cache
         # Gemma's checkpoints use the same name for another norm.
         x += self.post_attention_layernorm(out)
-        out = self.mlp(self.pre_feedforward_layernorm(x), adapters)
+        out = self.mlp(self.pre_feedforward_layernorm(x), adapter_slots)
         return x + self.post_feedforward_layernorm(out), cache
 
 
@@ -89,6 +97,9 @@ class Decoder(nnx.Module):
 
     With `scan_layers`, `layers` is one `Block` with stacked weights, which compiles faster.
     Otherwise it is a list of blocks, which runs faster.
+
+    Attributes:
+        config, dtype: As they were given.
     """
 
     def __init__(
@@ -102,17 +113,16 @@ class Decoder(nnx.Module):
         self.config = config
         self.dtype = jnp.dtype(dtype)
         self.scan_layers = scan_layers
-        self.adapter_slots = 0  # `Adapters` adds them.
+        self.slot_count = 0  # `Adapters` adds them.
         self.embed_tokens = nnx.Embed(
             config.vocab_size, config.features, param_dtype=dtype, rngs=rngs
         )
-        new_block = jax.jit(lambda key: Block(config, dtype, nnx.Rngs(key)))
-        keys = jax.random.split(rngs.params(), config.layers)
-        self.layers = jax.vmap(new_block)(keys) if scan_layers else nnx.List(map(new_block, keys))
+        block = functools.partial(Block, config, dtype)
+        self.layers = new_blocks(block, config.layers, scan=scan_layers, rngs=rngs)
         self.norm = _norm(config, dtype)
         if not config.tie_embeddings:
             self.lm_head = Linear(
-                config.features, config.vocab_size, bias=False, dtype=dtype, rngs=rngs
+                config.features, config.vocab_size, use_bias=False, dtype=dtype, rngs=rngs
             )
 
     def __call__(
@@ -123,40 +133,30 @@ class Decoder(nnx.Module):
         *,
         rows: jax.Array | None = None,
         backend: str = "auto",
-        adapters: jax.Array | None = None,
+        adapter_slots: jax.Array | None = None,
     ) -> tuple[jax.Array, ja.KVCache]:
         """Runs one step on `tokens`, which has the shape of `meta.positions`.
 
         Returns float32 logits and the new cache. The logits are `[*tokens.shape, vocab]`, or
         `[len(rows), vocab]` for `rows` of the flattened tokens, such as `meta.last_rows`.
 
-        `adapters` is int32, like `tokens`: each token's slot in this model's `Adapters`, or -1 for
-        none. A slot that does not exist is an error or, inside `jit`, gives NaN.
+        `adapter_slots` is int32, like `tokens`: each token's slot in this model's `Adapters`, or
+        -1 for none. A slot that does not exist is an error or, inside `jit`, gives NaN.
         """
         self._check_cache(cache)
-        if adapters is not None:
-            adapters = self._checked_adapters(adapters, meta.positions.shape)
+        if adapter_slots is not None:
+            adapter_slots = self._checked_slots(adapter_slots, meta.positions.shape)
         meta = ja.plan(
             cache, meta, heads=self.config.heads, soft_cap=self.config.soft_cap, backend=backend
         )
 
-        # Under its own jit the block is traced and lowered once, even when unrolled.
-        @jax.jit
-        def run(carry: Carry, item: tuple[Block, jax.Array]) -> tuple[Carry, None]:
-            block, layer = item
-            return block(*carry, meta, layer=layer, backend=backend, adapters=adapters), None
+        def run(carry: Carry, block: Block, layer: jax.Array) -> Carry:
+            return block(*carry, meta, layer=layer, backend=backend, adapter_slots=adapter_slots)
 
         x = self.embed_tokens(tokens)
         if self.config.embedding_scale is not None:
             x *= jnp.asarray(self.config.embedding_scale, x.dtype)
-        carry = x, cache
-        if self.scan_layers:
-            indices = jnp.arange(self.config.layers, dtype=jnp.int32)
-            carry, _ = jax.lax.scan(run, carry, (self.layers, indices))
-        else:
-            for index, block in enumerate(self.layers):
-                carry, _ = run(carry, (block, jnp.int32(index)))
-        x, cache = carry
+        x, cache = fold(self.layers, run, (x, cache))
         if rows is not None:
             x = x.reshape(-1, self.config.features)[rows]
         return self._logits(self.norm(x)), cache
@@ -176,36 +176,29 @@ class Decoder(nnx.Module):
                 "Make its CacheSpec with layers=model.config.layer_specs."
             )
 
-    def _checked_adapters(self, adapters: jax.Array, shape: tuple[int, ...]) -> jax.Array:
-        if not self.adapter_slots:
+    def _checked_slots(self, adapter_slots: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+        if not self.slot_count:
             raise ValueError(
-                "adapters was given, but the model has no slots. Add them with "
+                "adapter_slots was given, but the model has no slots. Add them with "
                 "jaxattn.models.Adapters(model, ...) before the step is made."
             )
-        dtype = getattr(adapters, "dtype", type(adapters).__name__)
+        dtype = getattr(adapter_slots, "dtype", type(adapter_slots).__name__)
         if not isinstance(dtype, np.dtype) or dtype.kind != "i":
-            raise TypeError(f"adapters must be an int32 array of slots, got {dtype}.")
-        if adapters.shape != shape:
+            raise TypeError(f"adapter_slots must be an int32 array of slots, got {dtype}.")
+        if adapter_slots.shape != shape:
             raise ValueError(
-                f"adapters has shape {adapters.shape}, but meta describes tokens of shape {shape}. "
-                "Give a slot for each token, and pad with -1."
+                f"adapter_slots has shape {adapter_slots.shape}, but meta describes tokens of "
+                f"shape {shape}. Give a slot for each token, and pad with -1."
             )
-        if not isinstance(adapters, jax.core.Tracer):
-            slots = np.asarray(adapters)
-            if (wrong := slots[(slots < -1) | (slots >= self.adapter_slots)]).size:
+        if not isinstance(adapter_slots, jax.core.Tracer):
+            slots = np.asarray(adapter_slots)
+            if (wrong := slots[(slots < -1) | (slots >= self.slot_count)]).size:
                 raise ValueError(
-                    f"adapters has slot {wrong[0]}. Use 0 to {self.adapter_slots - 1}, or -1."
+                    f"adapter_slots has slot {wrong[0]}. Use 0 to {self.slot_count - 1}, or -1."
                 )
-        return jnp.asarray(adapters, jnp.int32)
+        return jnp.asarray(adapter_slots, jnp.int32)
 
     def _logits(self, x: jax.Array) -> jax.Array:
-        tied = self.config.tie_embeddings
-        logits = jnp.einsum(
-            "...f,vf->...v" if tied else "...f,fv->...v",
-            x,
-            (self.embed_tokens.embedding if tied else self.lm_head.kernel)[...],
-            precision=matmul_precision(self.dtype),
-            preferred_element_type=jnp.float32,
-        )
+        logits = logits_of(x, self.embed_tokens if self.config.tie_embeddings else self.lm_head)
         cap = self.config.logit_soft_cap
         return logits if cap is None else cap * jnp.tanh(logits / cap)

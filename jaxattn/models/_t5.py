@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
 from typing import Any, ClassVar
 
 import jax
@@ -11,8 +10,9 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 import jaxattn as ja
+from jaxattn.models._blocks import fold, logits_of, new_blocks
 from jaxattn.models._config import ACTIVATIONS
-from jaxattn.nn import Linear, RMSNorm, matmul_precision
+from jaxattn.nn import Linear, RMSNorm
 
 _ACTIVATIONS = ACTIVATIONS | {"relu": jax.nn.relu}
 
@@ -62,7 +62,7 @@ class Projections(nnx.Module):
 
     def __init__(self, config: T5Config, dtype: DTypeLike, rngs: nnx.Rngs) -> None:
         self.heads, inner = config.heads, config.heads * config.head_dim
-        projection = functools.partial(Linear, bias=False, dtype=dtype, rngs=rngs)
+        projection = functools.partial(Linear, use_bias=False, dtype=dtype, rngs=rngs)
         self.layer_norm = RMSNorm(config.features, eps=config.norm_eps, dtype=dtype)
         self.q, self.k, self.v = (projection(config.features, inner) for _ in "qkv")
         self.o = projection(inner, config.features)
@@ -80,7 +80,7 @@ class MLP(nnx.Module):
 
     def __init__(self, config: T5Config, dtype: DTypeLike, rngs: nnx.Rngs) -> None:
         self.activation, self.gated = config.activation, config.gated
-        projection = functools.partial(Linear, bias=False, dtype=dtype, rngs=rngs)
+        projection = functools.partial(Linear, use_bias=False, dtype=dtype, rngs=rngs)
         self.layer_norm = RMSNorm(config.features, eps=config.norm_eps, dtype=dtype)
         for name in ("wi_0", "wi_1") if config.gated else ("wi",):
             setattr(self, name, projection(config.features, config.mlp_features))
@@ -110,13 +110,12 @@ class Tower(nnx.Module):
         self, config: T5Config, *, decoder: bool, dtype: DTypeLike, scan: bool, rngs: nnx.Rngs
     ) -> None:
         self.count = config.decoder_layers if decoder else config.encoder_layers
-        self.scan, self.bidirectional, self.max_distance = scan, not decoder, config.max_distance
+        self.bidirectional, self.max_distance = not decoder, config.max_distance
         self.relative_attention_bias = nnx.Embed(
             config.buckets, config.heads, param_dtype=dtype, rngs=rngs
         )
-        new_block = jax.jit(lambda key: Block(config, decoder, dtype, nnx.Rngs(key)))
-        keys = jax.random.split(rngs.params(), self.count)
-        self.block = jax.vmap(new_block)(keys) if scan else nnx.List(map(new_block, keys))
+        block = functools.partial(Block, config, decoder, dtype)
+        self.block = new_blocks(block, self.count, scan=scan, rngs=rngs)
         self.final_layer_norm = RMSNorm(config.features, eps=config.norm_eps, dtype=dtype)
 
     def bias(self) -> ja.RelativeBias:
@@ -125,23 +124,14 @@ class Tower(nnx.Module):
             table, max_distance=self.max_distance, bidirectional=self.bidirectional
         )
 
-    def fold(self, layer: Callable[[Any, Block, jax.Array], Any], carry: Any) -> Any:
-        """Passes `carry` through `layer(carry, block, index)` for each block."""
-        # Under its own jit the layer is traced and lowered once, even when unrolled.
-        run = jax.jit(lambda carry, item: (layer(carry, *item), None))
-        if self.scan:
-            return jax.lax.scan(run, carry, (self.block, jnp.arange(self.count, dtype=jnp.int32)))[
-                0
-            ]
-        for index, block in enumerate(self.block):
-            carry, _ = run(carry, (block, jnp.int32(index)))
-        return carry
-
 
 class T5(nnx.Module):
     """A T5 with random weights. `Checkpoint.load_model` gives a trained one.
 
     `encode` each sequence's input once, then call the model as you would a `Decoder`.
+
+    Attributes:
+        config, dtype: As they were given.
     """
 
     def __init__(
@@ -162,7 +152,7 @@ class T5(nnx.Module):
         self.encoder, self.decoder = tower(decoder=False), tower(decoder=True)
         if not config.tie_embeddings:
             self.lm_head = Linear(
-                config.features, config.vocab_size, bias=False, dtype=dtype, rngs=rngs
+                config.features, config.vocab_size, use_bias=False, dtype=dtype, rngs=rngs
             )
 
     def encode(
@@ -179,25 +169,23 @@ class T5(nnx.Module):
         shape of `meta.positions`.
         """
         self._check_step(tokens, cache, meta, encoding=True)
-        bias, padding = self.encoder.bias(), meta.padding
+        bias = self.encoder.bias()
         attend = functools.partial(ja.ragged_attention, scale=1.0, bias=bias, backend=backend)
 
         def layer(x: jax.Array, block: Block, _: jax.Array) -> jax.Array:
             q, k, v = block.attention.split(block.attention.layer_norm(x), "qkv")
-            out = attend(q, k, v, meta.batch.q_starts, sparse=cache.spec.sparse)
+            out = attend(q, k, v, meta.q_starts, sparse=cache.spec.sparse)
             x += block.attention.join(out)
             return x + block.mlp(x)
 
-        packed = tokens if padding is None else jnp.ravel(tokens)[padding.source]
-        encoded = self.encoder.final_layer_norm(self.encoder.fold(layer, self.shared(packed)))
-        if padding is not None:
-            encoded = encoded[padding.row].reshape(*tokens.shape, -1)
+        encoded = fold(self.encoder.block, layer, self.shared(meta.pack(tokens)))
+        encoded = meta.unpack(self.encoder.final_layer_norm(encoded))
 
         def write(cache: ja.KVCache, block: Block, index: jax.Array) -> ja.KVCache:
             k, v = block.cross.split(encoded, "kv")
             return ja.append(cache, meta, k, v, layer=self.decoder.count + index)
 
-        return self.decoder.fold(write, cache)
+        return fold(self.decoder.block, write, cache)
 
     def __call__(
         self,
@@ -224,16 +212,13 @@ class T5(nnx.Module):
             x += block.cross.join(out)
             return x + block.mlp(x), cache
 
-        x, cache = self.decoder.fold(layer, (self.shared(tokens), cache))
+        x, cache = fold(self.decoder.block, layer, (self.shared(tokens), cache))
         if rows is not None:
             x = x.reshape(-1, self.config.features)[rows]
         x = self.decoder.final_layer_norm(x)
         if self.config.scale_outputs:
             x *= self.config.features**-0.5
-        tied = self.config.tie_embeddings
-        head = self.shared.embedding[...].T if tied else self.lm_head.kernel[...]
-        precision = matmul_precision(self.dtype)
-        return jnp.dot(x, head, precision=precision, preferred_element_type=jnp.float32), cache
+        return logits_of(x, self.shared if self.config.tie_embeddings else self.lm_head), cache
 
     def _check_step(
         self, tokens: jax.Array, cache: ja.KVCache, meta: ja.AttentionMetadata, *, encoding: bool
@@ -259,8 +244,6 @@ class T5(nnx.Module):
                 "meta is for the other half of the model. Pass an encoder step's to model.encode, "
                 "and a decoder step's to the model."
             )
-        if encoding and cache.placement.batch_axis is not None:
-            raise ja.Unsupported("T5's encoder packs all rows together. Leave out batch_axis.")
         if tokens.shape != meta.positions.shape:
             raise ValueError(
                 f"tokens has shape {tokens.shape}, but meta describes tokens of shape "

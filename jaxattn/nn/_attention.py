@@ -19,8 +19,7 @@ class Attention(nnx.Module):
     A window or chunk is set in the layer's `ja.LayerSpec`.
 
     Args:
-        bias: Whether the projections have biases.
-        out_bias: Whether the output's has one, if that differs.
+        qkv_bias, out_bias: Whether those projections have biases.
         qk_norm_eps: If given, each head's query and key are RMS-normalised before RoPE.
         sinks: Whether each head has a learned logit in its softmax's denominator.
     """
@@ -33,8 +32,8 @@ class Attention(nnx.Module):
         kv_heads: int,
         head_dim: int,
         rope: Rope | None,
-        bias: bool = False,
-        out_bias: bool | None = None,
+        qkv_bias: bool = False,
+        out_bias: bool = False,
         qk_norm_eps: float | None = None,
         scale: float | None = None,
         soft_cap: float | None = None,
@@ -48,12 +47,11 @@ class Attention(nnx.Module):
         self.rope = rope
         self.scale = scale
         self.soft_cap = soft_cap
-        projection = functools.partial(Linear, bias=bias, dtype=dtype, rngs=rngs)
+        projection = functools.partial(Linear, use_bias=qkv_bias, dtype=dtype, rngs=rngs)
         self.q_proj = projection(features, heads * head_dim)
         self.k_proj = projection(features, kv_heads * head_dim)
         self.v_proj = projection(features, kv_heads * head_dim)
-        out_bias = bias if out_bias is None else out_bias
-        self.o_proj = projection(heads * head_dim, features, bias=out_bias)
+        self.o_proj = projection(heads * head_dim, features, use_bias=out_bias)
         self.q_norm, self.k_norm = (
             None if qk_norm_eps is None else RMSNorm(head_dim, eps=qk_norm_eps, dtype=dtype)
             for _ in range(2)
@@ -68,18 +66,18 @@ class Attention(nnx.Module):
         *,
         layer: int | jax.Array,
         backend: str = "auto",
-        adapters: jax.Array | None = None,
+        adapter_slots: jax.Array | None = None,
     ) -> tuple[jax.Array, ja.KVCache]:
         """Appends the keys and values of `x` to the cache's `layer`, and attends.
 
         `x` and the result are `[tokens, features]` with a manager's metadata, and
-        `[batch, tokens, features]` with a fixed batch's. `layer` may be traced. `adapters` is
+        `[batch, tokens, features]` with a fixed batch's. `layer` may be traced. `adapter_slots` is
         each token's slot, for those projections that have `LoraSlots`.
         """
         check_tokens(x, meta)
         rows = x.shape[:-1]
         q, k, v = (
-            projection(x, adapters=adapters).reshape(*rows, -1, self.head_dim)
+            projection(x, adapter_slots=adapter_slots).reshape(*rows, -1, self.head_dim)
             for projection in (self.q_proj, self.k_proj, self.v_proj)
         )
         if self.q_norm is not None and self.k_norm is not None:
@@ -98,7 +96,7 @@ class Attention(nnx.Module):
             sinks=None if self.sinks is None else self.sinks[...],
             backend=backend,
         )
-        return self.o_proj(out.reshape(*rows, -1), adapters=adapters), cache
+        return self.o_proj(out.reshape(*rows, -1), adapter_slots=adapter_slots), cache
 
 
 def check_tokens(x: jax.Array, meta: ja.AttentionMetadata) -> None:

@@ -38,7 +38,7 @@ class Indexer(nnx.Module):
         if rope_dim > dim:
             raise ValueError(f"rope_dim={rope_dim} must be at most dim={dim}, of which it is part.")
         self.heads, self.rope_dim, self.rope = heads, rope_dim, rope
-        projection = functools.partial(Linear, bias=False, dtype=dtype, rngs=rngs)
+        projection = functools.partial(Linear, use_bias=False, dtype=dtype, rngs=rngs)
         self.wq_b = projection(q_rank, heads * dim)
         self.wk = projection(features, dim)
         self.k_norm = nnx.LayerNorm(dim, use_fast_variance=False, param_dtype=dtype, rngs=rngs)

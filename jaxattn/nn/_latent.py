@@ -48,7 +48,7 @@ class LatentAttention(nnx.Module):
         kv_rank: The size of the latent.
         nope_dim: The part of each query and key that has no position.
         rope_dim: The rotated part, whose key all heads share.
-        bias: Whether the projections to the latents, and the output's, have biases.
+        use_bias: Whether the projections to the latents, and the output's, have biases.
         indexer: Makes the layer sparse, as in V3.2. The cache then needs a `ja.sparse.DSAConfig`.
         max_absorbed: In a step with a higher `meta.max_q_len`, the new tokens attend to each other
             expanded. That takes fewer multiplications from about 340 tokens, at the default sizes.
@@ -65,7 +65,7 @@ class LatentAttention(nnx.Module):
         rope_dim: int = 64,
         v_dim: int = 128,
         rope: Rope,
-        bias: bool = False,
+        use_bias: bool = False,
         norm_eps: float = 1e-6,
         indexer: Indexer | None = None,
         max_absorbed: int = 256,
@@ -81,17 +81,17 @@ class LatentAttention(nnx.Module):
         if isinstance(rope.scaling, YarnScaling) and rope.scaling.mscale_all_dim:
             self.scale *= rope.scaling.gain(rope.scaling.mscale_all_dim) ** 2
 
-        projection = functools.partial(Linear, bias=False, dtype=dtype, rngs=rngs)
+        projection = functools.partial(Linear, use_bias=False, dtype=dtype, rngs=rngs)
         if q_rank is None:
             self.q_proj = projection(features, heads * (nope_dim + rope_dim))
         else:
-            self.q_a_proj = projection(features, q_rank, bias=bias)
+            self.q_a_proj = projection(features, q_rank, use_bias=use_bias)
             self.q_a_layernorm = RMSNorm(q_rank, eps=norm_eps, dtype=dtype)
             self.q_b_proj = projection(q_rank, heads * (nope_dim + rope_dim))
-        self.kv_a_proj_with_mqa = projection(features, kv_rank + rope_dim, bias=bias)
+        self.kv_a_proj_with_mqa = projection(features, kv_rank + rope_dim, use_bias=use_bias)
         self.kv_a_layernorm = RMSNorm(kv_rank, eps=norm_eps, dtype=dtype)
         self.kv_b_proj = projection(kv_rank, heads * (nope_dim + v_dim))
-        self.o_proj = projection(heads * v_dim, features, bias=bias)
+        self.o_proj = projection(heads * v_dim, features, use_bias=use_bias)
 
     @property
     def layer_spec(self) -> ja.LayerSpec:

@@ -19,18 +19,18 @@ class Linear(nnx.Linear):
     """An `nnx.Linear` in `dtype`, to which each token may add its adapter once `lora` is set."""
 
     def __init__(
-        self, inputs: int, outputs: int, *, bias: bool, dtype: DTypeLike, rngs: nnx.Rngs
+        self, inputs: int, outputs: int, *, use_bias: bool, dtype: DTypeLike, rngs: nnx.Rngs
     ) -> None:
         precision = matmul_precision(dtype)
         super().__init__(
-            inputs, outputs, use_bias=bias, param_dtype=dtype, precision=precision, rngs=rngs
+            inputs, outputs, use_bias=use_bias, param_dtype=dtype, precision=precision, rngs=rngs
         )
         self.lora: LoraSlots | None = nnx.data(None)
 
     def __call__(
-        self, inputs: jax.Array, out_sharding: Any = None, *, adapters: jax.Array | None = None
+        self, inputs: jax.Array, out_sharding: Any = None, *, adapter_slots: jax.Array | None = None
     ) -> jax.Array:
         out = super().__call__(inputs, out_sharding)
-        if adapters is None or self.lora is None:
+        if adapter_slots is None or self.lora is None:
             return out
-        return out + self.lora(inputs, adapters, self.precision)
+        return out + self.lora(inputs, adapter_slots, self.precision)

@@ -20,19 +20,20 @@ class LoraSlots(nnx.Module):
         self.up = nnx.LoRAParam(up)
 
     def __call__(
-        self, x: jax.Array, adapters: jax.Array, precision: jax.lax.PrecisionLike = None
+        self, x: jax.Array, adapter_slots: jax.Array, precision: jax.lax.PrecisionLike = None
     ) -> jax.Array:
-        """The update for `x`, `[..., inputs]`, with the slots in `adapters`, `[...]`.
+        """The update for `x`, `[..., inputs]`, with the slots in `adapter_slots`, `[...]`.
 
         It is 0 for slot -1, and NaN for any other that does not exist.
         """
-        if adapters.shape != x.shape[:-1]:
+        if adapter_slots.shape != x.shape[:-1]:
             raise ValueError(
-                f"adapters has shape {adapters.shape}. Give a slot for each token: {x.shape[:-1]}."
+                f"adapter_slots has shape {adapter_slots.shape}. Give a slot for each token: "
+                f"{x.shape[:-1]}."
             )
         down, up = self.down[...], self.up[...]
         slots = len(down)
-        rows, chosen = x.reshape(-1, x.shape[-1]), adapters.reshape(-1, 1)
+        rows, chosen = x.reshape(-1, x.shape[-1]), adapter_slots.reshape(-1, 1)
         if len(rows) < slots:
             # So few tokens read less if each fetches its own adapter.
             down, up = (weights.at[chosen[:, 0]].get(mode="clip") for weights in (down, up))
@@ -48,4 +49,4 @@ class LoraSlots(nnx.Module):
             low = jnp.where(own[..., None], low, 0)
             update = jnp.einsum("tsr,sro->to", low, up, precision=precision)
         update = jnp.where((chosen < -1) | (chosen >= slots), jnp.nan, update)
-        return update.reshape(*adapters.shape, -1)
+        return update.reshape(*adapter_slots.shape, -1)

@@ -12,7 +12,11 @@ SECTION = "sparse_attention_config"
 
 
 class Config(abc.ABC):
-    """An algorithm as users describe it. Subclass it as a frozen dataclass."""
+    """An algorithm as users describe it. Subclass it as a frozen dataclass.
+
+    Attributes:
+        algorithm: Its name, in lower case, for `from_dict`.
+    """
 
     algorithm: ClassVar[str]
 

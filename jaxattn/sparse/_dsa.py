@@ -17,7 +17,8 @@ from jax import lax
 from jaxattn import _checks
 from jaxattn._batch import Pages
 from jaxattn._layer_spec import LayerSpec, PlaneSpec
-from jaxattn.sparse._params import Call, Params, Result
+from jaxattn.sparse._params import Call, Params
+from pallas_kernels.merge import Partial
 from pallas_kernels.schedule import bucket_of, cdiv, query_tiles, running_total
 from pallas_kernels.sight import Sight
 
@@ -71,7 +72,7 @@ class DSAParams(Params):
             rows = {"index_key": bits, "index_scale": scale}
         return call.pages.append(call.batch, None, None, rows)
 
-    def attend(self, call: Call) -> Result:
+    def attend(self, call: Call) -> Partial:
         self._check_inputs(call)
         sight = call.sight
         if not self.skip_short:

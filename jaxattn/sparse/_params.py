@@ -9,9 +9,8 @@ import jax
 
 from jaxattn._batch import Batch, Pages
 from jaxattn._layer_spec import LayerSpec, PlaneSpec
+from pallas_kernels.merge import Partial
 from pallas_kernels.sight import Sight
-
-Result = tuple[jax.Array, jax.Array]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,7 +22,9 @@ class Call(abc.ABC):
     Attributes:
         q: `[tokens, heads, dim]`, packed.
         pages: With the step's keys and values in them, and the algorithm's planes in `extra`.
+        batch: The sequences' lengths, and where each starts in `q`.
         max_q_len: A static bound on one sequence's new tokens. 1 is a pure decode step.
+        scale: Multiplies `q · k`.
         inputs: The `sparse_inputs` of `attend`, each with a row for each row of `q`.
         prompt_lens: int32 `[seqs]`: how many of each sequence's first keys are its prompt's. Only
             a manager's steps have it, for params that are not `recomputable` or that evict.
@@ -47,19 +48,19 @@ class Call(abc.ABC):
         """Each row's position, and the keys that the mask lets it see."""
 
     @abc.abstractmethod
-    def dense(self, skip_below: jax.Array | None = None) -> Result:
+    def dense(self, skip_below: jax.Array | None = None) -> Partial:
         """Over every visible key. `skip_below` is that of `Scoring`, and needs `Params.skips`."""
 
     @abc.abstractmethod
-    def within(self, *ranges: tuple[Any, Any]) -> Result:
+    def within(self, *ranges: tuple[Any, Any]) -> Partial:
         """Over the keys in some disjoint ranges `(start, stop)`: numbers, or int32 `[tokens]`."""
 
     @abc.abstractmethod
-    def over_pages(self, columns: jax.Array) -> Result:
+    def over_pages(self, columns: jax.Array) -> Partial:
         """Over some pages: int32 `[seqs, kv_heads, n]`, as in `ChosenPages`."""
 
     @abc.abstractmethod
-    def over_keys(self, indices: jax.Array) -> Result:
+    def over_keys(self, indices: jax.Array) -> Partial:
         """Over some keys: int32 `[tokens, n]`, as in `ChosenKeys`."""
 
     @abc.abstractmethod
@@ -67,7 +68,7 @@ class Call(abc.ABC):
         """The same call, in which the sequences that are not in bool `seqs` have no keys."""
 
     @abc.abstractmethod
-    def when_decoding(self, finish: Callable[["Call"], Result]) -> Result:
+    def when_decoding(self, finish: Callable[["Call"], Partial]) -> Partial:
         """Dense, except for the sequences that have one new token, past any `prompt_lens`.
 
         `finish` gets a call with only those, in front of any padding: row `i` is sequence `i`'s.
@@ -78,15 +79,15 @@ class Keeps(NamedTuple):
     """The keys that an algorithm can still read. The cache gives back the pages of the others.
 
     Attributes:
-        window: No query reads a key before the last this many up to its own, other than the sinks.
-        sinks: How many of a sequence's first keys stay, although they are behind the window.
+        window: No query reads a key before the last this many up to its own, but for sink tokens.
+        sink_tokens: How many of a sequence's first keys stay, although they are behind the window.
         prompt_budget: A longer prompt is compacted to this many keys once it has been read; see
             `Params.choose_kept`. A `Call` then counts keys and positions without the evicted ones.
         prompt_tail: How many of such a prompt's last tokens `Params.write` must see.
     """
 
     window: int | None = None
-    sinks: int = 0
+    sink_tokens: int = 0
     prompt_budget: int | None = None
     prompt_tail: int = 1
 
@@ -106,26 +107,25 @@ class Params(abc.ABC):
     """A sparse algorithm as a trace sees it. Subclass it as a frozen dataclass.
 
     Only `attend` is required. Equal params share a compilation, so every field must be hashable.
+
+    Attributes:
+        in_encoder: Whether it applies to attention with no cache. If not, that is dense.
+        skips: Whether it passes `skip_below` to `Call.dense`.
+        takes_bias: Whether it works with `bias`. `Call.over_pages` and `Call.over_keys` do not.
+        recomputable: Whether prefilling a sequence's tokens again gives the cache that decoding
+            them gave. If not, a scheduler must preempt by suspending. Only this one defaults to
+            true.
+        whole_groups: Whether the query heads of a KV head choose together, and so must be on one
+            device.
+        input_names: The `sparse_inputs` that `attend` must be given.
     """
 
     in_encoder: ClassVar[bool] = False
-    """Whether it applies to attention with no cache. If not, that is dense."""
-
     skips: ClassVar[bool] = False
-    """Whether it passes `skip_below` to `Call.dense`."""
-
     takes_bias: ClassVar[bool] = False
-    """Whether it works with `bias`. `Call.over_pages` and `Call.over_keys` do not."""
-
     recomputable: ClassVar[bool] = True
-    """Whether prefilling a sequence's tokens again gives the cache that decoding them gave. If
-    not, a scheduler must preempt by suspending."""
-
     whole_groups: ClassVar[bool] = False
-    """Whether the query heads of a KV head choose together, and so must be on one device."""
-
     input_names: ClassVar[tuple[str, ...]] = ()
-    """The `sparse_inputs` that `attend` must be given."""
 
     def __init_subclass__(cls) -> None:
         jax.tree_util.register_static(cls)
@@ -172,7 +172,7 @@ class Params(abc.ABC):
         return call.pages
 
     @abc.abstractmethod
-    def attend(self, call: Call) -> Result:
+    def attend(self, call: Call) -> Partial:
         """Chooses keys, and attends to them through one of `call`'s methods."""
 
 

@@ -14,7 +14,8 @@ from jaxattn._errors import Unsupported
 from jaxattn._layer_spec import LayerSpec, PlaneSpec
 from jaxattn._quantized import Quantized
 from jaxattn.sparse import _bounds
-from jaxattn.sparse._params import Call, Keeps, Params, Result, StateSpec
+from jaxattn.sparse._params import Call, Keeps, Params, StateSpec
+from pallas_kernels.merge import Partial
 from pallas_kernels.schedule import cdiv, running_total
 
 _GROUP = 8  # Query heads for each KV head that there is room for, unless the layer says.
@@ -122,7 +123,7 @@ class RocketParams(Params):
         chosen = lax.top_k(jnp.where(early[None], pooled, -1), self.prompt_budget - window)[1]
         return jnp.concatenate([jnp.sort(chosen, axis=1), last], axis=1)
 
-    def attend(self, call: Call) -> Result:
+    def attend(self, call: Call) -> Partial:
         if call.sight.drafts is not None:
             raise Unsupported("A tree mask cannot go with rocket. Drop one of them.")
         return call.when_decoding(self._decode)
@@ -148,7 +149,7 @@ class RocketParams(Params):
             "query_terms": terms.at[row, head, 0].set(pair, mode="drop"),
         }
 
-    def _decode(self, call: Call) -> Result:
+    def _decode(self, call: Call) -> Partial:
         """Row `i` of `call.q` is sequence `i`'s, and the sequences with a token come first."""
         _, heads, page_size, dim = call.pages.k.shape
         q = call.q.reshape(len(call.q), heads, -1, dim).astype(jnp.float32)

@@ -7,7 +7,8 @@ from typing import Any
 import jax.numpy as jnp
 
 from jaxattn._layer_spec import LayerSpec
-from jaxattn.sparse._params import Call, Params, Result
+from jaxattn.sparse._params import Call, Params
+from pallas_kernels.merge import Partial
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,7 +37,7 @@ class SkipSoftmaxParams(Params):
             )
         return None if index in self.dense_layers else self
 
-    def attend(self, call: Call) -> Result:
+    def attend(self, call: Call) -> Partial:
         prefill, decode = (math.log(f) if f else -math.inf for f in (self.prefill, self.decode))
         factor = jnp.where(call.batch.spans.tokens > 1, jnp.float32(prefill), jnp.float32(decode))
         length = jnp.maximum(call.batch.kv_lens, 1).astype(jnp.float32)

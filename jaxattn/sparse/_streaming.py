@@ -6,7 +6,8 @@ import jax.numpy as jnp
 
 from jaxattn._checks import MAX_SEQ_LEN
 from jaxattn._errors import Unsupported
-from jaxattn.sparse._params import Call, Keeps, Params, Result
+from jaxattn.sparse._params import Call, Keeps, Params
+from pallas_kernels.merge import Partial
 
 
 @dataclasses.dataclass(frozen=True)
@@ -19,9 +20,9 @@ class StreamingParams(Params):
     takes_bias = True
 
     def keeps(self) -> Keeps:
-        return Keeps(window=self.window_size, sinks=self.sink_tokens)
+        return Keeps(window=self.window_size, sink_tokens=self.sink_tokens)
 
-    def attend(self, call: Call) -> Result:
+    def attend(self, call: Call) -> Partial:
         sight = call.sight
         sinks, window = (min(n, MAX_SEQ_LEN) for n in (self.sink_tokens, self.window_size))
         # A draft's index is not its position, so a range can only take in all of a tree or none.

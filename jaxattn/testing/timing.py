@@ -99,7 +99,7 @@ class Workload:
     def planned_call(self, given: Inputs, backend: str) -> Call:
         """What each layer of a model runs, once the step's plan is made."""
         problem, scoring = self.problem(), ja.backends.Scoring(self.head_dim**-0.5)
-        chosen = ja.backends.select(backend, problem).backend
+        chosen = ja.backends.get(ja.backends.select(backend, problem))
         batch = ja.backends.Batch(given.kv_lens, given.q_starts)
         rows = jax.device_put((np.arange(problem.seqs, dtype=np.int32), np.int32(0)))
         pages = ja.backends.Pages(given.k_pages, given.v_pages, given.page_table, *rows)

@@ -25,7 +25,8 @@ def test_every_pair(backend, pair):
 
 
 @pytest.mark.parametrize(
-    "feature", ["window", "chunk", "spans", "tree", "cached", "soft_cap", "sinks", "alibi", "t5"]
+    "feature",
+    ["window", "chunk", "spans", "tree", "cached", "soft_cap", "sinks", "alibi", "relative_bias"],
 )
 def test_the_judge_notices_a_feature_that_is_left_out(feature):
     given = conformance.inputs(conformance.BOTH_PHASES, "float32")

@@ -57,18 +57,18 @@ def test_a_registered_backend_runs_by_name_or_gives_its_reason(register):
 def test_auto_prefers_a_backend_that_asked_and_accepts(register):
     register(DecodeOnly(), auto=True)
     problem = dataclasses.replace(PROBLEM, gpu=None)
-    assert ja.backends.select("auto", problem).name == "xla"
-    assert ja.backends.select("auto", dataclasses.replace(problem, max_q_len=1)).name == "mine"
+    assert ja.backends.select("auto", problem) == "xla"
+    assert ja.backends.select("auto", dataclasses.replace(problem, max_q_len=1)) == "mine"
 
 
 @needs_interpreter
 def test_auto_on_a_gpu_takes_mosaic_and_warns_once_when_it_cannot(monkeypatch):
     monkeypatch.setattr(_registry, "_warned", set())
-    assert ja.backends.select("auto", PROBLEM).name == "mosaic"
+    assert ja.backends.select("auto", PROBLEM) == "mosaic"
     problem = dataclasses.replace(PROBLEM, dtype=jnp.dtype("float32"))
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        assert [ja.backends.select("auto", problem).name for _ in range(2)] == ["xla", "xla"]
+        assert [ja.backends.select("auto", problem) for _ in range(2)] == ["xla", "xla"]
     [warning] = caught
     assert "not float32" in str(warning.message)
 

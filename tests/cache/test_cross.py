@@ -235,7 +235,7 @@ def test_a_fixed_batch_split_by_rows():
         encoder = jax.jit(ja.encoder_metadata)(cache, valid)
         cache = encode(cache, encoder, x)
         step = np.zeros(4, int), np.ones((4, 1), bool)
-        meta = jax.jit(ja.metadata)(cache, *step, encoder_lens=encoder.cross_lens)
+        meta = jax.jit(ja.metadata)(cache, *step, encoder_lens=encoder.encoder_lens)
         outs = np.array(decode(cache, meta, q)[0])[:, :, 0]
     for row in 0, 1:
         check(outs, row, q[row], x[row, valid[row]])

@@ -10,7 +10,8 @@ import jaxattn as ja
 from bench.offline import decode_traffic
 from jaxattn.testing import conformance, interpret_gpu
 from pallas_kernels import assume_arch
-from pallas_kernels.config import Tuning, override_tuning
+from pallas_kernels.config import Tuning
+from pallas_kernels.tuning import override_tuning
 from tests.support import case, needs_interpreter
 
 pytestmark = [needs_interpreter, pytest.mark.strict]

@@ -29,7 +29,7 @@ OTHER_SHAPES = [
     ("h100", {"head_dim": 64, "group": 8, "sinks": True, "mask": ja.Causal(128)}),  # GPT-OSS
     ("h100", {"head_dim": 256, "group": 2, "soft_cap": 50.0, "mask": WINDOW}),  # Gemma 2
     ("h100", {"head_dim": 256, "group": 2, "special": "spans", "kv_dtype": "float8_e4m3fn"}),
-    ("h100", {"head_dim": 64, "group": 1, "mask": ja.Full(), "bias": "t5-bidirectional"}),
+    ("h100", {"head_dim": 64, "group": 1, "mask": ja.Full(), "bias": "bidirectional"}),
     ("h100", {"head_dim": 96, "kv_dtype": "int8", "dtype": "float16", "page_size": 64}),
     ("h100", conformance.FEATURES["latent"] | DECODE | {"group": 128, "page_size": 64}),
     ("a100", {"mask": WINDOW, "page_size": 256, "dtype": "float16", "group": 7}),

@@ -14,7 +14,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 import pallas_kernels
 from jaxattn.testing import KernelError, RaceError, conformance, interpret_gpu
-from pallas_kernels.config import Config, Registers, Tuning, override_tuning
+from pallas_kernels.config import Config, Registers, Tuning
+from pallas_kernels.tuning import override_tuning
 from tests.support import fresh_trace, needs_interpreter
 
 pytestmark = needs_interpreter

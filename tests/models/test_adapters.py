@@ -50,7 +50,7 @@ def adapters(model):
 
 @jax.jit
 def step(model, tokens, cache, meta, slots):
-    return model(tokens, cache, meta, rows=meta.last_rows, adapters=slots, backend="reference")
+    return model(tokens, cache, meta, rows=meta.last_rows, adapter_slots=slots, backend="reference")
 
 
 class Server:

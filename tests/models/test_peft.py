@@ -69,7 +69,7 @@ def with_slots(tokens, adapters):
 
 
 def call(model, inputs, cache, meta):
-    return model(inputs[..., 0], cache, meta, adapters=inputs[..., 1], backend="reference")
+    return model(inputs[..., 0], cache, meta, adapter_slots=inputs[..., 1], backend="reference")
 
 
 @pytest.mark.strict

@@ -88,9 +88,7 @@ def prefill_and_decode_logits(model, prompts, backend):
     for parts in ([prompt[:-1] for prompt in prompts], [prompt[-1:] for prompt in prompts]):
         cache, meta = manager.prepare(cache, dict(enumerate(map(len, parts))))
         tokens = np.concatenate(parts, dtype=np.int32)
-        logits, cache = step(
-            model, np.pad(tokens, (0, meta.padded_tokens - len(tokens))), cache, meta
-        )
+        logits, cache = step(model, meta.pad(tokens), cache, meta)
         results.append(np.asarray(logits)[: len(tokens)])
     return results
 

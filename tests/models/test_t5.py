@@ -68,7 +68,7 @@ def test_logits_of_a_fixed_batch(saved, version, scan):
         cache = ja.KVCache.create(spec, batch=3)
         encoder = ja.encoder_metadata(cache, inputs > 0)
         cache = model.encode(inputs, cache, encoder, backend="reference")
-        meta = ja.metadata(cache, [0] * 3, outputs >= 0, encoder_lens=encoder.cross_lens)
+        meta = ja.metadata(cache, [0] * 3, outputs >= 0, encoder_lens=encoder.encoder_lens)
         return model(outputs, cache, meta, backend="reference")[0]
 
     for got, row, output in zip(np.asarray(logits(model)), inputs, outputs, strict=True):

@@ -85,7 +85,14 @@ def test_gpt_oss(window):
         rope_parameters=YARN | {"beta_fast": 8.0, "beta_slow": 2.0, "truncate": False},
     )
     rope = nn.Rope(100, nn.YarnScaling(4, 64, beta_fast=8, beta_slow=2, truncate=False))
-    options = {"heads": 4, "kv_heads": 2, "head_dim": 16, "bias": True, "sinks": True}
+    options = {
+        "heads": 4,
+        "kv_heads": 2,
+        "head_dim": 16,
+        "qkv_bias": True,
+        "out_bias": True,
+        "sinks": True,
+    }
     make = functools.partial(nn.Attention, FEATURES, rope=rope, **options)
     spec = spec_for([ja.LayerSpec(kv_heads=2, head_dim=16, window=window)])
     run = through_manager if window else through_fixed_batch
@@ -117,7 +124,7 @@ def deepseek(q_rank=12, interleaved=True, window=None, max_absorbed=1, **yarn):
         "v_dim": 12,
     }
     rope = nn.Rope(100, nn.YarnScaling(4, 64, **yarn), interleaved)
-    options = {"rope": rope, "bias": True, "max_absorbed": max_absorbed}
+    options = {"rope": rope, "use_bias": True, "max_absorbed": max_absorbed}
     make = functools.partial(nn.LatentAttention, FEATURES, **sizes, **options)
     return with_weights(make, weights), expected
 

@@ -34,7 +34,7 @@ def translate(model, sparse):
         cache = ja.KVCache.create(spec_for(model, sparse), batch=1)
         encoder = ja.encoder_metadata(cache, TOKENS >= 0)
         cache = model.encode(TOKENS, cache, encoder)
-        meta = ja.metadata(cache, [0], TOKENS >= 0, encoder_lens=encoder.cross_lens)
+        meta = ja.metadata(cache, [0], TOKENS >= 0, encoder_lens=encoder.encoder_lens)
         return model(TOKENS, cache, meta)[0][0]
 
     return run(model)

@@ -104,7 +104,7 @@ def test_it_applies_with_no_cache_and_not_in_batch_invariant_mode():
 @pytest.mark.parametrize(
     ("gpu", "features"),
     [(gpu, ()) for gpu in GPUS]
-    + [("h100", ("fp8", "window")), ("h100", ("latent",)), ("h100", ("t5",))],
+    + [("h100", ("fp8", "window")), ("h100", ("latent",)), ("h100", ("relative_bias",))],
 )
 def test_it_compiles_with_no_spills(gpu, features):
     for kernel in compile_kernels(gpu, *features, sparse=SkipSoftmaxParams(1.0, 1.0)).values():

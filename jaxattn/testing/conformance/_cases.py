@@ -25,7 +25,7 @@ class Case:
     special: Literal["spans", "tree", "cached"] | None = None  # With `mask`'s window and chunk.
     soft_cap: float | None = None
     sinks: bool = False
-    bias: Literal["alibi", "t5", "t5-bidirectional"] | None = None
+    bias: Literal["alibi", "relative", "bidirectional"] | None = None
     kv_dtype: Literal["float8_e4m3fn", "int8"] | None = None
     latent: bool = False
     shared: int = 0  # Sequences with this many cached tokens share them, and cascade is on.
@@ -52,19 +52,19 @@ FEATURES: dict[str, dict[str, Any]] = {
     "soft_cap": {"soft_cap": 3.0},
     "sinks": {"sinks": True},
     "alibi": {"bias": "alibi"},
-    "t5": {"bias": "t5"},
+    "relative_bias": {"bias": "relative"},
     "fp8": {"kv_dtype": "float8_e4m3fn"},
     "int8": {"kv_dtype": "int8"},
     "latent": {"latent": True, "kv_heads": 1, "head_dim": 576, "v_dim": 512},
     "cascade": {"shared": 160},
-    "invariant": {"batch_invariant": True},
+    "batch_invariant": {"batch_invariant": True},
 }
 
 
 def can_combine(first: str, second: str) -> bool:
     """Whether two features can be on together: a call has one mask, one bias and one dtype."""
     clashes = FEATURES[first].keys() & FEATURES[second].keys() - {"mask"}
-    return not clashes and {first, second} != {"cascade", "invariant"}
+    return not clashes and {first, second} != {"cascade", "batch_invariant"}
 
 
 # Both phases, an empty sequence, padding, and prefill steps that need no mask.
@@ -113,12 +113,12 @@ CASES = (
     Case("keys-192-values-128", ((1, 150), (50, 140)), head_dim=192, v_dim=128),
     *(Case(f"page-{n}", ((1, 530), (30, 270)), page_size=n) for n in (24, 32, 48, 64, 256)),
     *(BOTH_PHASES.using(feature) for feature in FEATURES),
-    DRAFTS.using("tree", "window", "t5", "sinks", "cascade"),
+    DRAFTS.using("tree", "window", "relative_bias", "sinks", "cascade"),
     DRAFTS.using("tree", "chunk", "alibi", "soft_cap", "int8"),
     Case("tree-in-a-window-of-2", ((9, 40), (3, 3)), mask=ja.Causal(window=2), special="tree"),
     Case("chunks-of-5", ((20, 43), (1, 20), (1, 21)), mask=ja.Causal(chunk=5)),
     Case("soft-cap-50", ((40, 300), (1, 300), (1, 1)), soft_cap=50.0, q_gain=20.0),
-    Case("t5-encoder", ((300, 300), (1, 1)), ja.Full(), scale=0.2, bias="t5-bidirectional"),
+    Case("t5-encoder", ((300, 300), (1, 1)), ja.Full(), scale=0.2, bias="bidirectional"),
     Case("fp8-needle-in-32k", ((1, 32768),), kv_dtype="float8_e4m3fn", needle=20011, max_q_len=1),
     Case("mla-16-heads", _DECODE, group=16, max_q_len=1).using("latent"),
     Case("mla-128-heads", _DECODE, group=128, max_q_len=1).using("latent", "fp8"),

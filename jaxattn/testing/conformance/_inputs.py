@@ -19,9 +19,9 @@ def options(case: Case) -> dict[str, Any]:
     """The options of `paged_attention` that decide the result, which `compare` takes too."""
     rng, heads = _rng(case), case.kv_heads * case.group
     bias: Any = case.bias and ja.Alibi.standard(heads)
-    if case.bias in ("t5", "t5-bidirectional"):
+    if case.bias in ("relative", "bidirectional"):
         table = 2 * rng.standard_normal((heads, 32), np.float32)
-        bias = ja.RelativeBias(table, bidirectional=case.bias != "t5")  # type: ignore[arg-type]
+        bias = ja.RelativeBias(table, bidirectional=case.bias != "relative")  # type: ignore[arg-type]
     return {
         "mask": _mask(case, rng),
         "scale": case.scale,

@@ -6,13 +6,13 @@ import numpy as np
 
 from jaxattn.cache import _compaction
 from jaxattn.cache._blocks import NOTHING
-from jaxattn.cache._pytrees import KVCache
+from jaxattn.cache._kv_cache import KVCache
 from jaxattn.cache._spec import CacheSpec
 from jaxattn.cache._tables import Tables
 from jaxattn.cache._transfers import RowState, Saved, Transfers
 
 
-class Eviction:
+class PromptBudget:
     """A prompt longer than the budget is *pending* until it is compacted, and *due* once read."""
 
     def __init__(
@@ -27,7 +27,7 @@ class Eviction:
     def most_reuse(self, prompt: int) -> int:
         return prompt - self._tail if prompt > self._budget else prompt
 
-    def fork(self, row: int, new_row: int) -> None:
+    def fork(self, seq_id: Hashable, row: int, new_id: Hashable, new_row: int) -> None:
         if self._has_state(row):
             self._state.load(new_row, self._state.save(row))
 
@@ -39,7 +39,7 @@ class Eviction:
         if seq_id in self._suspended:
             self._state.load(row, self._suspended.pop(seq_id))
 
-    def release(self, seq_id: Hashable) -> None:
+    def release(self, seq_id: Hashable, row: int | None) -> None:
         self._suspended.pop(seq_id, None)
 
     def check_cut(self, seq_id: Hashable, row: int, length: int) -> None:

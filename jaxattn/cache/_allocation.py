@@ -1,0 +1,160 @@
+"""Makes a cache's arrays, having checked that they fit the spec, the mesh and the device."""
+
+import functools
+import os
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.backend import get_default_device
+from jax.sharding import PartitionSpec as P
+
+from jaxattn import _checks
+from jaxattn._mesh import Placement
+from jaxattn._quantized import FP8
+from jaxattn.cache._pools import PoolSpec
+from jaxattn.cache._spec import CacheSpec
+
+
+def allocate(spec: CacheSpec, batch: int | None, placement: Placement) -> tuple[Any, ...]:
+    """The `planes`, `tables` and `scales` of an empty `KVCache`."""
+    if batch is not None:
+        _check_batch_fits(spec, batch)
+    _check_placement(spec, batch, placement)
+    _check_memory(spec, batch, placement)
+    return _allocate(spec, batch, placement.following())
+
+
+def pages_per_row(spec: CacheSpec, pool: PoolSpec) -> int:
+    """Pages that a fixed batch's row owns. A window pool reuses all but its sinks in a ring."""
+    if pool.cross:
+        return spec.table_width(pool)
+    tokens = pool.window + spec.max_rollback + spec.max_step_tokens
+    return min(spec.max_pages, pool.sink_pages + spec.pages_for(tokens) + 1)
+
+
+def _owned_table(spec: CacheSpec, pool: PoolSpec, rows: int) -> jax.Array:
+    row, column = jnp.indices((rows, spec.table_width(pool)), jnp.int32)
+    owned, sinks = pages_per_row(spec, pool), pool.sink_pages
+    in_ring = sinks + (column - sinks) % max(owned - sinks, 1)
+    return row * owned + jnp.where(column < sinks, column, in_ring)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _allocate(spec: CacheSpec, batch: int | None, placement: Placement) -> tuple[Any, ...]:
+    def own_scales(layers: tuple[int, ...]) -> jax.Array | None:
+        if spec.kv_dtype != FP8:
+            return None
+        scales = jnp.asarray(np.stack([spec.layers[i].scales() for i in layers], axis=1))
+        return placement.own_share(scales, axis=2)
+
+    def shard() -> tuple[Any, ...]:
+        if batch is None:
+            widths = map(spec.table_width, spec.pools)
+            pages = [pool.pages for pool in spec.pools]
+            tables = [jnp.zeros((spec.max_seqs, width), jnp.int32) for width in widths]
+        else:
+            rows = batch // placement.shards(placement.batch_axis)
+            pages = [rows * pages_per_row(spec, pool) for pool in spec.pools]
+            tables = [_owned_table(spec, pool, rows) for pool in spec.pools]
+        planes = []
+        for stack in spec.stacks:
+            count = len(stack.layers) * pages[stack.pool]
+            seqs = len(stack.layers) * spec.max_seqs
+            arrays = [(p.role, count, p.page_shape(spec.page_size), p.dtype) for p in stack.planes]
+            arrays += [(role, seqs, shape, dtype) for role, shape, dtype in stack.state]
+            planes.append(
+                {
+                    role: jnp.zeros((lead, placement.own_heads(heads), *rest), dtype)
+                    for role, lead, (heads, *rest), dtype in arrays
+                }
+            )
+        return tuple(planes), tuple(tables), tuple(own_scales(s.layers) for s in spec.stacks)
+
+    _, heads, rows = placement
+    out_specs = P(rows, heads), P(rows), P(None, None, heads)
+    return placement.map(shard, (), out_specs)()
+
+
+def _check_batch_fits(spec: CacheSpec, batch: int) -> None:
+    if batch > spec.max_seqs:
+        raise ValueError(f"batch={batch} is more than max_seqs={spec.max_seqs}. Raise max_seqs.")
+    if budget := max(pool.prompt_budget or 0 for pool in spec.pools):
+        raise ValueError(
+            f"A fixed batch cannot evict from prompts, and sparse has prompt_budget={budget}. Use "
+            f"a ja.CacheManager, or raise that to max_seq_len={spec.max_seq_len}."
+        )
+    if spec.cross_kv_cache_fraction is not None:
+        raise ValueError(
+            "cross_kv_cache_fraction divides a manager's pages, but the rows of a fixed batch own "
+            "theirs. Leave it out."
+        )
+    longest = max(spec.max_seq_len, spec.max_encoder_len or 0)
+    needed = _batch_bytes(spec, batch)
+    for name, need in ("max_tokens", batch * longest), ("max_bytes", needed):
+        limit = getattr(spec, name)
+        if limit is not None and limit < need:
+            raise ValueError(
+                f"batch={batch} rows that own their pages need {name}={need}, but the spec has "
+                f"{limit}. Raise {name}, or share pages through a ja.CacheManager."
+            )
+
+
+def _check_memory(spec: CacheSpec, batch: int | None, placement: Placement) -> None:
+    """Refuses a cache that even a perfect split could not fit. A trace may be for other devices."""
+    if not _checks.known(jnp.zeros(())):
+        return
+    device = get_default_device()
+    if device.platform == "cpu" and hasattr(os, "sysconf"):
+        memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    elif device.platform == "gpu":
+        memory = (device.memory_stats() or {}).get("bytes_limit", 0)
+    else:
+        return
+    needed = spec.nbytes if batch is None else _batch_bytes(spec, batch)
+    needed //= placement.shards(placement.head_axis)
+    needed //= 1 if batch is None else placement.shards(placement.batch_axis)
+    if memory and needed > memory:
+        raise ValueError(
+            f"The cache would take {needed / 2**30:.1f} GiB on a device that has "
+            f"{memory / 2**30:.1f}. Set max_bytes or max_tokens, or lower max_seqs or max_seq_len."
+        )
+
+
+def _batch_bytes(spec: CacheSpec, batch: int) -> int:
+    return sum(batch * pages_per_row(spec, pool) * pool.page_bytes for pool in spec.pools)
+
+
+def _check_placement(spec: CacheSpec, batch: int | None, placement: Placement) -> None:
+    if placement.batch_axis is not None and placement.batch_axis == placement.head_axis:
+        raise ValueError("head_axis and batch_axis must be different axes of the mesh.")
+    names = placement.mesh.axis_names if placement.mesh is not None else ()
+    planes = (plane for stack in spec.stacks for plane in stack.planes)
+    splits = [("head_axis", placement.head_axis, f"the {p.role} heads", p.heads) for p in planes]
+    for name, axis, what, size in [
+        *splits,
+        ("batch_axis", placement.batch_axis, "the batch", batch),
+    ]:
+        if axis is not None and axis not in names:
+            raise ValueError(
+                f"{name}={axis!r} is not among the mesh's axes {names}. Pass mesh=, or create the "
+                "cache under jax.set_mesh."
+            )
+        shared = name == "head_axis" and placement.shards(axis) % (size or 1) == 0
+        if size is not None and size % placement.shards(axis) and not shared:
+            raise ValueError(
+                f"{name}={axis!r} has {placement.shards(axis)} devices, which does not divide "
+                f"{what}, {size}. Use a smaller axis, or leave {name} out to replicate."
+            )
+    devices = placement.shards(placement.head_axis)
+    for stack in spec.stacks:
+        if (
+            stack.sparse
+            and stack.sparse.whole_groups
+            and (heads := stack.planes[0].heads) < devices
+        ):
+            raise ValueError(
+                f"{type(stack.sparse).__name__} needs each KV head on one device, and head_axis="
+                f"{placement.head_axis!r} has {devices} for {heads}. Use a smaller axis."
+            )

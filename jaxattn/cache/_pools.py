@@ -1,0 +1,207 @@
+"""How a `CacheSpec`'s layers divide into pools and stacks, and how many pages each pool gets."""
+
+from __future__ import annotations
+
+import bisect
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxattn._checks import MAX_SEQ_LEN
+from jaxattn._layer_spec import LayerSpec, PlaneSpec
+from jaxattn.sparse import Keeps, Params, StateSpec
+
+if TYPE_CHECKING:
+    from jaxattn.cache._spec import CacheSpec
+
+
+@dataclasses.dataclass(frozen=True)
+class PoolSpec:
+    """Layers that share a page table, because they need the same tokens.
+
+    Attributes:
+        window: The layers' effective window; `max_seq_len` if they have none, and
+            `max_encoder_len` for cross layers.
+        layers: Their indices in the spec.
+        pages: How many pages each layer has.
+        page_bytes: The size of one page, over all these layers.
+        cross: Whether it holds an encoder's tokens.
+        sink_pages: How many of a sequence's first pages stay, although they are behind the window.
+        prompt_budget: A longer prompt is compacted to this many keys once it has been read.
+    """
+
+    window: int
+    layers: tuple[int, ...]
+    pages: int
+    page_bytes: int
+    cross: bool = False
+    sink_pages: int = 0
+    prompt_budget: int | None = None
+
+    def columns(self, end: int, gap: int) -> np.ndarray:
+        """The table columns of a sequence that has given back `gap` of its `end` pages."""
+        columns = np.arange(end - gap)
+        columns[self.sink_pages :] += gap
+        return columns
+
+
+@dataclasses.dataclass(frozen=True)
+class Stack:
+    """Layers of one pool with equal planes and masks. They share arrays, layer after layer."""
+
+    pool: int
+    layers: tuple[int, ...]
+    planes: tuple[PlaneSpec, ...]
+    window: int | None  # None if it never hides a key.
+    chunk: int | None  # Likewise.
+    v_dim: int
+    extra: tuple[PlaneSpec, ...]  # Those of `planes` that the `LayerSpec` added.
+    latent: bool
+    cross: bool
+    sparse: Params | None
+    sparse_planes: tuple[PlaneSpec, ...]  # The last of `planes`, which the algorithm writes.
+    state: tuple[StateSpec, ...]  # What it keeps of each prompt; the shapes begin with the heads.
+
+
+def pools_of(spec: CacheSpec) -> tuple[PoolSpec, ...]:
+    fraction, budget = spec.cross_kv_cache_fraction, spec.max_bytes
+    if budget is None:
+        own, cross = (
+            spec.pages_for(spec.max_tokens or 0) or spec.max_seqs * spec.pages_for(longest)
+            for longest in (spec.max_seq_len, spec.max_encoder_len or 0)
+        )
+        pools = _self_pools(spec, own) + _cross_pools(spec, cross)
+        if fraction is None:
+            return pools
+        budget = total_bytes(pools)
+    given = f"max_bytes={budget}" if spec.max_bytes else f"max_tokens={spec.max_tokens}"
+    if spec.max_bytes:
+        budget -= state_bytes(spec)
+    own_pools, cross_pools = (functools.partial(f, spec) for f in (_self_pools, _cross_pools))
+    if not spec.max_encoder_len:
+        return _fit(own_pools, budget, given)
+    cross = int(budget * (fraction or 0.5))
+    given += f" with cross_kv_cache_fraction={fraction or 0.5}"
+    return _fit(own_pools, budget - cross, given) + _fit(cross_pools, cross, given)
+
+
+def stacks_of(spec: CacheSpec) -> tuple[Stack, ...]:
+    members: dict[Stack, list[int]] = {}
+    for index, pool in enumerate(spec.pools):
+        for i in pool.layers:
+            members.setdefault(_stack_for(spec, i, index), []).append(i)
+    return tuple(dataclasses.replace(s, layers=tuple(own)) for s, own in members.items())
+
+
+def _reach(spec: CacheSpec, layer: LayerSpec) -> int:
+    """The effective window."""
+    return min(layer.window or MAX_SEQ_LEN, layer.chunk or MAX_SEQ_LEN, spec.max_seq_len)
+
+
+def _params_for(spec: CacheSpec, index: int) -> Params | None:
+    if spec.sparse is None or spec.layers[index].cross:
+        return None
+    return spec.sparse.for_layer(index, spec.layers[index], spec)
+
+
+def _pool_for(spec: CacheSpec, index: int) -> PoolSpec:
+    """The pool that a self-attention layer belongs in, with no layers or pages yet."""
+    sparse, reach = _params_for(spec, index), _reach(spec, spec.layers[index])
+    keeps = Keeps() if sparse is None else sparse.keeps()
+    if keeps.prompt_budget is not None and keeps.prompt_budget < spec.max_seq_len:
+        layer = spec.layers[index]
+        own = (*layer.extra, *sparse.planes(layer)) if sparse else ()
+        if keeps.window or reach < spec.max_seq_len or {p.heads for p in own} - {layer.kv_heads}:
+            raise ValueError(
+                f"Each KV head of layer {index} would keep other keys of a prompt, which rules "
+                "out a window, and an extra plane with other heads. Raise prompt_budget to "
+                f"max_seq_len={spec.max_seq_len}."
+            )
+        return PoolSpec(reach, (), 0, 0, prompt_budget=keeps.prompt_budget)
+    if keeps.window is None or keeps.window + keeps.sink_tokens >= reach:
+        return PoolSpec(reach, (), 0, 0)
+    return PoolSpec(keeps.window, (), 0, 0, sink_pages=spec.pages_for(keeps.sink_tokens))
+
+
+def _stack_for(spec: CacheSpec, index: int, pool: int) -> Stack:
+    """The stack that a layer belongs in, with no layers yet."""
+    layer, sparse = spec.layers[index], _params_for(spec, index)
+    chunk = layer.chunk if layer.chunk and layer.chunk < spec.max_seq_len else None
+    window = _reach(spec, layer) if _reach(spec, layer) < (chunk or spec.max_seq_len) else None
+    added = sparse.planes(layer) if sparse else ()
+    stored = dataclasses.replace(layer, extra=(*layer.extra, *added))
+    planes = stored.planes(spec.dtype, spec.kv_dtype)
+    own = planes[: len(planes) - len(added)]
+    for plane in planes:
+        if spec.page_size % plane.tokens or (plane.tokens > 1 and plane in own):
+            raise ValueError(
+                f"Plane {plane.role!r} has tokens={plane.tokens}. That must divide page_size="
+                f"{spec.page_size} in a sparse algorithm's plane, and be 1 in any other."
+            )
+    evicts = sparse is not None and _pool_for(spec, index).prompt_budget
+    state = sparse.prompt_state(layer) if sparse and evicts else ()
+    return Stack(
+        pool=pool,
+        layers=(),
+        planes=planes,
+        window=window,
+        chunk=chunk,
+        v_dim=layer.v_dim or layer.head_dim,
+        extra=own[len(own) - len(layer.extra) :],
+        latent=layer.latent,
+        cross=layer.cross,
+        sparse=sparse,
+        sparse_planes=planes[len(own) :],
+        state=tuple(
+            StateSpec(role, (layer.kv_heads, *shape), jnp.dtype(dtype or spec.dtype))
+            for role, shape, dtype in state
+        ),
+    )
+
+
+def _self_pools(spec: CacheSpec, full_pages: int) -> tuple[PoolSpec, ...]:
+    kinds = {i: _pool_for(spec, i) for i, layer in enumerate(spec.layers) if not layer.cross}
+    pools = []
+    for kind in dict.fromkeys(kinds.values()):
+        layers = tuple(i for i, other in kinds.items() if other == kind)
+        pages, size = full_pages, _page_bytes(spec, layers)
+        if kind.window < spec.max_seq_len:
+            held = kind.window + spec.max_rollback + (kind.sink_pages + 2) * spec.page_size
+            pages = min(pages, spec.pages_for(spec.max_seqs * held + spec.max_step_tokens))
+        pools.append(dataclasses.replace(kind, layers=layers, pages=pages, page_bytes=size))
+    return tuple(pools)
+
+
+def _cross_pools(spec: CacheSpec, pages: int) -> tuple[PoolSpec, ...]:
+    if spec.max_encoder_len is None:
+        return ()
+    layers = tuple(i for i, layer in enumerate(spec.layers) if layer.cross)
+    return (PoolSpec(spec.max_encoder_len, layers, pages, _page_bytes(spec, layers), True),)
+
+
+def _page_bytes(spec: CacheSpec, layers: Sequence[int]) -> int:
+    planes = (p for i in layers for p in _stack_for(spec, i, 0).planes)
+    return sum(math.prod(p.page_shape(spec.page_size)) * p.dtype.itemsize for p in planes)
+
+
+def state_bytes(spec: CacheSpec) -> int:
+    state = (s for i in range(len(spec.layers)) for s in _stack_for(spec, i, 0).state)
+    return spec.max_seqs * sum(math.prod(s.shape) * s.dtype.itemsize for s in state)
+
+
+def _fit(
+    make: Callable[[int], tuple[PoolSpec, ...]], budget: int, given: str
+) -> tuple[PoolSpec, ...]:
+    """The largest pools within `budget` bytes."""
+    if budget < (least := total_bytes(make(1))):
+        raise ValueError(f"{given} holds no page. One takes {least} bytes, and {budget} are left.")
+    return make(bisect.bisect(range(1, budget + 1), budget, key=lambda n: total_bytes(make(n))))
+
+
+def total_bytes(pools: Sequence[PoolSpec]) -> int:
+    return sum(pool.pages * pool.page_bytes for pool in pools)

@@ -1,0 +1,79 @@
+"""Chooses a kernel's parameters: those of `tuning.json`, cut down to suit its features."""
+
+import contextlib
+import dataclasses
+import functools
+import importlib.resources
+import json
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+
+from pallas_kernels.config import ROWS, Config, Tuning
+from pallas_kernels.scoring import BiasKind
+
+_override = jax.make_user_context(default_value=None)
+
+
+def tuned(**fields: Any) -> Config:
+    """The config with these fields, and the stored parameters unless they are overridden."""
+    if _override.value:
+        return Config(**fields, tuning=_override.value)
+    one_tile = fields["split"] and fields["max_q_len"] * fields["group"] <= ROWS
+    by_size = _stored()[fields["target"].arch]["decode" if one_tile else "prefill"]
+    sizes, size = sorted(map(int, by_size)), max(fields["head_dim"], fields["v_dim"])
+    fitting = next((most for most in sizes if most >= size), sizes[-1])
+    config = Config(**fields, tuning=Tuning(**by_size[str(fitting)]))
+    for applies, most in _limits(config):
+        if applies:
+            config = _with(
+                config, **{k: min(v, getattr(config.tuning, k)) for k, v in most.items()}
+            )
+    if config.kv_dtype is None:
+        return config
+    # As many 8-bit stages as fit beside the converted ones, and beside in-place queries.
+    choices = (_with(config, stages=n) for n in range(2 * config.tuning.stages, 0, -1))
+    return max(choices, key=lambda choice: (choice.refusal() is None, choice.in_place))
+
+
+@contextlib.contextmanager
+def override_tuning(tuning: Tuning | None) -> Iterator[None]:
+    """Traces every kernel inside with these parameters; with `None`, the stored ones."""
+    with _override(tuning):
+        yield
+
+
+def _limits(config: Config) -> list[tuple[bool, dict[str, Any]]]:
+    """The parameters are stored for plain attention. These bound them, each when it applies."""
+    looks_up = config.tree or config.bias in (BiasKind.BY_DISTANCE, BiasKind.DENSE)
+    narrow, skips, hopper = (
+        config.kv_dtype is not None,
+        config.skip_softmax,
+        config.target.has_wgmma,
+    )
+    needs_registers = looks_up or narrow or skips or config.latent or config.soft_cap is not None
+    return [
+        # The loader has registers for the ids of eight copies.
+        (True, {"keys": max(8 * math.gcd(config.page_size, config.tuning.keys), 64)}),
+        (needs_registers, {"overlap": False, "q_in_registers": False}),
+        # Each score has an address beside it.
+        (looks_up, {"keys": 64}),
+        # Skip-softmax's branch keeps the scores in registers for longer.
+        (skips and hopper and narrow, {"keys": 64}),
+        (skips and not hopper and config.v_dim > 64, {"keys": 32}),
+        # Converted tiles take shared memory, and their warpgroup takes registers.
+        (narrow, {"keys": 128, "blocks_per_sm": 1}),
+        (narrow and config.v_dim > 128, {"consumers": 1}),
+    ]
+
+
+def _with(config: Config, **parameters: Any) -> Config:
+    return dataclasses.replace(config, tuning=dataclasses.replace(config.tuning, **parameters))
+
+
+@functools.cache
+def _stored() -> dict[str, Any]:
+    """By architecture, then phase, then the largest head size that an entry serves."""
+    return json.loads(importlib.resources.files(__package__).joinpath("tuning.json").read_text())
