@@ -71,7 +71,11 @@ def signatures() -> list[str]:
     for module in MODULES:
         for entry in entries(module):
             lines.append(f"{module}.{entry.name}{entry.signature}")
-            lines += [f"{module}.{entry.name}.{name}" for name in attributes(entry)]
+            lines += [
+                f"{module}.{entry.name}.{name}"
+                for name in attributes(entry)
+                if not re.search(rf"\b{name}\b", entry.signature)
+            ]
     return lines + sorted(_flags())
 
 

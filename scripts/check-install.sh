@@ -29,12 +29,12 @@ fi
 pip install "jaxattn @ $url" "$pin"
 if env/bin/python -m pip list | grep -iE '^(transformers|nvidia|jax.cuda)'; then exit 1; fi
 env/bin/jaxattn backends | grep '^decode'
-generate=(env/bin/jaxattn generate --model HuggingFaceTB/SmolLM2-135M-Instruct --max-new-tokens 4)
+generate=(env/bin/jaxattn generate --model HuggingFaceTB/SmolLM2-135M-Instruct --max-new-tokens 8)
 if "${generate[@]}" "The capital of France is" 2>refusal; then exit 1; fi
 grep -F '[models]' refusal
 
 pip install "jaxattn[models] @ $url" "$pin"
-"${generate[@]}" "The capital of France is" | grep Paris
+"${generate[@]}" --chat "What is the capital of France?" | grep Paris
 
 if [ "$age" = oldest ]; then
     pip install pytest pytest-timeout pytest-xdist

@@ -110,6 +110,8 @@ class AttentionMetadata:
         if not hasattr(values, "dtype"):
             values = np.asarray(values)
             if values.dtype == int or not values.size:
+                if np.abs(values).max(initial=0) > _checks.INT32_MAX:
+                    raise ValueError("values has a number past int32. Pass a NumPy array.")
                 values = values.astype(np.int32)
         if not values.ndim or len(values) > self.padded_tokens:
             raise ValueError(

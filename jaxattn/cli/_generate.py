@@ -58,6 +58,7 @@ def _generate(args: argparse.Namespace, texts: list[str], status: Status) -> str
     with _blame("--model"):
         status.update(f"Opening {args.model}")
         checkpoint = models.Checkpoint(args.model)
+        adapter = args.model if args.adapter is None and checkpoint.has_adapter else args.adapter
         status.update("Loading the tokenizer")
         tokenizer = checkpoint.load_tokenizer()
     if args.chat or args.system is not None:
@@ -78,9 +79,9 @@ def _generate(args: argparse.Namespace, texts: list[str], status: Status) -> str
     if args.backend != "auto" or sparse is not None:
         with _blame("--backend" if sparse is None else "--sparse"):
             _trace_step(checkpoint.abstract_model(dtype=dtype), spec, args.backend)
-    if args.adapter is not None:
+    if adapter is not None:
         with _blame("--adapter"):
-            models.Adapters.check(checkpoint.config, args.adapter, dtype=dtype)
+            models.Adapters.check(checkpoint.config, adapter, dtype=dtype)
 
     if args.as_program:
         engine.use_compilation_cache()
@@ -89,6 +90,7 @@ def _generate(args: argparse.Namespace, texts: list[str], status: Status) -> str
     with _blame("--model"):
         model = checkpoint.load_model(
             dtype=dtype,
+            base_only=True,
             progress=lambda done, total: status.update(f"{loading}: {done / total:.0%}"),
         )
     monitor = Monitor(status)
@@ -97,7 +99,7 @@ def _generate(args: argparse.Namespace, texts: list[str], status: Status) -> str
         spec,
         end_tokens=checkpoint.end_tokens,
         start_token=checkpoint.start_token,
-        adapters=args.adapter and models.Adapters.holding(model, {args.adapter: args.adapter}),
+        adapters=adapter and models.Adapters.holding(model, {adapter: adapter}),
         backend=args.backend,
         on_compile=None if args.warm_up else monitor.on_compile,
     )
@@ -106,7 +108,7 @@ def _generate(args: argparse.Namespace, texts: list[str], status: Status) -> str
             lambda done, total, what: status.show(f"Compiling {done + 1} of {total}: {what}"),
             persistent=False,
         )
-    requests = [served.add(prompt, sampling, adapter=args.adapter) for prompt in prompts]
+    requests = [served.add(prompt, sampling, adapter=adapter) for prompt in prompts]
     tokens = monitor.tokens(served, requests)
     decode = functools.partial(
         tokenizer.decode, skip_special_tokens=True, clean_up_tokenization_spaces=False

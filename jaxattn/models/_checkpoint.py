@@ -1,5 +1,6 @@
 """A Hugging Face checkpoint: its config, tokenizer and weights."""
 
+import contextlib
 import json
 import os
 from collections.abc import Callable
@@ -10,11 +11,12 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from jaxattn.models._architecture import Architecture
-from jaxattn.models._errors import CheckpointError, import_extra
-from jaxattn.models._files import Files
+from jaxattn.models._errors import IS_AN_ADAPTER, CheckpointError, import_extra
+from jaxattn.models._files import ADAPTER_CONFIG, Files
 from jaxattn.models._hf_decoder import DECODERS
+from jaxattn.models._hf_t5 import T5_ARCHITECTURE
 from jaxattn.models._settings import Settings
-from jaxattn.models._t5_hf import T5_ARCHITECTURE
+from jaxattn.models._t5 import T5Config
 from jaxattn.models._tensors import open_tensors
 from jaxattn.models._weights import fill
 
@@ -39,16 +41,19 @@ class Checkpoint:
         config: The model's sizes and options.
         end_tokens: The ids that end a text.
         start_token: The id that an encoder-decoder's output starts from; otherwise `None`.
+        has_adapter: Whether a PEFT adapter is stored beside the weights.
     """
 
     def __init__(self, name_or_folder: str | os.PathLike[str]) -> None:
         self._files = Files(name_or_folder)
+        self.has_adapter = False
+        with contextlib.suppress(CheckpointError):  # The Hub is out of reach, and none is cached.
+            self.has_adapter = self._files.find(ADAPTER_CONFIG) is not None
         settings = self._files.read_json("config.json")
         if settings is None:
-            raise CheckpointError(
-                f"{self._files.source} has no config.json. "
-                "Give a folder that transformers' save_pretrained wrote."
-            )
+            fix = "Give a folder that transformers' save_pretrained wrote."
+            fix = IS_AN_ADAPTER if self.has_adapter else fix
+            raise CheckpointError(f"{self._files.source} has no config.json. {fix}")
         self._architecture = _find_architecture(Settings(settings))
         self._settings = Settings(settings).with_defaults(self._architecture.defaults)
         self.config = self._architecture.parse(self._settings)
@@ -58,23 +63,30 @@ class Checkpoint:
             generation if generation.has("eos_token_id") else self._settings
         )
         self.start_token = None
-        if (key := "decoder_start_token_id") in self._architecture.defaults:
-            source = generation if generation.has(key) else self._settings
-            self.start_token = source.count(key, self._architecture.defaults[key], zero=True)
-            if self.start_token >= self.config.vocab_size:
-                raise source.invalid(key, "less than vocab_size")
+        if isinstance(self.config, T5Config):
+            self.start_token = _start_token([generation, self._settings], self.config.vocab_size)
 
     def load_model(
         self,
         *,
         dtype: DTypeLike = jnp.float32,
         scan_layers: bool = True,
+        base_only: bool = False,
         progress: Callable[[int, int], None] | None = None,
     ) -> Any:
-        """Loads the weights onto the default device, calling `progress(parameters, total)`."""
+        """Loads the weights onto the default device, calling `progress(parameters, total)`.
+
+        transformers applies an adapter that is stored beside the weights, and this does not. So
+        with `has_adapter` it must be told `base_only=True`.
+        """
         if dtype is None or jnp.dtype(dtype) not in (jnp.float32, jnp.bfloat16, jnp.float16):
             raise ValueError(f"dtype must be float32, bfloat16 or float16; got {dtype}.")
         with open_tensors(self._files) as readers:
+            if self.has_adapter and not base_only:
+                raise CheckpointError(
+                    f"{self._files.source} has an adapter beside its weights, which transformers "
+                    "would apply. Pass base_only=True, and add it with Adapters if you want it."
+                )
             config = self._architecture.for_tensors(self.config, readers)
             abstract = self._abstract(config, dtype, scan_layers)
             return fill(abstract, self._architecture.layout(abstract), readers, progress)
@@ -143,6 +155,15 @@ def _find_architecture(settings: Settings) -> Architecture:
     # transformers reads the weights from the file that this names.
     settings.require({"transformers_weights": ["model.safetensors"]})
     return architecture
+
+
+def _start_token(sources: list[Settings], vocab_size: int) -> int:
+    for key in "decoder_start_token_id", "bos_token_id":
+        for settings in (settings for settings in sources if settings.has(key)):
+            if (token := settings.count(key, zero=True)) >= vocab_size:
+                raise settings.invalid(key, "less than vocab_size")
+            return token
+    return 0
 
 
 def _end_tokens(settings: Settings) -> frozenset[int]:

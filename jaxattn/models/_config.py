@@ -1,19 +1,10 @@
 """The shape of a decoder."""
 
 import dataclasses
-import functools
-from collections.abc import Callable
-
-import jax
 
 import jaxattn as ja
+from jaxattn.models._activations import check_activation
 from jaxattn.nn import Rope
-
-ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
-    "silu": jax.nn.silu,
-    "gelu": functools.partial(jax.nn.gelu, approximate=False),
-    "gelu_tanh": functools.partial(jax.nn.gelu, approximate=True),
-}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -22,7 +13,7 @@ class DecoderConfig:
 
     Attributes:
         windows: Each layer's window, or `None` for a layer that has none.
-        activation: Of the gated MLP: "silu", "gelu" or "gelu_tanh".
+        activation: Of the gated MLP: "relu", "silu", "gelu" or "gelu_tanh".
         scale: Of attention's logits; by default `head_dim ** -0.5`.
         soft_cap: Of attention's logits.
         logit_soft_cap: Of the model's logits.
@@ -57,8 +48,7 @@ class DecoderConfig:
     tie_embeddings: bool = False
 
     def __post_init__(self) -> None:
-        if self.activation not in ACTIVATIONS:
-            raise ValueError(f"activation must be among {[*ACTIVATIONS]}; got {self.activation!r}.")
+        check_activation(self.activation)
         if self.windows is not None:
             object.__setattr__(self, "windows", tuple(self.windows))
             if len(self.windows) != self.layers:

@@ -9,8 +9,9 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 import jaxattn as ja
+from jaxattn.models._activations import ACTIVATIONS
 from jaxattn.models._blocks import fold, logits_of, new_blocks
-from jaxattn.models._config import ACTIVATIONS, DecoderConfig
+from jaxattn.models._config import DecoderConfig
 from jaxattn.nn import Attention, Linear, RMSNorm
 
 Carry = tuple[jax.Array, ja.KVCache]

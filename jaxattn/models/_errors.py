@@ -3,6 +3,11 @@
 import importlib
 from types import ModuleType
 
+IS_AN_ADAPTER = (
+    "It is an adapter. Load the model that its adapter_config.json names as "
+    "base_model_name_or_path, and add it with Adapters, or with --adapter."
+)
+
 
 class CheckpointError(ValueError):
     """A checkpoint is missing or damaged, or asks for something that is not implemented."""

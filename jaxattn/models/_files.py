@@ -1,5 +1,6 @@
 """The files of a checkpoint, in a folder or on the Hugging Face Hub."""
 
+import contextlib
 import functools
 import json
 import os
@@ -8,9 +9,10 @@ from typing import Any
 
 from jaxattn.models._errors import CheckpointError, import_extra
 
+ADAPTER_CONFIG = "adapter_config.json"
 _FIXES = {
     "config.json": "a config.json, or a name such as HuggingFaceTB/SmolLM2-135M-Instruct",
-    "adapter_config.json": "an adapter_config.json, or an adapter's name on the Hub",
+    ADAPTER_CONFIG: "an adapter_config.json, or an adapter's name on the Hub",
 }
 
 
@@ -58,13 +60,20 @@ class Files:
         except hub.errors.RemoteEntryNotFoundError:
             return None
         except OSError as error:
-            # The cache remembers which files do not exist, so a model once loaded works offline.
-            known = hub.try_to_load_from_cache(self.source, name, revision=self.revision)
-            if known is not None:
+            if self._known_absent(hub, name):
                 return None
             raise CheckpointError(
                 f"{name} of {self.source!r} could not be downloaded ({_reason(error)})."
             ) from error
+
+    def _known_absent(self, hub: Any, name: str) -> bool:
+        """Whether the local cache can tell, without the Hub, that there is no such file."""
+        if hub.try_to_load_from_cache(self.source, name, revision=self.revision) is not None:
+            return True  # It was asked for before.
+        with contextlib.suppress(Exception):  # Older versions and caches keep no listing.
+            listed = hub.get_cached_repo_tree(self.source, revision=self.revision)
+            return all(file.path != name for file in listed)
+        return bool(hub.is_offline_mode())  # Then the cache is all there is, as for transformers.
 
     def read_json(self, name: str) -> dict[str, Any] | None:
         """The object in a JSON file (UTF-8, -16 or -32), or None if there is no such file."""

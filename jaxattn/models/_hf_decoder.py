@@ -5,22 +5,16 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+from jaxattn.models._activations import HF_ACTIVATIONS
 from jaxattn.models._architecture import Architecture
 from jaxattn.models._config import DecoderConfig
 from jaxattn.models._decoder import Decoder
 from jaxattn.models._hf_rope import parse_rope
 from jaxattn.models._settings import MAX_LAYERS, Settings
-from jaxattn.models._weights import Layout
-from jaxattn.nn import YarnScaling
+from jaxattn.models._weights import HEAD, Layout
+from jaxattn.nn import LinearScaling, YarnScaling
 
 _FULL, _SLIDING = "full_attention", "sliding_attention"
-_ACTIVATIONS = {
-    "silu": "silu",
-    "swish": "silu",
-    "gelu": "gelu",
-    "gelu_pytorch_tanh": "gelu_tanh",
-    "gelu_new": "gelu_tanh",
-}
 
 # Settings that change what a model computes, with the values that are implemented besides null.
 _IMPLEMENTED: dict[str, tuple[Any, ...]] = {
@@ -83,6 +77,8 @@ _GEMMA2 = {
 def _llama(settings: Settings) -> DecoderConfig:
     if settings.flag("use_sliding_window", True):  # A converted Qwen keeps its unused window.
         settings.require({"sliding_window": ()})
+    if _SLIDING in settings.read("layer_types", list, "a list", []):
+        raise settings.invalid("layer_types", f'all "{_FULL}": a Llama has no "{_SLIDING}"')
     bias = settings.flag("attention_bias")
     return _config(settings, qkv_bias=bias, out_bias=bias, mlp_bias=settings.flag("mlp_bias"))
 
@@ -146,8 +142,8 @@ def _config(
     """
     settings.require(_IMPLEMENTED)
     function = settings.read(activation[0], str, "a name", activation[1])
-    if function not in _ACTIVATIONS:
-        raise settings.not_implemented(activation[0], tuple(_ACTIVATIONS))
+    if function not in HF_ACTIVATIONS:
+        raise settings.not_implemented(activation[0], tuple(HF_ACTIVATIONS))
     features, heads = settings.count("hidden_size"), settings.count("num_attention_heads")
     layers = settings.count("num_hidden_layers", most=MAX_LAYERS)
     settings = settings.with_defaults({"head_dim": features // heads, "rms_norm_eps": 1e-6})
@@ -163,6 +159,8 @@ def _config(
         # Qwen's users turn YaRN on by hand, and leave max_position_embeddings as it was.
         stretched = int(rope.scaling.factor * rope.scaling.original_max_positions)
         max_positions = max(max_positions, stretched)
+    elif isinstance(rope.scaling, LinearScaling):
+        max_positions = int(max(rope.scaling.factor, 1) * max_positions)
     return DecoderConfig(
         vocab_size=settings.count("vocab_size"),
         features=features,
@@ -174,7 +172,7 @@ def _config(
         max_positions=max_positions,
         windows=_windows(settings, layers, slides),
         rope=rope,
-        activation=_ACTIVATIONS[function],
+        activation=HF_ACTIVATIONS[function],
         norm_eps=settings.number("rms_norm_eps"),
         tie_embeddings=settings.flag("tie_word_embeddings"),
         **options,
@@ -208,9 +206,9 @@ def layout(model: Decoder) -> Layout:
             path = ("layers", "{}", *path[1:])
         return ".".join(path if path[0] == "lm_head" else ("model", *path))
 
-    tied = ("model.embed_tokens.weight", "lm_head.weight") if model.config.tie_embeddings else ()
+    tied = ("model.embed_tokens.weight", HEAD) if model.config.tie_embeddings else ()
     # Old checkpoints store RoPE's frequencies, which the config determines.
-    return Layout(module_name, tied, ignored=lambda name: name.endswith(".inv_freq"))
+    return Layout(module_name, tied, lambda name: name.endswith(".inv_freq"), prefix="model.")
 
 
 _decoder = functools.partial(Architecture, build=Decoder, layout=layout)

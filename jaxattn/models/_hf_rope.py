@@ -12,6 +12,7 @@ _KEYS = {
     "yarn": {
         *("factor", "beta_fast", "beta_slow", "truncate", _ORIGINAL),
         *("attention_factor", "mscale", "mscale_all_dim"),
+        "finetuned",  # A note, which transformers never reads.
     },
 }
 

@@ -9,19 +9,17 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxattn.models._errors import CheckpointError
-from jaxattn.models._files import Files
+from jaxattn.models._files import ADAPTER_CONFIG, Files
 from jaxattn.models._settings import Settings
 from jaxattn.models._tensors import open_tensors, read_tensor, some
 
-_CONFIG = "adapter_config.json"
 _TENSOR = re.compile(r"base_model\.model\.(.+)\.lora_[AB]\.weight")
 
 _IMPLEMENTED = {
     "peft_type": ("LORA",),
     "task_type": ("CAUSAL_LM",),
-    "bias": ("none",),
-    # The others, such as PiSSA and LoftQ, change the model's own weights.
-    "init_lora_weights": (True, False, "gaussian", "eva", "orthogonal"),
+    # These leave the model's own weights as they are, which PiSSA, OLoRA and LoftQ do not.
+    "init_lora_weights": (True, False, "gaussian", "Gaussian", "eva", "orthogonal", "nora"),
 }
 _READ = {
     *("r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern"),
@@ -31,7 +29,8 @@ _READ = {
 _WITHOUT_EFFECT = {
     *("auto_mapping", "base_model_name_or_path", "revision", "peft_version", "inference_mode"),
     *("lora_dropout", "eva_config", "runtime_config", "megatron_core", "qalora_group_size"),
-    *("fan_in_fan_out", "ensure_weight_tying"),
+    *("fan_in_fan_out", "ensure_weight_tying", "loftq_config"),
+    "bias",  # Where the model has biases they are saved, and those tensors are refused.
 }
 
 
@@ -46,13 +45,13 @@ def read_adapter(
     source: str | os.PathLike[str], projections: Mapping[str, tuple[int, ...]]
 ) -> dict[str, Update]:
     """The updates to a model whose projections have these names, inputs and outputs."""
-    files = Files(source, _CONFIG)
-    values = files.read_json(_CONFIG)
+    files = Files(source, ADAPTER_CONFIG)
+    values = files.read_json(ADAPTER_CONFIG)
     if values is None:
         raise CheckpointError(
-            f"{files.source} has no {_CONFIG}. Give a folder that PEFT's save_pretrained wrote."
+            f"{files.source} has no {ADAPTER_CONFIG}. Give a folder that PEFT saved."
         )
-    settings = Settings(values, os.path.join(files.source, _CONFIG), subject="an adapter")
+    settings = Settings(values, os.path.join(files.source, ADAPTER_CONFIG), subject="an adapter")
     if not settings.has("peft_type"):
         raise settings.invalid("peft_type", '"LORA"')
     settings.require(_IMPLEMENTED)
@@ -60,7 +59,7 @@ def read_adapter(
     others = values.keys() - _IMPLEMENTED.keys() - _READ - _WITHOUT_EFFECT
     settings.require({key: () for key in sorted(others) if values[key] is not False})
 
-    with open_tensors(files, "adapter_model", "PEFT") as readers:
+    with open_tensors(files, "adapter_model", "adapter_model.bin") as readers:
         modules = _modules(settings, readers, projections, files.source)
         return {name: _update(settings, readers, name, *projections[name]) for name in modules}
 
@@ -77,7 +76,7 @@ def _modules(
         )
     targets = [name for name in projections if _is_target(settings, name)]
     needed = {_tensor_name(name, half) for name in targets for half in "AB"}
-    fix = f"Check that {_CONFIG}, the adapter's weights and the model belong together."
+    fix = f"Check that {ADAPTER_CONFIG}, the adapter's weights and the model belong together."
     if missing := needed - readers.keys():
         raise CheckpointError(f"{source} lacks {some(missing)}. {fix}")
     if unused := readers.keys() - needed:

@@ -10,11 +10,9 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 import jaxattn as ja
+from jaxattn.models._activations import ACTIVATIONS, check_activation
 from jaxattn.models._blocks import fold, logits_of, new_blocks
-from jaxattn.models._config import ACTIVATIONS
 from jaxattn.nn import Linear, RMSNorm
-
-_ACTIVATIONS = ACTIVATIONS | {"relu": jax.nn.relu}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -45,10 +43,7 @@ class T5Config:
     max_positions: ClassVar[int] = 2**30  # The cache's limit. The model has none.
 
     def __post_init__(self) -> None:
-        if self.activation not in _ACTIVATIONS:
-            raise ValueError(
-                f"activation must be among {[*_ACTIVATIONS]}; got {self.activation!r}."
-            )
+        check_activation(self.activation)
 
     @property
     def layer_specs(self) -> list[ja.LayerSpec]:
@@ -87,7 +82,7 @@ class MLP(nnx.Module):
         self.wo = projection(config.mlp_features, config.features)
 
     def __call__(self: Any, x: jax.Array) -> jax.Array:
-        x, activation = self.layer_norm(x), _ACTIVATIONS[self.activation]
+        x, activation = self.layer_norm(x), ACTIVATIONS[self.activation]
         if self.gated:
             return self.wo(activation(self.wi_0(x)) * self.wi_1(x))
         return self.wo(activation(self.wi(x)))
@@ -107,7 +102,13 @@ class Tower(nnx.Module):
     """The encoder's or the decoder's layers, which share one table of biases."""
 
     def __init__(
-        self, config: T5Config, *, decoder: bool, dtype: DTypeLike, scan: bool, rngs: nnx.Rngs
+        self,
+        config: T5Config,
+        *,
+        decoder: bool,
+        dtype: DTypeLike,
+        scan_layers: bool,
+        rngs: nnx.Rngs,
     ) -> None:
         self.count = config.decoder_layers if decoder else config.encoder_layers
         self.bidirectional, self.max_distance = not decoder, config.max_distance
@@ -115,7 +116,7 @@ class Tower(nnx.Module):
             config.buckets, config.heads, param_dtype=dtype, rngs=rngs
         )
         block = functools.partial(Block, config, decoder, dtype)
-        self.block = new_blocks(block, self.count, scan=scan, rngs=rngs)
+        self.block = new_blocks(block, self.count, scan=scan_layers, rngs=rngs)
         self.final_layer_norm = RMSNorm(config.features, eps=config.norm_eps, dtype=dtype)
 
     def bias(self) -> ja.RelativeBias:
@@ -148,7 +149,7 @@ class T5(nnx.Module):
         self.dtype = jnp.dtype(dtype)
         self.scan_layers = scan_layers
         self.shared = nnx.Embed(config.vocab_size, config.features, param_dtype=dtype, rngs=rngs)
-        tower = functools.partial(Tower, config, dtype=dtype, scan=scan_layers, rngs=rngs)
+        tower = functools.partial(Tower, config, dtype=dtype, scan_layers=scan_layers, rngs=rngs)
         self.encoder, self.decoder = tower(decoder=False), tower(decoder=True)
         if not config.tie_embeddings:
             self.lm_head = Linear(

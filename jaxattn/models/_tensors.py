@@ -7,19 +7,19 @@ from typing import Any
 
 import numpy as np
 
-from jaxattn.models._errors import CheckpointError, import_extra
-from jaxattn.models._files import Files
+from jaxattn.models._errors import IS_AN_ADAPTER, CheckpointError, import_extra
+from jaxattn.models._files import ADAPTER_CONFIG, Files
 
 
 @contextlib.contextmanager
 def open_tensors(
-    files: Files, stem: str = "model", library: str = "transformers"
+    files: Files, stem: str = "model", pickle: str = "pytorch_model.bin"
 ) -> Iterator[dict[str, Any]]:
     """Maps each tensor's name to the open safetensors file that holds it. Reads only headers."""
     safetensors = import_extra("safetensors")
     readers: dict[str, Any] = {}
     with contextlib.ExitStack() as stack:
-        for path in _paths(files, stem, library):
+        for path in _paths(files, stem, pickle):
             try:
                 reader = stack.enter_context(safetensors.safe_open(path, framework="numpy"))
             except safetensors.SafetensorError as error:
@@ -34,7 +34,7 @@ def open_tensors(
         yield readers
 
 
-def _paths(files: Files, stem: str, library: str) -> Iterator[Path]:
+def _paths(files: Files, stem: str, pickle: str) -> Iterator[Path]:
     single, listing = f"{stem}.safetensors", f"{stem}.safetensors.index.json"
     if path := files.find(single):
         yield path
@@ -42,8 +42,7 @@ def _paths(files: Files, stem: str, library: str) -> Iterator[Path]:
     index = files.read_json(listing)
     if index is None:
         raise CheckpointError(
-            f"{files.source} has neither {single} nor {listing}. Pickled weights (.bin, .pt) are "
-            f"never loaded: save them again with save_pretrained of {library}."
+            f"{files.source} has neither {single} nor {listing}. {_why(files, pickle)}"
         )
     shards = index.get("weight_map")
     if not isinstance(shards, dict) or not all(
@@ -55,6 +54,18 @@ def _paths(files: Files, stem: str, library: str) -> Iterator[Path]:
         if path is None:
             raise CheckpointError(f"{name}, which {listing} lists, is missing. Download it again.")
         yield path
+
+
+def _why(files: Files, pickle: str) -> str:
+    """Why there may be no safetensors. On the Hub, looking for a pickle would download it."""
+    pickled = "Pickled weights (.bin, .pt) are never loaded: save them again with save_pretrained."
+    if files.revision is not None:
+        return f"If you are offline, download them first. {pickled}"
+    if files.find(pickle) or files.find(f"{pickle}.index.json"):
+        return pickled
+    if not pickle.startswith("adapter") and files.find(ADAPTER_CONFIG):
+        return IS_AN_ADAPTER
+    return "Give a folder that save_pretrained wrote, with all its files."
 
 
 def some(names: Collection[str]) -> str:

@@ -14,6 +14,8 @@ from flax import nnx
 from jaxattn.models._errors import CheckpointError
 from jaxattn.models._tensors import check_dtype, read_tensor, some
 
+HEAD = "lm_head.weight"
+
 
 @dataclasses.dataclass(frozen=True)
 class Layout:
@@ -24,15 +26,17 @@ class Layout:
             module that is stacked for a scan, `{}` stands for the index of the layer.
         tied: Names under any of which one matrix may be stored. The model's own comes first.
         ignored: Whether a tensor is one that the model has no use for.
+        prefix: What begins every name but the head's. A model saved with no head lacks it.
     """
 
     module_name: Callable[[tuple[str, ...]], str]
     tied: tuple[str, ...] = ()
     ignored: Callable[[str], bool] = lambda _: False
+    prefix: str = ""
 
 
 @dataclasses.dataclass(frozen=True)
-class _Source:
+class _Stored:
     """Where a parameter comes from: one tensor, or one per layer when it is stacked."""
 
     names: tuple[str, ...]
@@ -50,8 +54,10 @@ def fill(
     """Gives a model of shapes its weights. Checks every tensor's header before it loads any."""
     graph, state = nnx.split(abstract)
     leaves, structure = jax.tree.flatten_with_path(state)
-    sources = [_source(layout, path, leaf.shape) for path, leaf in leaves]
+    sources = [_stored(layout, path, leaf.shape) for path, leaf in leaves]
     tensors = {name: (file, name) for name, file in readers.items() if not layout.ignored(name)}
+    if not any(layout.prefix in name for name in tensors):
+        tensors = {layout.prefix * (name != HEAD) + name: own for name, own in tensors.items()}
     for alias in layout.tied[1:]:
         _tie(tensors, layout.tied[0], alias)
     _check(sources, tensors)
@@ -72,7 +78,7 @@ def fill(
     return nnx.merge(graph, jax.tree.unflatten(structure, arrays))
 
 
-def _source(layout: Layout, path: jax.tree_util.KeyPath, shape: tuple[int, ...]) -> _Source:
+def _stored(layout: Layout, path: jax.tree_util.KeyPath, shape: tuple[int, ...]) -> _Stored:
     *modules, parameter = (str(key.key) for key in path if isinstance(key, jax.tree_util.DictKey))
     stored = "weight" if parameter in ("kernel", "scale", "embedding") else parameter
     name = f"{layout.module_name(tuple(modules))}.{stored}"
@@ -80,7 +86,7 @@ def _source(layout: Layout, path: jax.tree_util.KeyPath, shape: tuple[int, ...])
     names = tuple(map(name.format, range(shape[0]))) if stacked else (name,)
     shape = shape[stacked:]
     transposed = parameter == "kernel"
-    return _Source(names, shape[::-1] if transposed else shape, stacked, transposed)
+    return _Stored(names, shape[::-1] if transposed else shape, stacked, transposed)
 
 
 def _tie(tensors: dict[str, tuple[Any, str]], name: str, alias: str) -> None:
@@ -90,13 +96,12 @@ def _tie(tensors: dict[str, tuple[Any, str]], name: str, alias: str) -> None:
         return
     own = tensors.setdefault(name, other)
     if own is not other and not np.array_equal(read_tensor(*own), read_tensor(*other)):
-        raise CheckpointError(
-            f"config.json ties {alias} to {name}, but they differ. "
-            "Set tie_word_embeddings to false."
-        )
+        fix = "Set tie_word_embeddings to false."
+        fix = fix if alias == HEAD else "Separate embeddings are not implemented."
+        raise CheckpointError(f"{alias} is tied to {name}, but they differ. {fix}")
 
 
-def _check(sources: list[_Source], tensors: Mapping[str, tuple[Any, str]]) -> None:
+def _check(sources: list[_Stored], tensors: Mapping[str, tuple[Any, str]]) -> None:
     shapes = {name: source.shape for source in sources for name in source.names}
     fix = "Check that config.json and the weights belong together."
     for stored in tensors.values():
@@ -113,7 +118,7 @@ def _check(sources: list[_Source], tensors: Mapping[str, tuple[Any, str]]) -> No
             raise CheckpointError(f"{name} has shape {shape}, not {shapes[name]}. {fix}")
 
 
-def _not_finite(source: _Source, array: jax.Array, parts: list[np.ndarray]) -> CheckpointError:
+def _not_finite(source: _Stored, array: jax.Array, parts: list[np.ndarray]) -> CheckpointError:
     index = int(jnp.isfinite(array).reshape(len(parts), -1).all(axis=1).argmin())
     name = source.names[index]
     if np.isfinite(parts[index]).all():

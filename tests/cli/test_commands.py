@@ -139,6 +139,16 @@ def test_bad_input_gets_one_line_before_weights_load(run, tiny, monkeypatch, arg
     assert [word for word in words if word not in line] == []
 
 
+def test_an_adapter_beside_the_weights_applies(run, tiny, tmp_path):
+    both = str(write_adapter(write_byte_tokenizer(write_tiny(tmp_path))))
+    flags = "--json", "--logprobs", "--max-new-tokens", "1", "h"
+    beside, named, without = (
+        run("generate", "--model", *model, *flags)[:2]
+        for model in ([both], [tiny, "--adapter", both], [tiny])
+    )
+    assert beside == named != without and beside[0] == 0
+
+
 def test_a_name_that_the_hub_does_not_supply(run, monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     status, _, err = run("generate", "--model", "nobody/nothing", "hi")

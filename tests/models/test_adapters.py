@@ -156,6 +156,12 @@ def test_a_bad_adapter_is_refused_and_changes_nothing(model, adapters, tmp_path,
     assert all(map(np.array_equal, before, jax.tree.leaves(model)))
 
 
+def test_settings_with_no_effect(adapters, tmp_path):
+    plain = adapters.load("x", write_adapter(tmp_path))
+    idle = {"bias": "all", "loftq_config": {"loftq_bits": 4}, "init_lora_weights": "Gaussian"}
+    assert adapters.load("x", write_adapter(tmp_path, **idle)) == plain
+
+
 def test_folders_that_hold_no_adapter(adapters, tmp_path):
     with pytest.raises(CheckpointError, match=r"no adapter_config\.json"):
         adapters.load("x", tmp_path)

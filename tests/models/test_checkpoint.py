@@ -52,7 +52,7 @@ def test_old_and_new_spellings_of_rope(tmp_path, settings, rope):
         ({"model_type": "gpt2"}, 'model_type="gpt2", which is not implemented'),
         ({"model_type": None}, "no model_type"),
         ({"architectures": ["LlamaForTokenClassification"]}, "LlamaForTokenClassification"),
-        ({"hidden_act": "relu"}, 'hidden_act="relu"'),
+        ({"hidden_act": "relu2"}, 'hidden_act="relu2"'),
         ({"sliding_window": 64}, "sliding_window=64"),
         ({"layer_types": ["full_attention", "sliding_attention"]}, "sliding_attention"),
         ({"layer_types": ["full_attention", "linear_attention"]}, 'types="linear_attention"'),
@@ -63,11 +63,12 @@ def test_old_and_new_spellings_of_rope(tmp_path, settings, rope):
         ({"model_type": "qwen2", "dual_chunk_attention_config": {"a": 1}}, "dual_chunk"),
         ({"model_type": "mistral", "sliding_window": [4, None]}, "sliding_window=.4, null"),
         ({"model_type": "gemma2", "sliding_window": None}, "sliding_window=null"),
-        ({"model_type": "gemma2", "hidden_activation": "relu"}, "hidden_activation"),
+        ({"model_type": "gemma2", "hidden_activation": "relu2"}, "hidden_activation"),
         ({"model_type": "gemma2", "use_bidirectional_attention": True}, "use_bidirectional"),
         ({"model_type": "gemma2", "attn_logit_softcapping": 0}, "attn_logit_softcapping=0"),
         ({"rope_parameters": {SLIDING: {"rope_theta": 5}}}, "rope_parameters.sliding_attention"),
         ({"rope_scaling": {"type": "yarn", "llama_4_scaling_beta": 1}}, "llama_4_scaling_beta"),
+        ({"use_sliding_window": False, "sliding_window": 4, "layer_types": [SLIDING] * 2}, "Llama"),
         ({"is_causal": False}, "is_causal=false"),
         ({"rope_interleaved": True}, "rope_interleaved=true"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor=0.5"),
@@ -119,8 +120,9 @@ def test_windows_as_older_configs_give_them(tmp_path, settings, windows):
     assert Checkpoint(write_tiny(tmp_path, **settings)).config.windows == windows
 
 
-def test_yarn_lengthens_the_context(tmp_path):
-    folder = write_tiny(tmp_path, rope_scaling={"type": "yarn", "factor": 4})
+@pytest.mark.parametrize("scaling", [{"type": "yarn", "finetuned": True}, {"type": "linear"}])
+def test_scaling_lengthens_the_context(tmp_path, scaling):
+    folder = write_tiny(tmp_path, rope_scaling=scaling | {"factor": 4})
     assert Checkpoint(folder).config.max_positions == 512
 
 
@@ -195,10 +197,57 @@ def test_truncated_weights(tmp_path):
         Checkpoint(tmp_path).load_model()
 
 
-def test_pickled_weights_are_not_loaded(tmp_path):
-    (write_tiny(tmp_path) / "model.safetensors").rename(tmp_path / "pytorch_model.bin")
-    with pytest.raises(CheckpointError, match="never loaded"):
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("pytorch_model.bin", "never loaded"),
+        ("consolidated.safetensors", "with all its files"),
+        ("adapter_config.json", "It is an adapter"),
+    ],
+)
+def test_what_is_there_in_place_of_the_weights_is_named(tmp_path, name, message):
+    (write_tiny(tmp_path) / "model.safetensors").rename(tmp_path / name)
+    with pytest.raises(CheckpointError, match=message):
         Checkpoint(tmp_path).load_model()
+
+
+def test_an_adapter_beside_the_weights_is_not_dropped_silently(tmp_path):
+    (write_tiny(tmp_path) / "adapter_config.json").write_text("{}")
+    with pytest.raises(CheckpointError, match="base_only=True"):
+        Checkpoint(tmp_path).load_model()
+    assert Checkpoint(tmp_path).load_model(base_only=True).config.layers == 2
+    (tmp_path / "config.json").unlink()
+    with pytest.raises(CheckpointError, match="It is an adapter"):
+        Checkpoint(tmp_path)
+
+
+def test_weights_that_were_saved_with_no_head(tmp_path):
+    tensors = {name.removeprefix("model."): x for name, x in tiny_tensors().items()}
+    del tensors["lm_head.weight"]
+    model = Checkpoint(write_tiny(tmp_path, tensors, tie_word_embeddings=True)).load_model()
+    np.testing.assert_array_equal(model.embed_tokens.embedding[...], tensors["embed_tokens.weight"])
+
+
+def test_shards_load_offline_from_the_hubs_cache(tmp_path, monkeypatch):
+    repo, commit = tmp_path / "models--me--tiny", "a" * 40
+    (folder := repo / "snapshots" / commit).mkdir(parents=True)
+    (repo / "refs").mkdir()
+    (repo / "refs/main").write_text(commit)
+    (write_tiny(folder) / "model.safetensors").rename(folder / "a.safetensors")
+    index = {"weight_map": dict.fromkeys(tiny_tensors(), "a.safetensors")}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    model = Checkpoint("me/tiny").load_model()
+    np.testing.assert_array_equal(model.embed_tokens.embedding[...], tiny_tensors()[EMBEDDING])
+
+
+@pytest.mark.parametrize(
+    ("settings", "start"),
+    [({}, 0), ({"bos_token_id": 5}, 5), ({"bos_token_id": 5, "decoder_start_token_id": 7}, 7)],
+)
+def test_start_token(tmp_path, settings, start):
+    assert Checkpoint(write_tiny(tmp_path, model_type="t5", **settings)).start_token == start
 
 
 @pytest.mark.parametrize(

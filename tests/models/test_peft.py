@@ -100,7 +100,7 @@ def test_a_fixed_batch_with_unrolled_layers(base, case):
     [
         ({"use_dora": True}, "use_dora=true"),
         ({"modules_to_save": ["lm_head"]}, "modules_to_save"),
-        ({"bias": "all"}, 'bias="all"'),
+        ({"bias": "all"}, r"no place for .*\.bias"),
         ({"lora_bias": True}, "lora_bias=true"),
         ({"init_lora_weights": "pissa"}, 'init_lora_weights="pissa"'),
         ({"trainable_token_indices": [1]}, "trainable_token_indices"),

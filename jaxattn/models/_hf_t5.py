@@ -3,10 +3,11 @@
 import dataclasses
 from collections.abc import Collection
 
+from jaxattn.models._activations import HF_ACTIVATIONS
 from jaxattn.models._architecture import Architecture
 from jaxattn.models._settings import MAX_LAYERS, Settings
 from jaxattn.models._t5 import T5, T5Config
-from jaxattn.models._weights import Layout
+from jaxattn.models._weights import HEAD, Layout
 
 _DEFAULTS = {
     "vocab_size": 32128,
@@ -16,25 +17,16 @@ _DEFAULTS = {
     "num_layers": 6,
     "num_heads": 8,
     "eos_token_id": 1,
-    "decoder_start_token_id": 0,
-}
-_ACTIVATIONS = {
-    "relu": "relu",
-    "silu": "silu",
-    "gelu": "gelu",
-    "gelu_new": "gelu_tanh",
-    "gelu_pytorch_tanh": "gelu_tanh",
 }
 _EMBEDDINGS = "shared.weight", "encoder.embed_tokens.weight", "decoder.embed_tokens.weight"
-_HEAD = "lm_head.weight"
 # The first checkpoints have this table, which no version of the model reads.
 _UNUSED = "decoder.block.0.layer.1.EncDecAttention.relative_attention_bias.weight"
 
 
 def _parse(settings: Settings) -> T5Config:
     settings.require({"is_encoder_decoder": [True]})
-    kinds = [f"{gate}{name}" for gate in ("", "gated-") for name in _ACTIVATIONS]
-    settings.require({"feed_forward_proj": kinds, "dense_act_fn": [*_ACTIVATIONS]})
+    kinds = [f"{gate}{name}" for gate in ("", "gated-") for name in HF_ACTIVATIONS]
+    settings.require({"feed_forward_proj": kinds, "dense_act_fn": [*HF_ACTIVATIONS]})
     kind = settings.read("feed_forward_proj", str, "a name", "relu")
     named = "gelu_new" if kind == "gated-gelu" else kind.removeprefix("gated-")
     tied = settings.flag("tie_word_embeddings", True)
@@ -56,7 +48,7 @@ def _parse(settings: Settings) -> T5Config:
         head_dim=settings.count("d_kv"),
         buckets=buckets,
         max_distance=max_distance,
-        activation=_ACTIVATIONS[settings.read("dense_act_fn", str, "a name", named)],
+        activation=HF_ACTIVATIONS[settings.read("dense_act_fn", str, "a name", named)],
         gated=settings.flag("is_gated_act", kind.startswith("gated-")),
         norm_eps=settings.number("layer_norm_epsilon", 1e-6, zero=True),
         scale_outputs=settings.flag("scale_decoder_outputs", tied),
@@ -66,7 +58,7 @@ def _parse(settings: Settings) -> T5Config:
 
 def _for_tensors(config: T5Config, names: Collection[str]) -> T5Config:
     """transformers 5 saves every T5 as tied, and uses a head of its own wherever one is stored."""
-    own_head = _HEAD in names and any(name in names for name in _EMBEDDINGS)
+    own_head = HEAD in names and any(name in names for name in _EMBEDDINGS)
     return dataclasses.replace(config, tie_embeddings=False) if own_head else config
 
 
@@ -85,7 +77,7 @@ def _layout(model: T5) -> Layout:
         name = part if part == "layer_norm" else f"{module}.{part}"
         return f"{tower}.block.{index}.layer.{number}.{name}"
 
-    tied = (*_EMBEDDINGS, _HEAD) if model.config.tie_embeddings else _EMBEDDINGS
+    tied = (*_EMBEDDINGS, HEAD) if model.config.tie_embeddings else _EMBEDDINGS
     return Layout(module_name, tied, ignored=_UNUSED.__eq__)
 
 
