@@ -10,7 +10,6 @@ import logging
 import os
 import pathlib
 import pickle
-import re
 import resource
 import sys
 import traceback
@@ -21,10 +20,10 @@ import numpy as np
 from jax.experimental import topologies
 from jax.sharding import AbstractMesh, Mesh
 
+from jaxattn.testing._dumps import read_kernels
 from jaxattn.testing._failures import CompileError
 from jaxattn.testing._gpus import GPU
-from jaxattn.testing._reports import CompileReport, KernelReport
-from jaxattn.testing._sass import matrix_loops
+from jaxattn.testing._reports import CompileReport
 from jaxattn.testing._transport import loads
 
 
@@ -114,7 +113,7 @@ def _compile(folder: pathlib.Path) -> CompileReport:
         if "in_shardings" in jit_options:
             default = None
         lowered = jax.jit(fn, **jit_options).lower(*jax.tree.map(on_target, args))
-    compiled = lowered.compile()
+    compiled = _compile_with_dumps(lowered, folder / "assembly")
     memory: Any = compiled.memory_analysis()
     return CompileReport(
         hlo=compiled.as_text() or "",
@@ -122,47 +121,21 @@ def _compile(folder: pathlib.Path) -> CompileReport:
         alias_bytes=memory.alias_size_in_bytes,
         argument_bytes=memory.argument_size_in_bytes,
         output_bytes=memory.output_size_in_bytes,
-        kernels=_read_dumps(folder / "dumps"),
+        kernels=read_kernels((folder / "assembly").read_text(), folder / "dumps"),
     )
 
 
-def _read_dumps(folder: pathlib.Path) -> tuple[KernelReport, ...]:
-    """Files are called `<name>_<number>`. Lowering and assembling each count in their own order."""
+def _compile_with_dumps(lowered: Any, path: pathlib.Path) -> Any:
+    """Sends ptxas's logs and the disassemblies to `path`.
 
-    def name(path: pathlib.Path) -> str:
-        return path.name.partition(".")[0].rpartition("_")[0]
-
-    def in_order(pattern: str) -> list[pathlib.Path]:
-        return sorted(folder.glob(pattern), key=lambda p: int(re.findall(r"_(\d+)\.", p.name)[-1]))
-
-    lowered, reports = in_order("*.resources.txt"), []
-    for log in in_order("*.ptxas"):
-        same_name = [path for path in lowered if name(path) == name(log)]
-        reports.append(_read_kernel(log, resources=same_name[0]))
-        if len(same_name) > 1:
-            lowered.remove(same_name[0])
-    return tuple(reports)
-
-
-def _read_kernel(path: pathlib.Path, *, resources: pathlib.Path) -> KernelReport:
-    log, sass = path.read_text(), path.with_suffix(".sass_ctrl").read_text()
-    return KernelReport(
-        name=path.stem.rpartition("_")[0],
-        registers=_number(r"Used (\d+) registers", log),
-        spill_bytes=_number(r"(\d+) bytes spill stores", log),
-        smem_bytes=_number(r"smem_scratch_bytes=(\d+)", resources.read_text()),
-        serialized="serialized" in log,
-        loops=matrix_loops(sass),
-        sass=sass,
-        ptxas_log=log,
-    )
-
-
-def _number(pattern: str, text: str) -> int:
-    found = re.search(pattern, text)
-    if found is None:
-        raise CompileError(f"Expected {pattern!r} in the compiler's output:\n{text[:2000]}")
-    return int(found[1])
+    Mosaic writes them to stdout or, with a folder for dumps, to files. But then it also prints the
+    module after every pass, which is 200 MB and takes longer than compiling.
+    """
+    del os.environ["MOSAIC_GPU_DUMP_TO"]
+    os.environ |= {"MOSAIC_GPU_DUMP_PTXAS": "1", "MOSAIC_GPU_DUMP_SASS_CTRL": "1"}
+    with path.open("wb") as file:
+        os.dup2(file.fileno(), sys.stdout.fileno())
+    return lowered.compile()
 
 
 def _portable(error: Exception) -> Exception:
