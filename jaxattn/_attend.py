@@ -24,6 +24,7 @@ def with_options(
     meta: AttentionMetadata,
     *,
     mask: Mask | None = None,
+    max_q_len: int | None = None,
     cascade: bool | None = None,
     batch_invariant: bool | None = None,
 ) -> AttentionMetadata:
@@ -35,7 +36,7 @@ def with_options(
     check_step(cache, meta)
     modes = _modes(meta, cascade, batch_invariant)
     check_modes(**modes)
-    meta = dataclasses.replace(meta, **modes, plans=(), planned=())
+    meta = dataclasses.replace(_bounded(meta, max_q_len), **modes, plans=(), planned=())
     if mask is None:
         return meta
     had_tree, meta = isinstance(meta.mask, Tree), _with_mask(meta, mask)
@@ -93,6 +94,8 @@ def attend(
     soft_cap: float | None = None,
     sinks: jax.Array | None = None,
     bias: Bias | None = None,
+    v_dim: int | None = None,
+    max_q_len: int | None = None,
     cascade: bool | None = None,
     batch_invariant: bool | None = None,
     return_lse: bool = False,
@@ -110,7 +113,8 @@ def attend(
         sparse_inputs: What the cache's sparse algorithm needs, by name, with rows like `q`'s.
         mask: By default `meta.mask`, which is `Causal()` unless `with_options` set it. Window and
             chunk come from the `LayerSpec`. A cross layer's queries see all its keys.
-        cascade, batch_invariant: By default those of `meta`.
+        v_dim: The `LayerSpec` has it already. If it is given, it must agree.
+        max_q_len, cascade, batch_invariant: By default those of `meta`.
 
     The other options are those of `paged_attention`.
 
@@ -123,7 +127,8 @@ def attend(
             "meta is for an encoder step, which only writes. Use ja.ragged_attention for the "
             "encoder, and ja.append for the cross layers."
         )
-    new = _checked_new(cache, k, v, extra)
+    new, meta = _checked_new(cache, k, v, extra), _bounded(meta, max_q_len)
+    meta = meta if mask is None else _with_mask(meta, mask)
     _check_array(cache, "q", q)
     (heads, dim), inputs = q.shape[-2:], dict(sparse_inputs or {})
     for name, x in inputs.items():
@@ -133,14 +138,19 @@ def attend(
             )
 
     def check_stack(index: int) -> None:
-        _, kv_heads, _, head_dim = cache.planes[index]["key"].shape
+        stack, (_, kv_heads, _, head_dim) = (
+            cache.spec.stacks[index],
+            cache.planes[index]["key"].shape,
+        )
         why = "meta's tokens, and the LayerSpec's head_dim"
         _checks.same_shape("q", q, (*meta.positions.shape, heads, head_dim), why)
         _checks.heads_divide(heads, kv_heads)
-        if cache.spec.stacks[index].cross and not (bias is None and isinstance(mask, Full | None)):
+        if v_dim not in (None, stack.v_dim):
+            raise ValueError(f"v_dim={v_dim}, but the LayerSpec has {stack.v_dim}. Leave it out.")
+        _layer.mask_for(stack, meta)  # It raises if the mask does not suit them.
+        if stack.cross and not (bias is None and isinstance(mask, Full | None)):
             raise ValueError("A cross layer sees all its keys alike. Leave out mask and bias.")
-        sparse = cache.spec.stacks[index].sparse
-        if inputs.keys() != (names := set(sparse.input_names if sparse else ())):
+        if inputs.keys() != (names := set(stack.sparse.input_names if stack.sparse else ())):
             raise ValueError(
                 f"sparse_inputs must have what this layer's algorithm needs, {sorted(names)}, and "
                 f"has {sorted(inputs)}. Pass those, or change CacheSpec(sparse=)."
@@ -151,8 +161,6 @@ def attend(
     layer, indices = _stacks_for(cache, layer, check_stack)
     given: Any = {"scale": scale, "soft_cap": soft_cap, "sinks": sinks, "bias": bias}
     options = Options.checked(heads, dim, **given, **_modes(meta, cascade, batch_invariant))
-    if mask is not None:
-        meta = _with_mask(meta, mask)
     placement = cache.placement.following(q, meta.positions)
     jobs = tuple(_stack_job(cache, meta, placement, i, heads, options, backend) for i in indices)
     arrays = _run.no_gradient((q, new, inputs, options))
@@ -190,12 +198,21 @@ def _modes(meta: AttentionMetadata, cascade: Any = None, batch_invariant: Any = 
     }
 
 
+def _bounded(meta: AttentionMetadata, max_q_len: Any) -> AttentionMetadata:
+    if max_q_len is None or (bound := _checks.count("max_q_len", max_q_len)) >= meta.max_q_len:
+        return meta
+    if meta.batch.q_starts.size == meta.table_rows.size + 1:  # It is not split among devices.
+        _checks.starts("meta", meta.batch.q_starts, tokens=meta.padded_tokens, max_q_len=bound)
+    return dataclasses.replace(meta, max_q_len=bound, promised=True)
+
+
 def _with_mask(meta: AttentionMetadata, mask: Any) -> AttentionMetadata:
     seqs = len(meta.table_rows)
-    if isinstance(mask, Tree) and meta.positions.ndim == 1 and np.ndim(mask.visible) == 3:
-        listed, n, m = np.shape(mask.visible)
+    visible: Any = _checks.from_list(mask.visible) if isinstance(mask, Tree) else None
+    if meta.positions.ndim == 1 and getattr(visible, "ndim", None) == 3:
+        listed, n, m = np.shape(visible)
         unused = jnp.broadcast_to(jnp.tri(n, m, dtype=bool), (max(seqs - listed, 0), n, m))
-        mask = dataclasses.replace(mask, visible=jnp.concatenate([mask.visible, unused]))
+        mask = dataclasses.replace(mask, visible=jnp.concatenate([visible, unused]))
     mask = checked_mask(mask, rows=meta.positions.shape, seqs=seqs)
     if not isinstance(mask, Full) and (mask.window, mask.chunk) != (None, None):
         raise ValueError(

@@ -16,6 +16,8 @@ def count(name: str, value: Any, *, least: int = 1) -> int:
     """`value` as a Python integer of at least `least`."""
     if isinstance(value, jax.core.Tracer):
         raise TypeError(f"{name} must be static. Pass a Python int, or list it in static_argnames.")
+    if isinstance(value, jax.Array | np.ndarray) and not value.ndim:
+        value = value.item()
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise TypeError(f"{name} must be an int, got {value!r}.")
     if int(value) < least:
@@ -31,10 +33,16 @@ def array(name: str, value: Any, axes: str) -> None:
         raise ValueError(f"{name} must be [{axes}], got shape {value.shape}.")
 
 
+def from_list(value: Any, dtype: Any = None) -> Any:
+    """A list or a tuple as an array, on the host unless it holds tracers. Others pass as is."""
+    if not isinstance(value, list | tuple):
+        return value
+    return (np if known(*jax.tree.leaves(value)) else jnp).asarray(value, dtype)
+
+
 def indices(name: str, value: Any, axes: str) -> Any:
     """`value` as int32, staying on the host if it was there."""
-    if isinstance(value, list | tuple):
-        value = np.asarray(value)
+    value = from_list(value)
     array(name, value, axes)
     if not jnp.issubdtype(value.dtype, jnp.integer):
         raise TypeError(f"{name} must hold integers, got {value.dtype}. Pass it as int32.")
@@ -99,8 +107,7 @@ def flag(name: str, value: Any) -> bool:
 
 def per_head(name: str, value: Any, heads: int, axes: str = "heads") -> jax.Array:
     """`value` as float32, with an entry for each head along its first axis."""
-    if isinstance(value, list | tuple):
-        value = np.asarray(value, np.float32)
+    value = from_list(value, np.float32)
     array(name, value, axes)
     if not jnp.issubdtype(value.dtype, jnp.floating):
         raise TypeError(f"{name} must hold floats, got {value.dtype}.")

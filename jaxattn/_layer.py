@@ -125,6 +125,8 @@ def attend(
             return call.finish(), call.pages
 
         result, planes = _in_layer(cache, meta, layer, [*by_stack], attend_stack)
+        if meta.promised:
+            result = _run.poison_too_long(jobs[0].job.problem, meta.batch, result)
         if meta.padding is not None:
             result = [_run.poison(x, meta.padding.too_long) for x in result]
         return meta.unpack(result[0]), meta.unpack(result[1]), planes

@@ -147,6 +147,7 @@ class Tree(_Local):
 
         An entry is the index of an earlier new token, or -1 for a child of the cached ones.
         """
+        parents = _checks.from_list(parents)
         parents = _checks.indices("parents", parents, "seqs, n" if np.ndim(parents) > 1 else "n")
         n = parents.shape[-1]
         if _checks.known(parents):
@@ -197,13 +198,13 @@ def checked_mask(mask: Any, *, rows: tuple[int, ...], seqs: int) -> Mask:
             f"mask must be ja.Causal, ja.Full, ja.Cached, ja.ImageSpans or ja.Tree, got {mask!r}."
         )
     if isinstance(mask, ImageSpans):
-        ids = np.asarray(mask.ids) if isinstance(mask.ids, list | tuple) else mask.ids
+        ids = _checks.from_list(mask.ids)
         ids = ids.astype(np.int32) if getattr(ids, "dtype", None) == np.bool_ else ids
         ids = _checks.indices("mask.ids", ids, "tokens" if len(rows) == 1 else "batch, tokens")
         _checks.same_shape("mask.ids", ids, rows, "one for each row of q")
         return dataclasses.replace(mask, ids=ids)
     if isinstance(mask, Tree):
-        visible = np.asarray(mask.visible) if isinstance(mask.visible, list) else mask.visible
+        visible = _checks.from_list(mask.visible)
         _checks.array("mask.visible", visible, "n, n" if np.ndim(visible) == 2 else "seqs, n, n")
         if visible.dtype != bool:
             raise TypeError(f"mask.visible must be bool, got {visible.dtype}. Use astype(bool).")

@@ -50,7 +50,7 @@ class Job(NamedTuple):
     ) -> "Job":
         """Chooses the backends. A `mask` of `None` means that the batch comes with its `sight`."""
         if sparse is not None:
-            _check_sparse(sparse, options)
+            _check_sparse(sparse, mask, options)
         if (rows := shape["tokens"] * shape["heads"]) > _MOST_ROWS:
             raise ValueError(f"q has {rows} tokens × heads, past the limit of 2**30. Use chunks.")
         by_rule = isinstance(mask, Causal | Full) and not options.cascade
@@ -110,9 +110,10 @@ class Job(NamedTuple):
         return job.run(job.plan(None, batch, pages), q, pages, scoring)
 
 
-def _check_sparse(sparse: Params, options: Options) -> None:
+def _check_sparse(sparse: Params, mask: Mask | None, options: Options) -> None:
     clashes = {
         "cascade": options.cascade,
+        "mask=Full()": isinstance(mask, Full) and sparse.keeps().window is not None,
         "batch_invariant": options.batch_invariant and sparse.skips,
         "bias": options.bias is not None and not sparse.takes_bias,
     }

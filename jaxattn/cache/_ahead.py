@@ -27,10 +27,12 @@ def advance(meta: AttentionMetadata, active: jax.Array | None = None) -> Attenti
         active: bool `[meta.padded_tokens]`: the rows that go on. One that has stopped stays
             stopped: it writes nothing, and its output is 0. By default all go on.
 
-    A row that goes on past its reservation writes nothing, and its output is NaN.
+    A row that goes on past its reservation writes nothing, and its output is NaN. Options
+    from `ja.with_options` carry over, and plans from `ja.plan` do not.
     """
     reservation = _reservation(meta)
     if active is not None:
+        active = _checks.from_list(active)
         _checks.array("active", active, "rows")
         _checks.same_shape("active", active, meta.positions.shape, "one for each row of q")
         if active.dtype != bool:

@@ -38,7 +38,7 @@ def metadata(
     A row that would pass `spec.max_seq_len`, or that decodes with no encoder input, is an error.
     Inside `jit`, where that cannot be raised, its output is NaN and it writes nothing.
     """
-    _check_valid(cache, valid)
+    valid = _checked_valid(cache, valid)
     spec, width = cache.spec, valid.shape[1]
     cached_lens = _per_row(cache, "cached_lens", cached_lens)
     if encoder_lens is None and spec.max_encoder_len is not None:
@@ -72,7 +72,7 @@ def encoder_metadata(cache: KVCache, valid: jax.Array) -> AttentionMetadata:
 
     A row past `spec.max_encoder_len` is an error. Inside `jit` it writes nothing.
     """
-    _check_valid(cache, valid)
+    valid = _checked_valid(cache, valid)
     _check_has_cross(cache.spec, "encoder_metadata")
     if _checks.known(valid):
         _check_encoder_lengths(cache.spec, "valid", np.asarray(valid).sum(axis=1), least=0)
@@ -80,18 +80,19 @@ def encoder_metadata(cache: KVCache, valid: jax.Array) -> AttentionMetadata:
     return _describe(cache.spec, placement, True, np.zeros(len(valid), np.int32), valid, None)
 
 
-def _check_valid(cache: KVCache, valid: jax.Array) -> None:
+def _checked_valid(cache: KVCache, valid: Any) -> Any:
     check_cache(cache)
     if cache.batch is None:
         raise ValueError(
             "cache was made for a CacheManager. Use manager.prepare, or make the cache with "
             "ja.KVCache.create(spec, batch=B)."
         )
-    _checks.array("valid", valid, "batch, tokens")
+    _checks.array("valid", valid := _checks.from_list(valid), "batch, tokens")
     if valid.dtype != bool:
         raise TypeError(f"valid must be bool, got {valid.dtype}. Pass valid.astype(bool).")
     shape = cache.batch, _checks.count("valid.shape[1]", valid.shape[1])
     _checks.same_shape("valid", valid, shape, f"the cache was made with batch={cache.batch}")
+    return valid
 
 
 def _per_row(cache: KVCache, name: str, lengths: Any) -> Any:

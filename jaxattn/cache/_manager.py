@@ -66,6 +66,7 @@ class CacheManager:
         self._followers = [part for part in (self._cross, self._budget) if part is not None]
         self._seqs = Sequences(spec.max_seqs)
         self._offers = Offers(self._reuse, self._tables, self._seqs)
+        self._step_start = np.zeros(spec.max_seqs, np.int64)  # Each row's length before its step.
         self._prompt_tokens = self._reused_tokens = self._reservations = 0
 
     def add(
@@ -172,7 +173,7 @@ class CacheManager:
             encoder_lens=encoder_lens,
             prompts=self._prompts(rows),
         )
-        self._tables.length[rows] = lengths
+        self._step_start[rows], self._tables.length[rows] = lengths - counts, lengths
         self._offers.note_growth(rows)
         return result
 
@@ -245,6 +246,7 @@ class CacheManager:
         """Keeps a sequence's first `length` tokens, and forgets the rest with their ids.
 
         Use it for rejected drafts, or straight after `prepare` for a step that will not run.
+        After the latter, or a cut into the prompt, `extend` needs `start` to tell those ids again.
         """
         [row], length = self._seqs.rows([seq_id]), _checks.count("length", length, least=0)
         if length > (now := self._tables.length[row]):
@@ -256,7 +258,8 @@ class CacheManager:
                 f"length={length} needs tokens that a window pool has given back, with "
                 f"max_rollback={self.spec.max_rollback}. Raise that to {now - length}."
             )
-        self._reuse.truncate(self._seqs.trail(seq_id), self._holding(seq_id), length)
+        trail, whole_step = self._seqs.trail(seq_id), length == self._step_start[row] < now
+        self._reuse.truncate(trail, self._holding(seq_id), length, whole_step=whole_step)
         self._tables.cut(row, length)
         self._offers.schedule(row)
 

@@ -76,6 +76,7 @@ class AttentionMetadata:
     padding: Padding | None = None  # None if the rows are packed already.
     reservation: Reservation | None = None
     prompts: Prompts | None = None  # In a manager's step, unless `spec.recomputable`.
+    promised: bool = dataclasses.field(default=False, metadata=_STATIC)  # A caller's `max_q_len`.
     plans: tuple[Any, ...] = ()  # What `ja.plan` worked out, for each of `planned`.
     planned: tuple[Hashable, ...] = dataclasses.field(default=(), metadata=_STATIC)
 

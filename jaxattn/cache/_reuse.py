@@ -26,7 +26,7 @@ class Trail:
     prompt_offered: bool = False
     inherited: int = 0  # Tokens that other sequences wrote.
     twins: list[int] = dataclasses.field(default_factory=list)  # Pages that others offered first.
-    untold: bool = False  # It was forked while some of its tokens' ids were not known.
+    owed: int = 0  # Up to here, the caller may take ids for told that are not known.
     closed: bool = False  # Later tokens cannot be trusted to match later ids.
 
     @property
@@ -35,13 +35,13 @@ class Trail:
 
     def fork(self, length: int) -> "Trail":
         copies: Any = {name: getattr(self, name).copy() for name in ("ids", "keys", "twins")}
-        return dataclasses.replace(self, inherited=length, untold=self.known < length, **copies)
+        return dataclasses.replace(self, inherited=length, owed=max(self.owed, length), **copies)
 
     def extend(self, ids: bytes, start: int | None) -> None:
-        if start is None:
-            # These may be the ids that were missing at the fork, or only those of later tokens.
-            self.closed |= self.untold
-            start = self.known
+        if start is None and self.known < self.owed:
+            self.owed = NEVER  # These may be the ids that are owed, or those of later tokens.
+            return
+        start = self.known if start is None else start
         told = self.ids[start * ID_BYTES : start * ID_BYTES + len(ids)]
         if start > self.known or not ids.startswith(told):
             raise ValueError(
@@ -49,7 +49,6 @@ class Trail:
                 f"from them. Pass the ids from position {self.known} on."
             )
         self.ids += ids[len(told) :]
-        self.untold &= self.known < self.inherited
 
 
 class Reuse:
@@ -149,7 +148,7 @@ class Reuse:
                 stand_ins[pool].append(block)
         return [np.array(blocks, np.int32) for blocks in stand_ins]
 
-    def truncate(self, trail: Trail, holding: Holding, length: int) -> None:
+    def truncate(self, trail: Trail, holding: Holding, length: int, *, whole_step: bool) -> None:
         """Forgets the ids from `length` on, and withdraws what only this sequence has there."""
         page_size, end = self._spec.page_size, self._spec.pages_for(holding.length)
         whole, kept = length // page_size, max(length, trail.inherited)
@@ -159,11 +158,14 @@ class Reuse:
             blocks = blocks[start:]
             offered_to = columns[start:] * page_size + pool.offered[blocks]
             self.withdraw(index, blocks[(offered_to > kept) & (pool.holders[blocks] == 1)])
+        # The rest of a prompt, or a step that is taken back, may come again with no `extend`.
+        if whole_step or length < trail.prompt:
+            trail.owed = max(trail.owed, trail.known)
+        elif trail.known >= trail.owed:
+            trail.owed = 0
         del trail.ids[length * ID_BYTES :], trail.keys[whole + 1 :]
         trail.twins = [column for column in trail.twins if column < whole]
         trail.inherited = min(trail.inherited, length)
-        # The rest of the prompt may come again with no `extend`, or other tokens may come with one.
-        trail.closed |= length < trail.prompt
 
     def withdraw(self, pool: int, blocks: np.ndarray) -> None:
         self._forget(pool, blocks)

@@ -18,7 +18,7 @@ from jaxattn.sparse._params import Call, Keeps, Params, StateSpec
 from pallas_kernels.merge import Partial
 from pallas_kernels.schedule import cdiv, running_total
 
-_GROUP = 8  # Query heads for each KV head that there is room for, unless the layer says.
+_GROUP = 16  # Query heads for each KV head that there is room for, unless the layer says.
 # How many sequences are scored side by side, and how many blocks of each at a time.
 _ON_A_CPU = {"lanes": 1, "chunk": 576}
 _ON_A_GPU = {"lanes": 32, "chunk": 1024}

@@ -46,6 +46,41 @@ def test_a_traced_layer_that_does_not_fit_gives_nan_and_writes_nothing(layer):
     chex.assert_trees_all_equal(after, cache)
 
 
+def test_a_bound_on_new_tokens_is_used_and_is_checked():
+    manager = ja.CacheManager(SPEC)
+    for name in "ab":
+        manager.add(name, [0] * 4)
+    cache, meta = manager.prepare(ja.KVCache.create(SPEC), {"a": jnp.int32(3), "b": 1})
+    q, k, v = qkv()
+    drafts = ja.with_options(cache, meta, max_q_len=3)
+    assert (meta.max_q_len, drafts.max_q_len) == (4, 3)
+    (out, lse), _ = ja.attend(cache, drafts, q, k, v, layer=0, v_dim=8, return_lse=True)
+    assert_attends((out[:3], lse[:3]), q[:3], k[:3], v[:3])
+
+    with pytest.raises(ValueError, match="sequence 0 3 new tokens"):
+        ja.attend(cache, meta, q, k, v, layer=0, max_q_len=1)
+    out, _ = jax.jit(lambda meta: ja.attend(cache, meta, q, k, v, layer=0, max_q_len=1))(meta)
+    assert np.isnan(out).all(axis=(1, 2)).tolist() == [True, True, True, False]
+    with pytest.raises(ValueError, match="LayerSpec has 8"):
+        ja.attend(cache, meta, q, k, v, layer=0, v_dim=4)
+
+
+def test_lists_serve_as_arrays_also_inside_jit():
+    cache, meta = start()
+    tree = ja.Tree([[[True, False], [False, True]]])
+    assert ja.with_options(cache, meta, mask=tree).mask.visible.shape == (2, 2, 2)
+    cache = ja.KVCache.create(SPEC, batch=2)
+    for metadata in ja.metadata, jax.jit(ja.metadata):
+        meta = metadata(cache, [3, 0], [[True, True], [False, True]])
+        assert meta.positions.tolist() == [[3, 4], [0, 0]]
+
+
+def test_streaming_refuses_a_full_mask():
+    sparse = ja.sparse.StreamingConfig(sink_tokens=1, window_size=2)
+    with pytest.raises(ja.Unsupported, match="Full"):
+        ja.attend(*start(dataclasses.replace(SPEC, sparse=sparse)), *qkv(), layer=0, mask=ja.Full())
+
+
 def test_a_plan_is_made_once_per_pool_and_only_used_where_it_fits():
     plans = []
 

@@ -83,6 +83,39 @@ def test_a_step_that_is_taken_back_offers_nothing():
     assert toy.serve(text(ord("b"), 40)) == 0
 
 
+@pytest.mark.parametrize(("told_again", "reused"), [(False, 14), (True, 17)])
+def test_ids_never_shift_after_a_step_is_taken_back(told_again, reused):
+    toy, prompt = Toy(), text(0, 14)
+    toy.add("a", prompt)
+    toy.manager.extend("a", [10])
+    toy.cache, _ = toy.manager.prepare(toy.cache, {"a": 1})
+    toy.manager.truncate("a", 14)
+    if told_again:
+        toy.manager.extend("a", [10], start=14)
+    for token in 10, 11, 12:
+        toy.feed("a", [token])
+        toy.manager.extend("a", [token + 1])
+    toy.manager.release("a")
+    assert toy.serve([*prompt, 11, 12, 13, 0]) == 14
+    assert toy.serve([*prompt, 10, 11, 12, 0]) == reused
+
+
+@pytest.mark.parametrize(("told_again", "reused"), [(False, 0), (True, 21)])
+def test_a_prompt_that_is_taken_back_and_read_again(told_again, reused):
+    toy, prompt = Toy(), text(0, 20)
+    toy.manager.add("a", prompt)
+    toy.cache, _ = toy.manager.prepare(toy.cache, {"a": 20})
+    toy.manager.truncate("a", 0)
+    if told_again:
+        toy.manager.extend("a", prompt, start=0)
+    toy.tokens["a"] = []
+    toy.feed("a", [*prompt, 5])
+    toy.manager.extend("a", [5])
+    toy.manager.release("a")
+    assert toy.serve([5, 0]) == 0
+    assert toy.serve([*prompt, 5, 0]) == reused
+
+
 def test_rejected_drafts_are_not_offered():
     toy, prompt = Toy(), text(0, 14)
     toy.add("a", prompt)

@@ -337,5 +337,5 @@ def test_what_cannot_work_is_refused_by_name():
         ja.keep_path(cache, meta, [[0, 2]])
     with pytest.raises(ja.Unsupported, match="bias cannot go with RocketParams"):
         ja.attend(cache, meta, x, x, x, layer=0, bias=ja.Alibi.standard(2))
-    with pytest.raises(ValueError, match=r"room for 8.*LayerSpec\(heads=\)"):
-        ja.attend(cache, meta, np.zeros((4, 18, 8), np.float32), x, x, layer=0)
+    with pytest.raises(ValueError, match=r"room for 16.*LayerSpec\(heads=\)"):
+        ja.attend(cache, meta, np.zeros((4, 34, 8), np.float32), x, x, layer=0)
