@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import os
 import shutil
 
@@ -11,6 +12,14 @@ import jax
 import pytest
 
 jax.config.update("jax_num_cpu_devices", 4)
+gc.set_threshold(100_000)  # Tracing makes many objects, and few cycles.
+
+
+@pytest.fixture(autouse=True)
+def _compile_hastily(request):
+    """Most tests spend longer in LLVM than in what it builds. XLA's own passes still run."""
+    hasty = jax.default_backend() == "cpu" and not request.node.get_closest_marker("optimised")
+    jax.config.update("jax_disable_most_optimizations", hasty)
 
 
 @pytest.fixture(autouse=True)

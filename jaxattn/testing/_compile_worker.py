@@ -5,6 +5,7 @@ process is good for one compilation.
 """
 
 import contextlib
+import gc
 import importlib
 import logging
 import os
@@ -161,4 +162,5 @@ def main(folder: pathlib.Path) -> None:
 
 
 if __name__ == "__main__":
+    gc.disable()  # The process is short-lived.
     main(pathlib.Path(sys.argv[1]))

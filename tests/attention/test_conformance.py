@@ -33,7 +33,8 @@ def matrix():
                 quick = turn == index % len(dtypes)
                 if backend == "reference" and not quick:
                     continue
-                marks = () if quick and (backend != "reference" or index % 2) else EXHAUSTIVE
+                marks = [] if quick and (backend != "reference" or index % 2) else [EXHAUSTIVE]
+                marks += [pytest.mark.optimised] * (backend == "xla")
                 name = "-".join((backend, one.name, dtype, transform))
                 yield pytest.param(backend, one, dtype, transform, id=name, marks=marks)
 
@@ -78,6 +79,7 @@ def test_nan_in_one_sequence_stays_there(backend):
 
 
 @pytest.mark.exhaustive
+@pytest.mark.optimised
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_last_page_of_a_pool_past_2_to_the_31_elements(backend):
     small = dataclasses.replace(case("given-scale"), seqs=((1, 9), (40, 40)), page_size=256)

@@ -138,6 +138,7 @@ def _in_pages(rng, sequences, page_size=16):
 SCHEDULES = [(name, None) for name in BACKENDS] + [("xla", "sm_90a")]
 
 
+@pytest.mark.optimised
 @pytest.mark.parametrize(("backend", "arch"), SCHEDULES)
 @pytest.mark.parametrize("features", [False, pytest.param(True, marks=pytest.mark.exhaustive)])
 def test_batch_invariant_rows_are_bitwise_equal(backend, arch, features):

@@ -180,7 +180,12 @@ def test_a_closed_pipe_is_quiet_and_torch_is_never_imported(tiny):
 
 
 def test_ctrl_c_is_quiet(tiny):
-    with start(tiny, "-m", "jaxattn") as child:
+    # A shell's background job ignores Ctrl-C, and would hand that down.
+    program = (
+        "import runpy, signal; signal.signal(signal.SIGINT, signal.default_int_handler); "
+        "runpy.run_module('jaxattn', run_name='__main__')"
+    )
+    with start(tiny, "-c", program) as child:
         assert any(line.startswith("Compiling") for line in child.stderr)
         child.send_signal(signal.SIGINT)
         assert only_progress(child.stderr.read())

@@ -15,6 +15,8 @@ from jaxattn.cli import main
 from jaxattn.models import Checkpoint
 from tests.models.checkpoints import SMOL
 
+pytestmark = pytest.mark.optimised
+
 FILLER = (
     "The lighthouse keeper climbed the stairs every evening to light the lamp. From the top she "
     "could see the fishing boats coming home, and the weather gathering in the west. "

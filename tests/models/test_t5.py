@@ -130,6 +130,7 @@ def test_a_setting_is_refused_by_name(tmp_path, setting):
         Checkpoint(tmp_path)
 
 
+@pytest.mark.optimised
 def test_flan_t5_gives_the_same_greedy_tokens(capsys):
     prompts = [
         "translate English to German: The house is wonderful, and the garden is full of roses.",
