@@ -133,7 +133,7 @@ class AttentionMetadata:
         _checks.same_shape("x", x, (*self.positions.shape, *x.shape[lead:]), "meta's tokens")
         if self.padding is None:
             return x
-        return jnp.reshape(x, (-1, *x.shape[lead:]))[self.padding.source]
+        return jnp.asarray(x).reshape(-1, *x.shape[lead:])[self.padding.source]
 
     def unpack(self, x: jax.Array) -> jax.Array:
         """Undoes `pack`."""

@@ -35,7 +35,7 @@ def test_pad_keeps_host_values_on_the_host():
 
 def test_pack_puts_valid_tokens_end_to_end():
     meta, x = fixed(), np.arange(24).reshape(4, 3, 2)
-    packed = meta.pack(x)
+    packed = jax.jit(lambda meta: meta.pack(x))(meta)
     np.testing.assert_array_equal(packed[: VALID.sum()], x[VALID])
     assert meta.q_starts.tolist() == [0, 2, 2, 4, 7]
     np.testing.assert_array_equal(meta.unpack(packed), x)
