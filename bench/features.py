@@ -39,13 +39,65 @@ def cases(prefill: Workload, decode: Workload) -> Iterator[tuple[str, Case]]:
         ("batch-invariant", decode, _with(batch_invariant=True)),
         ("soft cap", prefill, _with(soft_cap=50.0)),
     ]
+    length = decode.kv_lens[0]
+    rocket = ja.sparse.RocketConfig(prompt_budget=length, topk=length // 64)
+    dsa = ja.sparse.DSAConfig(index_topk=length // 2)
     for name, workload, variant in variants:
         yield f"feature {name}: {workload.name}", functools.partial(_time, name, workload, variant)
+    for workload, config in (decode, rocket), (latent, dsa):
+        name = f"sparse, {config.algorithm} with its selection"
+        yield f"feature {name}: {workload.name}", functools.partial(_select, name, workload, config)
 
 
 def _time(name: str, workload: Workload, variant: Variant) -> list[Row]:
     given, options = variant(measure.fresh_inputs(workload))
     attend = functools.partial(ja.paged_attention, max_q_len=workload.q_len, **options)
+    return _against_xla(name, workload, attend, given)
+
+
+def _select(name: str, workload: Workload, config: Any) -> list[Row]:
+    """A decode step that reads a full cache, choosing its keys as it goes."""
+    measure.need_gpu()
+    seqs, length, dsa = len(workload.kv_lens), workload.kv_lens[0], config.algorithm == "dsa"
+    kv_shape, q_shape = ((n, workload.head_dim) for n in (workload.kv_heads, workload.heads))
+    layer = ja.LayerSpec(*kv_shape, v_dim=512 if dsa else None, latent=dsa)
+    spec = ja.CacheSpec([layer], max_seq_len=length, max_seqs=seqs, sparse=config)
+    shapes = {"q": q_shape, "k": kv_shape, "v": kv_shape}
+    if dsa:
+        heads, dim = config.index_n_heads, config.index_head_dim
+        shapes |= {"index_q": (heads, dim), "index_k": (dim,), "index_weights": (heads,)}
+
+    def step(cache: ja.KVCache, tokens: int) -> tuple[Any, ...]:
+        cached, valid = jnp.full(seqs, length - tokens), jnp.ones((seqs, tokens), bool)
+        keys = jax.random.split(jax.random.key(tokens), len(shapes))
+        new = {
+            role: jax.random.normal(key, (seqs, tokens, *shape), spec.dtype)
+            for key, (role, shape) in zip(keys, shapes.items(), strict=True)
+        }
+        return ja.metadata(cache, cached, valid), *map(new.pop, "qkv"), new
+
+    @jax.jit
+    def filled() -> tuple[Any, ...]:  # The prompts' outputs are unused, and so never computed.
+        cache = ja.KVCache.create(spec, batch=seqs)
+        meta, q, k, v, inputs = step(cache, length)
+        options: Any = {"layer": 0, "sparse_inputs": inputs, "backend": "xla"}
+        _, cache = ja.attend(cache, meta, q, k, None if dsa else v, **options)
+        meta, q, _, _, inputs = step(cache, 1)
+        return cache, meta, q, inputs
+
+    def attend(cache: Any, meta: Any, q: Any, inputs: Any, backend: str) -> Any:
+        options: Any = {"layer": 0, "sparse_inputs": inputs, "backend": backend}
+        return ja.attend(cache, meta, q, None, None, **options)[0]
+
+    compiled = filled.lower().compile()
+    with turn():
+        given = jax.block_until_ready(compiled())
+    return _against_xla(name, workload, attend, given)
+
+
+def _against_xla(
+    name: str, workload: Workload, attend: Callable[..., Any], given: Any
+) -> list[Row]:
     try:
         ours = timing.Repeated(functools.partial(attend, backend="mosaic"), given)
     except ja.Unsupported as refusal:

@@ -46,7 +46,7 @@ def _target_config(gpu: GPU) -> str:
         "registers_per_core_limit": 2**16,
         "threads_per_warp": 32,
         "threads_per_block_limit": 1024,
-        "threads_per_core_limit": 1536 if gpu.arch in ("sm_89", "sm_120a") else 2048,
+        "threads_per_core_limit": 1536 if gpu.arch in ("sm_86", "sm_89", "sm_120a") else 2048,
         "block_dim_limit_x": 2**31 - 1,
         "block_dim_limit_y": 2**16 - 1,
         "block_dim_limit_z": 2**16 - 1,

@@ -33,6 +33,7 @@ _GIB, _GB = 2**30, 10**9
 GPUS: Mapping[str, GPU] = types.MappingProxyType(
     {
         "a100": GPU("NVIDIA A100-SXM4-80GB", "sm_80", 108, 80 * _GIB, 2039 * _GB),
+        "a10": GPU("NVIDIA A10", "sm_86", 72, 24 * _GIB, 600 * _GB),
         "l4": GPU("NVIDIA L4", "sm_89", 58, 24 * _GIB, 300 * _GB),
         "h100": GPU("NVIDIA H100 80GB HBM3", "sm_90a", 132, 80 * _GIB, 3350 * _GB),
         "b200": GPU("NVIDIA B200", "sm_100a", 148, 180 * _GIB, 7700 * _GB),

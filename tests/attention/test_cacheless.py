@@ -8,7 +8,7 @@ from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
 import jaxattn as ja
-from jaxattn.testing import compile_for, conformance
+from jaxattn.testing import GPUS, compile_for, conformance, interpret_gpu
 from tests.support import BACKENDS, able_to_run, needs_interpreter
 
 RNG = np.random.default_rng(0)
@@ -32,7 +32,8 @@ AS_IN_JAX = {
 
 def arrays(keys, dtype="float32"):
     shapes = (B, T, HEADS, 64), (B, keys, 2, 64), (B, keys, 2, 64)
-    return [RNG.standard_normal(shape, np.float32).astype(dtype) for shape in shapes]
+    rng = np.random.default_rng(1)
+    return [rng.standard_normal(shape, np.float32).astype(dtype) for shape in shapes]
 
 
 @pytest.mark.parametrize("name", AS_IN_JAX)
@@ -75,9 +76,10 @@ def test_ragged(backend, encoder):
     kv_starts = q_starts if encoder else np.int32([0, 200, 205, 269, 269])
     dim = 64 if encoder else 192
     shapes = (175, 4, dim), (175 if encoder else 270, 2, dim), (175 if encoder else 270, 2, 128)
-    q, k, v = (RNG.standard_normal(shape).astype(jnp.bfloat16) for shape in shapes)
+    rng = np.random.default_rng(2)
+    q, k, v = (rng.standard_normal(shape).astype(jnp.bfloat16) for shape in shapes)
     k[kv_starts[-1] :] = v[kv_starts[-1] :] = np.nan
-    table = RNG.standard_normal((4, 32), np.float32)
+    table = rng.standard_normal((4, 32), np.float32)
     options = {"mask": ja.Causal(), "sinks": table[:, 0]}
     if encoder:
         options = {"mask": ja.Full(), "bias": ja.RelativeBias(table, bidirectional=True)}
@@ -122,7 +124,18 @@ def test_bad_input(changes, error, message):
 
 @needs_interpreter
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("gpu", ["h100", "a100", "b200"])
+@pytest.mark.parametrize("gpu", [gpu for gpu in GPUS if gpu != "h100"])
+def test_a_dense_bias_on_other_generations(gpu):
+    given = [x.astype("float16") for x in arrays(S)]
+    want = ja.dot_product_attention(*given, BIAS, MASK, backend="reference")
+    with interpret_gpu(GPUS[gpu].arch):
+        got = ja.dot_product_attention(*given, BIAS, MASK, backend="mosaic")
+    np.testing.assert_allclose(got, want, atol=4e-3)
+
+
+@needs_interpreter
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("gpu", GPUS)
 def test_a_dense_bias_compiles_and_no_score_matrix_is_built(gpu):
     x = jax.ShapeDtypeStruct((2, 32768, 8, 128), "bfloat16")
     mask = jax.ShapeDtypeStruct((2, 1, 1, 32768), bool)

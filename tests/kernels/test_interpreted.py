@@ -18,12 +18,12 @@ pytestmark = [needs_interpreter, pytest.mark.strict]
 
 
 def generations():
-    for arch in "sm_80", "sm_89", "sm_100a", "sm_120a":
+    for arch in "sm_80", "sm_86", "sm_89", "sm_100a", "sm_120a":
         for one in conformance.CASES:
-            # sm_89 differs from sm_80, and sm_120a from sm_100a, only in their tuning.
+            # The others differ from sm_80 and sm_100a only in their tuning, and in having fp8.
             by_size = one.name in ("mixed", "decode", "head-256", "window-over-many-tiles")
             if by_size or one.name.startswith("both+") or arch in ("sm_80", "sm_100a"):
-                marks = () if one.name == "mixed" else pytest.mark.exhaustive
+                marks = () if one.name == "mixed" and arch != "sm_86" else pytest.mark.exhaustive
                 yield pytest.param(arch, one, marks=marks, id=f"{arch}-{one}")
 
 
@@ -31,8 +31,8 @@ def generations():
 def test_other_generations(arch, one):
     columns = 128 if one.kv_dtype and not one.latent else 64
     needs_tma = one.head_dim % columns or one.page_size % 16
-    too_large = one.head_dim == 512 or (one.head_dim == 576 and arch in ("sm_89", "sm_120a"))
-    if too_large or (needs_tma and arch == "sm_80"):
+    too_large = one.head_dim == 512 or (one.head_dim == 576 and arch not in ("sm_80", "sm_100a"))
+    if too_large or (needs_tma and not arch.endswith("a")):
         with assume_arch(arch), pytest.raises(ja.Unsupported, match=r"multiple|shared memory"):
             conformance.check(one, backend="mosaic")
     else:

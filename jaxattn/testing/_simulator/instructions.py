@@ -20,7 +20,7 @@ from jaxattn.testing._simulator.ordering import Barrier, Kind, Warpgroup
 Instruction = Callable[..., Any]
 
 _TMA_ALIGNMENT = 128
-_WITHOUT_TMA = ("sm_80", "sm_89")
+_WITHOUT_TMA = ("sm_80", "sm_86", "sm_89")
 _WITH_TMA = ("sm_90a", "sm_100a", "sm_120a")
 _TMA_STORE = (Kind.TMA_STORE_READ, Kind.TMA_STORE_WRITE)
 
