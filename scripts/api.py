@@ -14,6 +14,8 @@ import sys
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from jaxattn.cli._main import make_parser
+
 ROOT = pathlib.Path(__file__).parent.parent
 PINNED = ROOT / "tests/public_api.txt"
 MODULES = ["jaxattn", *(f"jaxattn.{name}" for name in ("sparse", "backends", "nn", "models"))]
@@ -76,7 +78,7 @@ def signatures() -> list[str]:
                 for name in attributes(entry)
                 if not re.search(rf"\b{name}\b", entry.signature)
             ]
-    return lines + sorted(_flags())
+    return lines + sorted(_flags(make_parser()))
 
 
 def attributes(entry: Entry) -> list[str]:
@@ -118,15 +120,11 @@ def _parameters(line: str) -> tuple[str, dict[str, tuple[int | None, str | None]
     return name, found | {stars: (None, "") for stars, arg in rests.items() if arg}
 
 
-def _flags() -> Iterator[str]:
-    from jaxattn.cli._main import _SUBCOMMANDS
-
-    subparsers = argparse.ArgumentParser().add_subparsers()
-    for subcommand in _SUBCOMMANDS:
-        subcommand.register(subparsers)
-    for name, parser in subparsers.choices.items():
-        for action in parser._actions:
-            yield from (f"jaxattn {name} {flag}" for flag in action.option_strings)
+def _flags(parser: argparse.ArgumentParser) -> Iterator[str]:
+    for action in parser._actions:
+        yield from (f"{parser.prog} {flag}" for flag in action.option_strings)
+        for subcommand in action.choices.values() if isinstance(action.choices, dict) else ():
+            yield from _flags(subcommand) if isinstance(subcommand, argparse.ArgumentParser) else ()
 
 
 def _members(cls: type) -> Iterator[tuple[str, Any]]:

@@ -2,11 +2,13 @@
 
 import pathlib
 import re
+import shlex
 
 import jax
 import pytest
 
 from jaxattn.backends._describe import markdown
+from jaxattn.cli._main import make_parser
 from tests.support import needs_interpreter
 
 ROOT = pathlib.Path(__file__).parent.parent
@@ -33,6 +35,16 @@ def test_examples_run(page):
     blocks = re.findall(r"```python\n(.*?)```", PAGES[page].read_text(), re.DOTALL)
     assert blocks
     exec("\n".join(blocks), {"__name__": "example"})
+
+
+def test_commands_parse():
+    """The tests of the command line and of the real models run their like."""
+    text = "".join(path.read_text() for path in PAGES.values()).replace("\\\n", "")
+    blocks = "".join(re.findall(r"```(?:sh|console)\n(.*?)```", text, re.DOTALL))
+    commands = re.findall(r"^(?:\$ )?jaxattn (.*?)(?: 2?>.*)?$", blocks, re.MULTILINE)
+    assert len(commands) >= 7
+    for command in commands:
+        assert callable(make_parser().parse_args(shlex.split(command, comments=True)).run)
 
 
 @pytest.mark.skipif(jax.__version_info__ < (0, 11, 2), reason="the kernels need JAX 0.11.2")

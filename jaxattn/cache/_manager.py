@@ -258,7 +258,7 @@ class CacheManager:
                 f"length={length} needs tokens that a window pool has given back, with "
                 f"max_rollback={self.spec.max_rollback}. Raise that to {now - length}."
             )
-        trail, whole_step = self._seqs.trail(seq_id), length == self._step_start[row] < now
+        trail, whole_step = self._seqs.trail(seq_id), length == self._step_start.item(row)
         self._reuse.truncate(trail, self._holding(seq_id), length, whole_step=whole_step)
         self._tables.cut(row, length)
         self._offers.schedule(row)

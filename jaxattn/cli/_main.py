@@ -23,14 +23,18 @@ class _Parser(argparse.ArgumentParser):
         self.exit(2, f"jaxattn: error: {message}. See `{self.prog} --help`.\n")
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    """Runs the command and returns its exit status. With no `argv` it acts as the program."""
+def make_parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="jaxattn", description="Paged attention and KV caches for JAX.")
     parser.add_argument("--version", action="version", version=f"jaxattn {_version()}")
     subparsers = parser.add_subparsers(metavar="COMMAND", required=True)
     for subcommand in _SUBCOMMANDS:
         subcommand.register(subparsers)
-    args = parser.parse_args(argv)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Runs the command and returns its exit status. With no `argv` it acts as the program."""
+    args = make_parser().parse_args(argv)
     if argv is None:
         _set_up_process()
     args.as_program = argv is None

@@ -14,6 +14,11 @@ RNG = np.random.default_rng(0)
 FP8 = jnp.float8_e4m3fn
 
 
+@pytest.fixture(autouse=True)
+def _same_numbers_in_any_order():
+    RNG.bit_generator.state = np.random.default_rng(0).bit_generator.state
+
+
 def normal(*shape, dtype="float32"):
     return RNG.standard_normal(shape, np.float32).astype(dtype)
 

@@ -35,6 +35,7 @@ STEPS = ({0: 5, 1: 8, 2: 3}, {3: 8, 2: 5, 0: 3}, {1: 1, 3: 1, 0: 1, 2: 1})
 
 
 def save_adapter(base, folder, **options):
+    torch.manual_seed(len(options))
     model = peft.get_peft_model(load(base), peft.LoraConfig(task_type="CAUSAL_LM", **options))
     for name, parameter in model.named_parameters():
         if "lora_" in name:

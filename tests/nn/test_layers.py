@@ -23,6 +23,11 @@ RNG = np.random.default_rng(0)
 SEQUENCES = [RNG.normal(size=(length, FEATURES)).astype(np.float32) for length in LENGTHS]
 
 
+@pytest.fixture(autouse=True)
+def _same_numbers_in_any_order():
+    RNG.bit_generator.state = np.random.default_rng(0).bit_generator.state
+
+
 def theirs(model_type, *, window=None, **settings):
     """The weights of a model's first attention layer, and its outputs for `SEQUENCES`."""
     sizes = {"vocab_size": 8, "hidden_size": FEATURES, "intermediate_size": 8}
