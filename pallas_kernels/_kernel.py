@@ -38,11 +38,11 @@ def launch(config: Config, operands: Operands, out_type: Any) -> tuple[jax.Array
         widening = Widening(config, pipeline, scratch)
         warpgroup = lax.axis_index("warpgroup")
 
-        def work(role: str, body: Callable[[], Callable[[Item], None]]) -> None:
+        def work(role: str, set_up: Callable[[], Callable[[Item], None]]) -> None:
             if registers:
                 action: Any = "increase" if role == "computing" else "decrease"
                 plgpu.set_max_registers(getattr(registers, role), action=action)
-            for_each_item(config, refs.tiles, refs.runs, body())
+            for_each_item(config, refs.tiles, refs.runs, set_up())
 
         def consumer() -> Callable[[Item], None]:
             me = warpgroup if consumers > 1 else jnp.int32(0)
