@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -11,6 +11,7 @@ import numpy as np
 
 import jaxattn as ja
 from jaxattn.testing import GPUS, KernelReport, compile_for, conformance, interpret_gpu
+from jaxattn.testing.timing import Call
 from pallas_kernels import assume_arch
 from pallas_kernels.config import Tuning
 from pallas_kernels.tuning import override_tuning
@@ -24,16 +25,34 @@ DECODE_BATCHES = {
 }
 
 
-def compile_kernels(
-    gpu: str,
+def compile_kernels(gpu: str, *features: str, **options: Any) -> dict[str, KernelReport]:
+    """The kernels of one `large_call`, by phase."""
+    found: dict[str, KernelReport] = {}
+    for kernel in compile_calls(gpu, [large_call(*features, **options)]):
+        phase = kernel.name.split("_")[1]
+        found[f"shared {phase}" if phase in found else phase] = kernel
+    return found
+
+
+def compile_calls(gpu: str, calls: Sequence[Call]) -> tuple[KernelReport, ...]:
+    """Their distinct kernels. Compiling them together is quicker than one by one."""
+    functions, shapes = zip(*calls, strict=True)
+
+    def together(*arrays: Any) -> list[Any]:
+        return [fn(*own) for fn, own in zip(functions, arrays, strict=True)]
+
+    return compile_for(gpu, together, *shapes, compiler_options=_HASTY).kernels
+
+
+def large_call(
     *features: str,
     dtype: str = "bfloat16",
     seqs: int = 8,
     tuning: Tuning | None = None,
     sparse: Any = None,
     **changes: Any,
-) -> dict[str, KernelReport]:
-    """The kernels for a batch of 16k tokens and 8 KV heads, by phase.
+) -> Call:
+    """`mosaic` on a batch of 16k tokens and 8 KV heads, and the shapes of its arguments.
 
     `features` are those of `conformance.FEATURES`, and `changes` are fields of its `Case`.
     """
@@ -51,12 +70,7 @@ def compile_kernels(
 
     pools = jax.tree.map(lambda x: enlarged(x, 4096), small[1:3])
     table = jax.ShapeDtypeStruct((seqs, 1024), "int32")
-    shapes = enlarged(small.q, 16384), *pools, table, *small[4:]
-    found: dict[str, KernelReport] = {}
-    for kernel in compile_for(gpu, attend, *shapes, compiler_options=_HASTY).kernels:
-        phase = kernel.name.split("_")[1]
-        found[f"shared {phase}" if phase in found else phase] = kernel
-    return found
+    return attend, (enlarged(small.q, 16384), *pools, table, *small[4:])
 
 
 def decode_traffic(

@@ -34,7 +34,7 @@ def matrix():
                 if backend == "reference" and not quick:
                     continue
                 marks = [] if quick and (backend != "reference" or index % 2) else [EXHAUSTIVE]
-                marks += [pytest.mark.optimised] * (backend == "xla")
+                marks += [pytest.mark.optimised] * (backend == "xla" and quick)
                 name = "-".join((backend, one.name, dtype, transform))
                 yield pytest.param(backend, one, dtype, transform, id=name, marks=marks)
 

@@ -6,8 +6,9 @@ import jax
 import pytest
 
 import jaxattn as ja
-from bench.offline import compile_kernels
+from bench.offline import compile_calls, compile_kernels, large_call
 from jaxattn.testing import GPUS, conformance
+from pallas_kernels import assume_arch
 from pallas_kernels.config import Tuning
 from tests.support import FEATURE_PAIRS, fresh_trace
 
@@ -15,6 +16,7 @@ pytestmark = pytest.mark.skipif(jax.__version_info__ < (0, 11, 2), reason="needs
 
 DECODE = {"seqs": 32, "max_q_len": 1}
 WINDOW = ja.Causal(window=1000)
+SMALL = [gpu for gpu in GPUS if GPUS[gpu].smem_bytes < 2**17]
 OTHER_SHAPES = [
     ("h100", {"mask": WINDOW, "page_size": 256, "dtype": "float16", "group": 1}),
     ("h100", {"mask": ja.Full(), "page_size": 48, "group": 7}),
@@ -39,7 +41,7 @@ OTHER_SHAPES = [
 
 def assert_fits(gpu, kernels):
     assert kernels
-    for kernel in kernels.values():
+    for kernel in kernels:
         assert (kernel.spill_bytes, kernel.serialized) == (0, False), kernel.name
         assert kernel.smem_bytes <= GPUS[gpu].smem_bytes - 1024
         if asked := re.findall(r"USETMAXREG\S* (?:UP\d, )?0x(\w+)", kernel.sass):
@@ -55,25 +57,42 @@ def assert_fits(gpu, kernels):
 @pytest.mark.parametrize("page_size", [16, pytest.param(64, marks=pytest.mark.exhaustive)])
 def test_hopper_main_loop(page_size):
     kernels = compile_kernels("h100", page_size=page_size)
-    assert_fits("h100", kernels)
+    assert_fits("h100", kernels.values())
     unmasked, _ = kernels["prefill"].loops
     assert unmasked["HGMMA"] == 16 and unmasked.total() <= 477
     assert all("UTMALDG" in kernels[phase].sass for phase in ("prefill", "decode"))
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("head_dim", [64, 128, 256])
 @pytest.mark.parametrize("gpu", GPUS)
-def test_every_generation(gpu, head_dim):
-    kernels = compile_kernels(gpu, head_dim=head_dim)
-    assert kernels.keys() == {"prefill", "decode"}
+def test_every_generation(gpu):
+    kernels = compile_calls(gpu, [large_call(head_dim=size) for size in (64, 128, 256)])
+    assert sorted(kernel.name for kernel in kernels) == ["paged_decode"] * 3 + ["paged_prefill"] * 3
     assert_fits(gpu, kernels)
 
 
+def in_groups(calls, size=8):
+    """`(gpu, features, options)`s as tests of a few at a time, which compile faster together."""
+    for gpu in GPUS:
+        own = [call[1:] for call in calls if call[0] == gpu]
+        for start in range(0, len(own), size):
+            yield pytest.param(gpu, own[start : start + size], id=f"{gpu}-{start}")
+
+
+def assert_all_fit(gpu, calls):
+    try:
+        assert_fits(gpu, compile_calls(gpu, [large_call(*f, **options) for f, options in calls]))
+    except AssertionError as error:
+        for call in calls if len(calls) > 1 else ():  # Finds which one it is.
+            assert_all_fit(gpu, [call])
+        error.add_note(f"In {calls}")
+        raise
+
+
 @pytest.mark.exhaustive
-@pytest.mark.parametrize(("gpu", "options"), OTHER_SHAPES, ids=str)
-def test_other_shapes(gpu, options):
-    assert_fits(gpu, compile_kernels(gpu, **options))
+@pytest.mark.parametrize(("gpu", "calls"), [*in_groups([(g, (), o) for g, o in OTHER_SHAPES])])
+def test_other_shapes(gpu, calls):
+    assert_all_fit(gpu, calls)
 
 
 def same_kernels(features):
@@ -111,16 +130,27 @@ def combinations():
     for gpu in GPUS:
         pairs = set(map(same_kernels, FEATURE_PAIRS)) if gpu == "h100" else set()
         for features in sorted(alone | pairs):
-            yield pytest.param(gpu, features, id=f"{gpu}-{'+'.join(features)}")
+            if "latent" not in features or gpu not in SMALL:
+                # Only in decode does a shared prefix have a kernel of its own.
+                yield gpu, features, DECODE if "cascade" in features else {}
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize(("gpu", "features"), list(combinations()))
-def test_features(gpu, features):
-    # Only in decode does a shared prefix have a kernel of its own.
-    changes = DECODE if "cascade" in features else {}
-    if "latent" in features and GPUS[gpu].smem_bytes < 2**17:
-        with pytest.raises(ja.Unsupported, match="shared memory"):
-            compile_kernels(gpu, *features, **changes)
-    else:
-        assert_fits(gpu, compile_kernels(gpu, *features, **changes))
+@pytest.mark.parametrize(("gpu", "calls"), [*in_groups([*combinations()])])
+def test_features(gpu, calls):
+    assert_all_fit(gpu, calls)
+
+
+@pytest.mark.parametrize("gpu", SMALL)
+def test_a_latent_is_refused_where_shared_memory_is_small(gpu):
+    attend, shapes = large_call("latent")
+    with assume_arch(GPUS[gpu].arch), pytest.raises(ja.Unsupported, match="shared memory"):
+        jax.eval_shape(attend, *shapes)
+
+
+@pytest.mark.exhaustive
+def test_a_kernel_that_spills_is_found_in_its_group():
+    spills = (), {"seqs": 1, "head_dim": 256, "tuning": Tuning(128, 1, 2, q_in_registers=True)}
+    with pytest.raises(AssertionError) as failure:
+        assert_all_fit("h100", [((), DECODE), spills])
+    assert failure.value.__notes__ == [f"In {[spills]}"]
