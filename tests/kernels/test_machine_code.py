@@ -48,6 +48,8 @@ def assert_fits(gpu, kernels):
             # The warpgroups can share only what the launch took.
             *helpers, computing = sorted(int(count, 16) for count in asked)
             warpgroups = {168: 3, 128: 4}[kernel.registers]
+            if warpgroups == 4 and len(helpers) == 1:  # Equal requests may share an instruction.
+                helpers *= 2
             consumers = warpgroups - len(helpers)
             assert consumers * computing + sum(helpers) == warpgroups * kernel.registers
         # Without an instruction for it, fp8 is converted through float32's subnormals.
