@@ -18,7 +18,7 @@ if [ "$kind" = wheel ]; then
     pip wheel --no-deps --wheel-dir dist "$root"
     url=file://$(echo "$work"/dist/*.whl)
 else
-    url=git+file://$root
+    url=git+file://localhost$root  # pip 23 wants a host.
 fi
 pin=jax
 if [ "$age" = oldest ]; then
