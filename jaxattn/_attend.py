@@ -138,16 +138,15 @@ def attend(
             )
 
     def check_stack(index: int) -> None:
-        stack, (_, kv_heads, _, head_dim) = (
-            cache.spec.stacks[index],
-            cache.planes[index]["key"].shape,
-        )
+        stack = cache.spec.stacks[index]
+        _, kv_heads, _, head_dim = cache.planes[index]["key"].shape
         why = "meta's tokens, and the LayerSpec's head_dim"
         _checks.same_shape("q", q, (*meta.positions.shape, heads, head_dim), why)
         _checks.heads_divide(heads, kv_heads)
         if v_dim not in (None, stack.v_dim):
             raise ValueError(f"v_dim={v_dim}, but the LayerSpec has {stack.v_dim}. Leave it out.")
-        _layer.mask_for(stack, meta)  # It raises if the mask does not suit them.
+        if new is None and cache.spec.max_encoder_len:  # A traced layer may be a cross one.
+            _layer.mask_for(stack, meta)  # It raises for window layers under a full mask.
         if stack.cross and not (bias is None and isinstance(mask, Full | None)):
             raise ValueError("A cross layer sees all its keys alike. Leave out mask and bias.")
         if inputs.keys() != (names := set(stack.sparse.input_names if stack.sparse else ())):

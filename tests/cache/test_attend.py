@@ -75,6 +75,19 @@ def test_lists_serve_as_arrays_also_inside_jit():
         assert meta.positions.tolist() == [[3, 4], [0, 0]]
 
 
+def test_a_full_mask_with_a_traced_layer_beside_a_window():
+    with pytest.raises(ValueError, match="needs every key"):
+        jax.jit(ja.attend)(*start(), *qkv(), layer=0, mask=ja.Full())
+
+    layers = [LAYERS[2], ja.LayerSpec(2, 8, cross=True)]
+    cache = ja.KVCache.create(dataclasses.replace(SPEC, layers=layers, max_encoder_len=4), batch=1)
+    (q, k, v), valid = (x[None] for x in qkv()), np.ones((1, 4), bool)
+    cache = ja.append(cache, ja.encoder_metadata(cache, valid), k, v, layer=1)
+    given = cache, ja.metadata(cache, [0], valid, encoder_lens=[4]), q, None, None
+    out, _ = jax.jit(ja.attend)(*given, layer=1, mask=ja.Full())
+    np.testing.assert_allclose(out, ja.attend(*given, layer=1)[0], atol=1e-6)
+
+
 def test_streaming_refuses_a_full_mask():
     sparse = ja.sparse.StreamingConfig(sink_tokens=1, window_size=2)
     with pytest.raises(ja.Unsupported, match="Full"):
