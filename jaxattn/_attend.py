@@ -200,7 +200,7 @@ def _modes(meta: AttentionMetadata, cascade: Any = None, batch_invariant: Any = 
 def _bounded(meta: AttentionMetadata, max_q_len: Any) -> AttentionMetadata:
     if max_q_len is None or (bound := _checks.count("max_q_len", max_q_len)) >= meta.max_q_len:
         return meta
-    if meta.batch.q_starts.size == meta.table_rows.size + 1:  # It is not split among devices.
+    if meta.batch.shards == 1:
         _checks.starts("meta", meta.batch.q_starts, tokens=meta.padded_tokens, max_q_len=bound)
     return dataclasses.replace(meta, max_q_len=bound, promised=True)
 

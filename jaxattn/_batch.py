@@ -30,6 +30,11 @@ class Batch(NamedTuple):
         """Each sequence's tokens before this step."""
         return self.kv_lens - jnp.diff(self.q_starts)
 
+    @property
+    def shards(self) -> int:
+        """How many batches lie end to end here. Each has its own `q_starts`, one entry longer."""
+        return self.q_starts.size - self.kv_lens.size
+
     def clamped(self, *, tokens: int, max_len: int) -> "Batch":
         """The same batch if it is valid; if not, one that at least stays inside the arrays."""
         return Batch(

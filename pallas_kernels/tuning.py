@@ -48,11 +48,8 @@ def override_tuning(tuning: Tuning | None) -> Iterator[None]:
 def _limits(config: Config) -> list[tuple[bool, dict[str, Any]]]:
     """The parameters are stored for plain attention. These bound them, each when it applies."""
     looks_up = config.tree or config.bias in (BiasKind.BY_DISTANCE, BiasKind.DENSE)
-    narrow, skips, hopper = (
-        config.kv_dtype is not None,
-        config.skip_softmax,
-        config.target.has_wgmma,
-    )
+    narrow = config.kv_dtype is not None
+    skips, hopper = config.skip_softmax, config.target.has_wgmma
     needs_registers = looks_up or narrow or skips or config.latent or config.soft_cap is not None
     return [
         # The loader has registers for the ids of eight copies.

@@ -24,7 +24,7 @@ MODULES += ["jaxattn.engine", "jaxattn.testing", "jaxattn.testing.conformance", 
 # These serve the library itself, and are not promised to users.
 MADE_BY_US = {"AttentionMetadata", "Call", "KVCache", "PoolSpec", "Request"}
 PLUMBING = {
-    "Batch": ("clamped", "spans"),
+    "Batch": ("clamped", "shards", "spans"),
     "CacheSpec": ("first_page", "stacks", "table_width"),
     "LayerSpec": ("planes", "scales"),
     "Pages": ("head_scales",),

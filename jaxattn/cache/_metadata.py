@@ -144,8 +144,7 @@ class AttentionMetadata:
         return jnp.asarray(x)[self.padding.row].reshape(self.positions.shape + x.shape[1:])
 
     def _check_one_shard(self, name: str) -> None:
-        # Each shard has its own `q_starts`, one longer than its sequences.
-        if self.batch.q_starts.size != self.table_rows.size + 1:
+        if self.batch.shards != 1:
             raise Unsupported(
                 f"meta.{name} needs all of a step's rows together, and a batch_axis splits them. "
                 "Leave that out, or use it inside a shard_map over that axis."

@@ -61,8 +61,7 @@ def keep_path(cache: KVCache, meta: AttentionMetadata, path: jax.Array) -> KVCac
 
 
 def _check_path(path: np.ndarray, batch: Batch) -> None:
-    # Each shard of a fixed batch has its own `q_starts`, one longer than its rows.
-    starts = np.asarray(batch.q_starts).reshape(batch.q_starts.size - batch.kv_lens.size, -1)
+    starts = np.asarray(batch.q_starts).reshape(batch.shards, -1)
     for row, (indices, count) in enumerate(zip(path, np.diff(starts).ravel(), strict=False)):
         kept = indices[: np.count_nonzero(indices != -1)].tolist()
         if len(set(kept)) < len(kept) or not all(0 <= index < count for index in kept):

@@ -59,7 +59,7 @@ def read_adapter(
     others = values.keys() - _IMPLEMENTED.keys() - _READ - _WITHOUT_EFFECT
     settings.require({key: () for key in sorted(others) if values[key] is not False})
 
-    with open_tensors(files, "adapter_model", "adapter_model.bin") as readers:
+    with open_tensors(files, "adapter_model") as readers:
         modules = _modules(settings, readers, projections, files.source)
         return {name: _update(settings, readers, name, *projections[name]) for name in modules}
 

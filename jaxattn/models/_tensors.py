@@ -12,14 +12,12 @@ from jaxattn.models._files import ADAPTER_CONFIG, Files
 
 
 @contextlib.contextmanager
-def open_tensors(
-    files: Files, stem: str = "model", pickle: str = "pytorch_model.bin"
-) -> Iterator[dict[str, Any]]:
+def open_tensors(files: Files, stem: str = "model") -> Iterator[dict[str, Any]]:
     """Maps each tensor's name to the open safetensors file that holds it. Reads only headers."""
     safetensors = import_extra("safetensors")
     readers: dict[str, Any] = {}
     with contextlib.ExitStack() as stack:
-        for path in _paths(files, stem, pickle):
+        for path in _paths(files, stem):
             try:
                 reader = stack.enter_context(safetensors.safe_open(path, framework="numpy"))
             except safetensors.SafetensorError as error:
@@ -34,7 +32,7 @@ def open_tensors(
         yield readers
 
 
-def _paths(files: Files, stem: str, pickle: str) -> Iterator[Path]:
+def _paths(files: Files, stem: str) -> Iterator[Path]:
     single, listing = f"{stem}.safetensors", f"{stem}.safetensors.index.json"
     if path := files.find(single):
         yield path
@@ -42,7 +40,7 @@ def _paths(files: Files, stem: str, pickle: str) -> Iterator[Path]:
     index = files.read_json(listing)
     if index is None:
         raise CheckpointError(
-            f"{files.source} has neither {single} nor {listing}. {_why(files, pickle)}"
+            f"{files.source} has neither {single} nor {listing}. {_why(files, stem)}"
         )
     shards = index.get("weight_map")
     if not isinstance(shards, dict) or not all(
@@ -56,14 +54,15 @@ def _paths(files: Files, stem: str, pickle: str) -> Iterator[Path]:
         yield path
 
 
-def _why(files: Files, pickle: str) -> str:
+def _why(files: Files, stem: str) -> str:
     """Why there may be no safetensors. On the Hub, looking for a pickle would download it."""
     pickled = "Pickled weights (.bin, .pt) are never loaded: save them again with save_pretrained."
     if files.revision is not None:
         return f"If you are offline, download them first. {pickled}"
+    pickle = "pytorch_model.bin" if stem == "model" else f"{stem}.bin"
     if files.find(pickle) or files.find(f"{pickle}.index.json"):
         return pickled
-    if not pickle.startswith("adapter") and files.find(ADAPTER_CONFIG):
+    if stem == "model" and files.find(ADAPTER_CONFIG):
         return IS_AN_ADAPTER
     return "Give a folder that save_pretrained wrote, with all its files."
 
