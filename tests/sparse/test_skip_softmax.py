@@ -66,7 +66,7 @@ def test_slight_blocks_are_skipped_in_their_phase_and_within_the_bound(backend, 
 @pytest.mark.parametrize(
     ("arch", "keys"),
     [("sm_90a", 128)]
-    + [pytest.param(a, 64, marks=pytest.mark.exhaustive) for a in ("sm_80", "sm_100a")],
+    + [pytest.param(GPUS[g].arch, 64, marks=pytest.mark.exhaustive) for g in GPUS if g != "h100"],
 )
 def test_the_kernel_keeps_just_the_blocks_that_some_row_needs(arch, keys):
     given = peaked()
