@@ -1,5 +1,8 @@
 """Paged attention and KV caches for LLM inference in JAX."""
 
+from jaxattn import _versions  # noqa: F401
+
+# isort: split
 from jaxattn import backends, sparse
 from jaxattn._attend import append, attend, plan, with_options
 from jaxattn._biases import Alibi, RelativeBias

@@ -11,7 +11,8 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 import jax
 import pytest
 
-jax.config.update("jax_num_cpu_devices", 4)
+if "JAX_NUM_CPU_DEVICES" not in os.environ:  # With 1, the tests are those of a host with one GPU.
+    jax.config.update("jax_num_cpu_devices", 4)
 gc.set_threshold(100_000)  # Tracing makes many objects, and few cycles.
 
 

@@ -2,13 +2,14 @@
 
 import contextlib
 import itertools
+import math
 
 import jax
 import numpy as np
 import pytest
 
 import jaxattn as ja
-from jaxattn.testing import conformance, interpret_gpu
+from jaxattn.testing import _toolkit, conformance, interpret_gpu
 
 BACKENDS = "reference", "xla", "mosaic"
 FEATURE_PAIRS = [
@@ -24,6 +25,34 @@ needs_interpreter = pytest.mark.skipif(
 old_xla_copies = pytest.mark.xfail(
     jax.__version_info__ < (0, 11), reason="on the CPU, JAX 0.10 copies a pool to update it"
 )
+
+
+def _why_not_compile():
+    if jax.__version_info__ < (0, 11, 2):
+        return "the kernels need JAX 0.11.2"
+    try:
+        _toolkit.find()
+    except ImportError as error:
+        return str(error)
+    return ""
+
+
+needs_compiler = pytest.mark.skipif(bool(reason := _why_not_compile()), reason=reason)
+
+
+def mesh_of(shape, names, types=None):
+    """A mesh of the default platform's devices. Skips the test if there are too few."""
+    if jax.device_count() < (size := math.prod(shape)):
+        pytest.skip(f"needs {size} devices")
+    return jax.make_mesh(shape, names, types)
+
+
+def fake_ptxas(folder, version):
+    """A program that answers anything with its version."""
+    folder.mkdir(parents=True)
+    (path := folder / "ptxas").write_text(f"#!/bin/sh\necho 'Cuda compilation tools, V{version}'")
+    path.chmod(0o755)
+    return path
 
 
 def able_to_run(backend):

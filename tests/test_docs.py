@@ -9,7 +9,7 @@ import pytest
 
 from jaxattn.backends._describe import markdown
 from jaxattn.cli._main import make_parser
-from tests.support import needs_interpreter
+from tests.support import needs_compiler, needs_interpreter
 
 ROOT = pathlib.Path(__file__).parent.parent
 PAGES = {path.name: path for path in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
@@ -17,7 +17,7 @@ SLOW = pytest.mark.exhaustive
 MARKS = {
     f"{page}.md": [SLOW] for page in ("encoder-decoder", "engine", "models", "rocket", "sparse")
 }
-MARKS["testing.md"] = [SLOW, needs_interpreter]
+MARKS["testing.md"] = [SLOW, needs_interpreter, needs_compiler]
 WITH_CODE = [name for name, path in PAGES.items() if "```python" in path.read_text()]
 
 

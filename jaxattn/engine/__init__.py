@@ -1,5 +1,9 @@
 """A small engine: continuous batching over one paged cache, with sampling on the device."""
 
+from jaxattn import _versions
+
+_versions.check_flax()
+
 from jaxattn.engine._compilation import use_compilation_cache
 from jaxattn.engine._engine import Engine, Stats
 from jaxattn.engine._model import Model

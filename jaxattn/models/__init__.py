@@ -1,5 +1,9 @@
 """Real models on the paged cache, and their Hugging Face checkpoints."""
 
+from jaxattn import _versions
+
+_versions.check_flax()
+
 from jaxattn.models._adapters import Adapter, Adapters
 from jaxattn.models._checkpoint import Checkpoint
 from jaxattn.models._config import DecoderConfig

@@ -118,12 +118,20 @@ class Checkpoint:
             tokenizer_class=self._settings.get("tokenizer_class"),
         )
         try:
-            return transformers.AutoTokenizer.from_pretrained(
+            tokenizer = transformers.AutoTokenizer.from_pretrained(
                 source, revision=self._files.revision, config=config, trust_remote_code=False
             )
         except Exception as error:  # The tokenizers library raises plain Exception.
             cause = _tokenizer_fault(self._files, error)
             raise CheckpointError(f"The tokenizer of {source} does not load: {cause}") from error
+        # Older versions give a byte-level tokenizer that is labelled as Llama's the wrong rules.
+        old = tuple(map(int, transformers.__version__.split(".")[:2])) < (5, 22)
+        if old and tokenizer.encode("a b") == tokenizer.encode("ab"):
+            raise CheckpointError(
+                f"With transformers {transformers.__version__}, the tokenizer of {source} drops "
+                "whitespace. Run: pip install 'transformers>=5.22,<5.28'"
+            )
+        return tokenizer
 
 
 def _tokenizer_fault(files: Files, error: Exception) -> str:

@@ -1,5 +1,9 @@
 """Flax NNX layers that attend through a `KVCache`."""
 
+from jaxattn import _versions
+
+_versions.check_flax()
+
 from jaxattn.nn._attention import Attention
 from jaxattn.nn._indexer import Indexer
 from jaxattn.nn._latent import LatentAttention

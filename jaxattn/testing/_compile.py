@@ -1,7 +1,5 @@
 """`compile_for`: builds machine code for a GPU that need not be present."""
 
-import importlib.util
-import os
 import pathlib
 import pickle
 import signal
@@ -14,11 +12,10 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxattn.testing import _toolkit
 from jaxattn.testing._failures import CompileError
 from jaxattn.testing._gpus import GPUS
 from jaxattn.testing._reports import CompileReport
-
-_INSTALL = "Install the `compile` extra (Linux only). In a clone: pip install '.[compile]'"
 
 # Settings that change what a function traces to.
 _INHERITED_OPTIONS = (
@@ -53,13 +50,13 @@ def compile_for(
 
     Raises:
       CompileError: The compiler crashed. An exception from tracing or lowering keeps its own type.
-      ImportError: The `compile` extra is not installed.
+      ImportError: The `compile` extra is not installed, or its plugin is for another JAX.
     """
     if gpu not in GPUS:
         raise ValueError(f"gpu must be one of {', '.join(GPUS)}, but got {gpu!r}.")
     if not isinstance(max_cpu_seconds, int) or max_cpu_seconds < 1:
         raise ValueError(f"max_cpu_seconds must be a positive integer, not {max_cpu_seconds}.")
-    tools = _find_tools()
+    tools = _toolkit.find()
     from jaxattn.testing._transport import dumps
 
     static = jit_options.get("static_argnums", ())
@@ -71,10 +68,11 @@ def compile_for(
 
     with tempfile.TemporaryDirectory(prefix="jaxattn-compile-") as name:
         folder = pathlib.Path(name)
+        (folder / "dumps").mkdir()
         (folder / "job").write_bytes(pickle.dumps(job))
         child = subprocess.run(
             [sys.executable, "-P", "-m", "jaxattn.testing._compile_worker", name],
-            env=_environment(folder, tools),
+            env=_toolkit.environment(folder, tools) | {"MOSAIC_GPU_DUMP_TO": str(folder / "dumps")},
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
@@ -127,34 +125,3 @@ def _choose_mesh(
     if not meshes and devices > 1:
         return jax.sharding.AbstractMesh((devices,), ("devices",), (jax.sharding.AxisType.Auto,))
     return meshes[0] if meshes else None
-
-
-def _find_tools() -> dict[str, pathlib.Path]:
-    """Where NVIDIA's wheels put each part of a CUDA toolkit."""
-    for module in "cloudpickle", "jax_plugins", "nvidia":
-        if importlib.util.find_spec(module) is None:
-            raise ImportError(f"compile_for cannot import {module}. {_INSTALL}")
-    wheels = importlib.import_module("nvidia").__path__
-    tools = {}
-    for part in "bin/nvdisasm", "bin/ptxas", "nvvm":
-        found = [path for root in wheels for path in sorted(pathlib.Path(root).glob(f"*/{part}"))]
-        if not found:
-            raise ImportError(f"compile_for cannot find CUDA's {part}. {_INSTALL}")
-        tools[part] = found[-1]
-    return tools
-
-
-def _environment(folder: pathlib.Path, tools: Mapping[str, pathlib.Path]) -> dict[str, str]:
-    """Gathers the tools under the single root that Mosaic expects, and hides any real GPU."""
-    (folder / "cuda/bin").mkdir(parents=True)
-    (folder / "dumps").mkdir()
-    for part, path in tools.items():
-        (folder / "cuda" / part).symlink_to(path)
-    return {
-        **os.environ,
-        "CUDA_VISIBLE_DEVICES": "",
-        "JAX_ENABLE_COMPILATION_CACHE": "false",  # A cached kernel would not be dumped.
-        "JAX_PLATFORMS": "cpu",
-        "MOSAIC_GPU_DUMP_TO": str(folder / "dumps"),
-        "PYTHONPATH": os.pathsep.join(os.path.abspath(path) for path in sys.path),
-    }

@@ -6,7 +6,6 @@ process is good for one compilation.
 
 import contextlib
 import gc
-import importlib
 import logging
 import os
 import pathlib
@@ -62,7 +61,7 @@ def _target_config(gpu: GPU) -> str:
     )
 
 
-def _target_devices(gpu: GPU, count: int) -> list[Any]:
+def target_devices(gpu: GPU, count: int) -> list[Any]:
     # Loading the plugin logs a traceback when there is no driver, and none is needed.
     logging.disable(logging.ERROR)
     jax.devices()
@@ -85,12 +84,7 @@ def _compile(folder: pathlib.Path) -> CompileReport:
     _limit(resource.RLIMIT_CORE, 0)
     for name, value in options.items():
         jax.config.update(name, value)
-    devices = _target_devices(gpu, 1 if mesh is None else mesh.size)
-
-    # Importing Mosaic sets this variable, to a root without a disassembler.
-    importlib.import_module("jax.experimental.mosaic.gpu")
-
-    os.environ["MOSAIC_GPU_CUDA_ROOT"] = str(folder / "cuda")
+    devices = target_devices(gpu, 1 if mesh is None else mesh.size)
 
     def place(mesh: AbstractMesh) -> Mesh:
         return Mesh(np.reshape(devices, mesh.axis_sizes), mesh.axis_names, mesh.axis_types)

@@ -9,8 +9,11 @@ from jaxattn.testing._reports import KernelReport
 from jaxattn.testing._sass import matrix_loops
 
 _LOG = re.compile(r"^ptxas .*?\n\n", re.MULTILINE | re.DOTALL)
+# A disassembly opens with `.target` or, for what ptxas 12 built up to Hopper, `.headerflags`.
+_OPENING = r"^\t\.(?:target|headerflags)"
 _CODE = re.compile(
-    r"^\t\.target.*?^//-+ \.text\.(\S+) .*?(?=^\t\.target|^ptxas |\Z)", re.MULTILINE | re.DOTALL
+    rf"{_OPENING}.*?^//-+ \.text\.(\S+) .*?(?={_OPENING}|^ptxas |^nvdisasm |\Z)",
+    re.MULTILINE | re.DOTALL,
 )
 
 

@@ -31,7 +31,7 @@ def interpret_gpu(arch: str = "sm_90a", *, timeout: float | None = 300.0) -> Ite
     if jax.__version_info__ < (0, 12):
         raise RuntimeError(
             f"interpret_gpu needs JAX 0.12 or newer, but this is JAX {jax.__version__}. "
-            "Upgrade with `pip install -U jax`, on Python 3.12 or newer."
+            "On Python 3.12 or newer, run `pip install -U . 'jax>=0.12'` in a clone."
         )
     known = [gpu.arch for gpu in GPUS.values()]
     if arch not in known:

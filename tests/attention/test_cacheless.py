@@ -9,7 +9,7 @@ from jax.sharding import PartitionSpec as P
 
 import jaxattn as ja
 from jaxattn.testing import GPUS, compile_for, conformance, interpret_gpu
-from tests.support import BACKENDS, able_to_run, needs_interpreter
+from tests.support import BACKENDS, able_to_run, mesh_of, needs_compiler, needs_interpreter
 
 RNG = np.random.default_rng(0)
 B, T, S, HEADS = 2, 70, 150, 4
@@ -94,9 +94,7 @@ def test_ragged(backend, encoder):
 def test_split_by_batch_and_heads():
     given, options = arrays(S), {"bias": BIAS, "mask": MASK, "sinks": BIAS[:, 0, 0], **LENGTHS}
     want = ja.dot_product_attention(*given, **options)
-    if len(jax.devices()) < 4:
-        pytest.skip("needs four devices")
-    with jax.set_mesh(jax.make_mesh((2, 2), ("data", "model"), (AxisType.Explicit,) * 2)):
+    with jax.set_mesh(mesh_of((2, 2), ("data", "model"), (AxisType.Explicit,) * 2)):
         given = jax.device_put(given, P("data", None, "model"))
         out = jax.jit(lambda *x: ja.dot_product_attention(*x, **options))(*given)
     assert out.sharding.spec == P("data", None, "model", None)
@@ -133,7 +131,7 @@ def test_a_dense_bias_on_other_generations(gpu):
     np.testing.assert_allclose(got, want, atol=4e-3)
 
 
-@needs_interpreter
+@needs_compiler
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("gpu", GPUS)
 def test_a_dense_bias_compiles_and_no_score_matrix_is_built(gpu):

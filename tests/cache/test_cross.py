@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import jaxattn as ja
-from tests.support import fill_with_nan
+from tests.support import fill_with_nan, mesh_of
 
 LAYERS = [ja.LayerSpec(2, 2, cross=True), ja.LayerSpec(2, 2), ja.LayerSpec(2, 2, cross=True)]
 SIZES = {"page_size": 4, "max_seq_len": 12, "max_seqs": 3, "max_step_tokens": 4, "dtype": "float32"}
@@ -150,7 +150,7 @@ def test_a_step_whose_cross_pages_cannot_come_back_changes_nothing():
 
 
 def test_forks_share_cross_pages_under_a_mesh():
-    with jax.set_mesh(jax.make_mesh((2,), ("model",))):
+    with jax.set_mesh(mesh_of((2,), ("model",))):
         served = Served(head_axis="model")
         served.add("a", [1] * 9)
         served.encode(["a"])
@@ -230,7 +230,7 @@ def test_a_fixed_batch_split_by_rows():
     x, q = rows("x", count=4 * 18).reshape(4, 18, 2, 2), rows("q", count=4)[:, None]
     column = np.arange(18)
     valid = np.array([column < 16, column >= 13, column < 0, column < 17])
-    with jax.set_mesh(jax.make_mesh((2,), ("data",))):
+    with jax.set_mesh(mesh_of((2,), ("data",))):
         cache = fill_with_nan(ja.KVCache.create(FIXED, batch=4, batch_axis="data"))
         encoder = jax.jit(ja.encoder_metadata)(cache, valid)
         cache = encode(cache, encoder, x)

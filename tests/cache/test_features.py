@@ -8,7 +8,13 @@ from jax.sharding import AxisType
 
 import jaxattn as ja
 from jaxattn.testing import compile_for, conformance
-from tests.support import BACKENDS, able_to_run, needs_interpreter, old_xla_copies
+from tests.support import (
+    BACKENDS,
+    able_to_run,
+    mesh_of,
+    needs_compiler,
+    old_xla_copies,
+)
 
 RNG = np.random.default_rng(0)
 FP8 = jnp.float8_e4m3fn
@@ -124,7 +130,6 @@ def test_a_tree_rides_on_the_metadata_beside_a_prompt_and_a_shared_prefix():
         conformance.compare((out[rows], lse[rows]), given, mask=mask, **options)
 
 
-@pytest.mark.skipif(len(jax.devices()) < 4, reason="needs four devices")
 def test_spans_sinks_and_scales_in_a_padded_batch_under_a_mesh():
     layer = ja.LayerSpec(2, 8, k_scale=(0.1, 0.2))
     spec = ja.CacheSpec([layer], max_seq_len=16, dtype="float32", kv_dtype=FP8)
@@ -139,7 +144,7 @@ def test_spans_sinks_and_scales_in_a_padded_batch_under_a_mesh():
         meta = ja.with_options(cache, meta, mask=ja.ImageSpans(ids))
         return ja.attend(cache, meta, q, k, v, layer=0, return_lse=True, **options)[0]
 
-    with jax.set_mesh(jax.make_mesh((2, 2), ("data", "model"), (AxisType.Explicit,) * 2)):
+    with jax.set_mesh(mesh_of((2, 2), ("data", "model"), (AxisType.Explicit,) * 2)):
         cache = ja.KVCache.create(spec, batch=2, head_axis="model", batch_axis="data")
         out, lse = map(np.asarray, step(cache))
     for row, real in enumerate(valid):
@@ -179,7 +184,7 @@ def test_8_bit_pools_are_not_copied(kv_dtype):
     assert compiled.memory_analysis().temp_size_in_bytes < size / 8
 
 
-@needs_interpreter
+@needs_compiler
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("kv_dtype", [FP8, jnp.int8])
 def test_8_bit_pools_are_not_copied_on_an_h100(kv_dtype):

@@ -13,7 +13,14 @@ from jax.sharding import PartitionSpec as P
 
 import jaxattn as ja
 from jaxattn.testing import compile_for
-from tests.support import BACKENDS, able_to_run, assert_attends, fill_with_nan, old_xla_copies
+from tests.support import (
+    BACKENDS,
+    able_to_run,
+    assert_attends,
+    fill_with_nan,
+    needs_compiler,
+    old_xla_copies,
+)
 
 pytestmark = pytest.mark.strict
 
@@ -177,8 +184,8 @@ def test_a_donated_cache_in_a_scan_is_never_copied(dtype):
     assert temporaries(2**20) < temporaries(2**12) + 2**21  # The larger pool takes gigabytes.
 
 
+@needs_compiler
 @pytest.mark.exhaustive
-@pytest.mark.skipif(jax.__version_info__ < (0, 11, 2), reason="needs JAX 0.11.2")
 def test_switching_between_pools_copies_neither_on_an_h100():
     layers = [ja.LayerSpec(2, 64, window=window) for window in (None, 2**19)]
     spec = ja.CacheSpec(layers, max_seq_len=2**20)

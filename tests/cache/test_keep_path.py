@@ -10,7 +10,7 @@ import pytest
 
 import jaxattn as ja
 from tests.cache.toy import Toy, text
-from tests.support import old_xla_copies
+from tests.support import mesh_of, old_xla_copies
 
 pytestmark = pytest.mark.strict
 keep_path = jax.jit(ja.keep_path, donate_argnums=0)
@@ -86,7 +86,7 @@ def test_every_plane_of_a_fixed_batch_moves_and_nothing_else(kv_dtype, axes):
     context, where = contextlib.nullcontext(), {}
     if axes:
         types = (getattr(jax.sharding.AxisType, axes),) * 2
-        context = jax.set_mesh(jax.make_mesh((2, 2), ("data", "model"), types))
+        context = jax.set_mesh(mesh_of((2, 2), ("data", "model"), types))
         where = {"batch_axis": "data", "head_axis": "model"}
     with context:
         cache, meta = filled(kv_dtype, **where)

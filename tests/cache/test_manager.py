@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import jaxattn as ja
-from tests.support import BACKENDS, able_to_run, assert_attends, fill_with_nan
+from tests.support import BACKENDS, able_to_run, assert_attends, fill_with_nan, mesh_of
 
 pytestmark = pytest.mark.strict
 
@@ -156,11 +156,10 @@ def test_a_consumed_cache_is_refused():
         manager.prepare(cache, {"a": 1})
 
 
-@pytest.mark.skipif(jax.device_count() < 2, reason="needs two devices")
 def test_a_cache_on_other_devices_than_the_mesh_is_refused_with_nothing_changed():
     cache, manager = make()
     cache = jax.device_put(cache, jax.devices()[0])
     manager.add("a", [1] * 40)
-    with jax.set_mesh(jax.make_mesh((2,), ("x",))), pytest.raises(ValueError, match="mesh has 2"):
+    with jax.set_mesh(mesh_of((2,), ("x",))), pytest.raises(ValueError, match="mesh has 2"):
         manager.prepare(cache, {"a": 40})
     assert manager.length("a") == manager.add("b", [1] * 40) == 0

@@ -3,6 +3,7 @@ import numpy as np
 import pytest
 
 import jaxattn as ja
+from tests.support import mesh_of
 
 
 def spec(windows=(None,), **options):
@@ -148,7 +149,7 @@ def test_8_bit_planes(kv_dtype, dtypes, share):
 @pytest.mark.parametrize("split", [False, True])
 def test_fp8_scales_follow_their_layers_and_heads(split):
     sized = layered({"k_scale": [2, 3]}, {"v_scale": np.float32(0.5)}, kv_dtype="float8_e4m3fn")
-    where = {"mesh": jax.make_mesh((2,), ("x",)), "head_axis": "x"} if split else {}
+    where = {"mesh": mesh_of((2,), ("x",)), "head_axis": "x"} if split else {}
     cache, _ = ja.CacheManager(sized).prepare(ja.KVCache.create(sized, **where), {})
     [scales] = cache.scales
     assert scales.tolist() == [[[2, 3], [1, 1]], [[1, 1], [0.5, 0.5]]]

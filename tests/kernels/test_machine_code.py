@@ -10,9 +10,9 @@ from bench.offline import compile_calls, compile_kernels, large_call
 from jaxattn.testing import GPUS, conformance
 from pallas_kernels import assume_arch
 from pallas_kernels.config import Tuning
-from tests.support import FEATURE_PAIRS, fresh_trace
+from tests.support import FEATURE_PAIRS, fresh_trace, needs_compiler
 
-pytestmark = pytest.mark.skipif(jax.__version_info__ < (0, 11, 2), reason="needs JAX 0.11.2")
+pytestmark = needs_compiler
 
 DECODE = {"seqs": 32, "max_q_len": 1}
 WINDOW = ja.Causal(window=1000)

@@ -20,7 +20,7 @@ import jaxattn as ja
 from jaxattn import engine, models
 from jaxattn.testing import compile_for, conformance
 from tests.mesh import program
-from tests.support import able_to_run, case, needs_interpreter
+from tests.support import able_to_run, case, needs_compiler
 
 four_devices = pytest.mark.skipif(len(jax.devices()) < 4, reason="needs four devices")
 COLLECTIVE = re.compile(r"\b(all-gather|all-reduce|all-to-all|collective-permute|reduce-scatter)")
@@ -131,7 +131,7 @@ def test_stateless_pages_on_an_auto_axis_are_not_gathered():
             ja.paged_attention(*given, head_axis="heads")
 
 
-@needs_interpreter
+@needs_compiler
 @pytest.mark.parametrize(
     ("kind", "kv_heads"),
     [(AxisType.Explicit, 8), pytest.param(AxisType.Auto, 2, marks=pytest.mark.exhaustive)],

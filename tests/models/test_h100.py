@@ -13,9 +13,9 @@ from jaxattn import engine, testing
 from jaxattn.engine._runner import Runner
 from jaxattn.models import Checkpoint, Decoder
 from tests.models.checkpoints import SMOL
+from tests.support import needs_compiler
 
-pytest.importorskip("jax", minversion="0.12")
-pytest.importorskip("jax_plugins", reason="needs the `compile` extra")
+pytestmark = needs_compiler
 
 STEPS = {"prefill": {0: 300, 1: 1, 2: 70}, "decode": {0: 1, 1: 1, 2: 1}}
 

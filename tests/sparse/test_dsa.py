@@ -11,7 +11,13 @@ import pytest
 import jaxattn as ja
 from jaxattn.sparse import DSAConfig, _dsa
 from jaxattn.testing import compile_for, conformance
-from tests.support import able_to_run, fill_with_nan, needs_interpreter, old_xla_copies
+from tests.support import (
+    able_to_run,
+    fill_with_nan,
+    mesh_of,
+    needs_compiler,
+    old_xla_copies,
+)
 
 pytestmark = pytest.mark.strict
 
@@ -126,9 +132,8 @@ def test_a_budget_of_several_blocks():
 
 
 @pytest.mark.exhaustive
-@pytest.mark.skipif(len(jax.devices()) < 2, reason="needs two devices")
 def test_on_a_head_axis():
-    run, mesh = Run(spec_for()), jax.make_mesh((2,), ("model",), (jax.sharding.AxisType.Auto,))
+    run, mesh = Run(spec_for()), mesh_of((2,), ("model",), (jax.sharding.AxisType.Auto,))
     with jax.set_mesh(mesh):
         run.cache = ja.KVCache.create(run.manager.spec, head_axis="model")
         mixed_steps(run)
@@ -232,7 +237,7 @@ def test_inputs_must_fit_the_config():
         ja.CacheSpec([ja.LayerSpec(2, 64)], max_seq_len=64, sparse=DSAConfig())
 
 
-@needs_interpreter
+@needs_compiler
 @pytest.mark.exhaustive
 @pytest.mark.parametrize(("count", "most"), [(8192, 2e9), (1, 2e8)], ids=["prefill", "decode"])
 def test_deepseek_sizes_on_an_h100(count, most):

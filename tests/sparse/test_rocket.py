@@ -14,7 +14,7 @@ from jaxattn.sparse import _bounds, _rocket
 from jaxattn.testing import compile_for
 from tests.sparse.rocket_rules import NUMBERS, rocket
 from tests.sparse.served import Served, attention, step, text
-from tests.support import fresh_trace, needs_interpreter
+from tests.support import fresh_trace, mesh_of, needs_compiler
 
 pytestmark = pytest.mark.strict
 
@@ -215,7 +215,7 @@ def test_8_bit_pages_on_a_mesh(kv_dtype):
         return rocket(served.spec, q, stored(k), stored(v), 61, position)
 
     own = dict.fromkeys(["k_scale", "v_scale"], scales[:, 0]) if fp8 else {}
-    mesh = jax.make_mesh((2,), ("model",), (AxisType.Auto if fp8 else AxisType.Explicit,))
+    mesh = mesh_of((2,), ("model",), (AxisType.Auto if fp8 else AxisType.Explicit,))
     with jax.set_mesh(mesh):
         spec = spec_for([ja.LayerSpec(2, 8, **own)], kv_dtype=kv_dtype)
         served = Served(spec, expected, placement={"head_axis": "model"})
@@ -280,7 +280,7 @@ def test_warming_up_changes_no_page_and_leaves_no_compaction_to_compile():
     assert _compaction._compact._cache_size() == compiled
 
 
-@needs_interpreter
+@needs_compiler
 @pytest.mark.exhaustive
 def test_the_decode_step_compiles_for_an_h100_and_copies_no_pool():
     layers, sizes = [ja.LayerSpec(8, 128, heads=32)] * 2, {"max_seq_len": 2**17, "max_seqs": 16}
@@ -316,6 +316,11 @@ def test_equal_configs_share_a_compilation():
     assert step._cache_size() == compiled
 
 
+def test_a_head_on_several_devices_is_refused():
+    with pytest.raises(ValueError, match=r"each KV head on one device.*has 4 for 2"):
+        ja.KVCache.create(spec_for(), mesh=mesh_of((4,), ("x",)), head_axis="x")
+
+
 def test_what_cannot_work_is_refused_by_name():
     with pytest.raises(ValueError, match="layer 0 is latent"):
         spec_for([ja.LayerSpec(1, 8, latent=True)])
@@ -325,8 +330,6 @@ def test_what_cannot_work_is_refused_by_name():
         spec_for([ja.LayerSpec(2, 8, extra=[ja.PlaneSpec("index", 1, 4)])])
     with pytest.raises(ValueError, match="fixed batch cannot evict"):
         ja.KVCache.create(spec_for(), batch=1)
-    with pytest.raises(ValueError, match=r"each KV head on one device.*has 4 for 2"):
-        ja.KVCache.create(spec_for(), mesh=jax.make_mesh((4,), ("x",)), head_axis="x")
     manager = ja.CacheManager(spec := spec_for())
     manager.add("a", [1, 2, 3, 4])
     cache, meta = manager.prepare(ja.KVCache.create(spec), {"a": 4})

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 
-import jax
 import numpy as np
 import pytest
 
@@ -12,7 +11,7 @@ from bench.offline import compile_kernels
 from jaxattn.sparse._skip_softmax import SkipSoftmaxParams
 from jaxattn.testing import GPUS, conformance, interpret_gpu
 from pallas_kernels import assume_arch
-from tests.support import able_to_run, needs_interpreter
+from tests.support import able_to_run, needs_compiler, needs_interpreter
 
 pytestmark = pytest.mark.strict
 
@@ -99,8 +98,8 @@ def test_it_applies_with_no_cache_and_not_in_batch_invariant_mode():
         ja.dot_product_attention(q, k, v, sparse=params, batch_invariant=True)
 
 
+@needs_compiler
 @pytest.mark.exhaustive
-@pytest.mark.skipif(jax.__version_info__ < (0, 11, 2), reason="needs JAX 0.11.2")
 @pytest.mark.parametrize(
     ("gpu", "features"),
     [(gpu, ()) for gpu in GPUS]

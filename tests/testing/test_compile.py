@@ -16,6 +16,8 @@ from jax.sharding import AbstractMesh, AxisType
 import pallas_kernels
 from jaxattn.testing import GPUS, CompileError, compile_for
 from jaxattn.testing._sass import matrix_loops
+from pallas_kernels import ptxas
+from tests.support import fake_ptxas, needs_compiler
 from tests.testing.tiny_kernels import (
     TILED,
     N,
@@ -24,11 +26,6 @@ from tests.testing.tiny_kernels import (
     launch,
     pipelined_matmul,
     tile,
-)
-
-needs_compiler = pytest.mark.skipif(
-    importlib.util.find_spec("jax_plugins") is None or jax.__version_info__ < (0, 11, 2),
-    reason="needs the compile extra and JAX 0.11.2",
 )
 
 
@@ -60,13 +57,29 @@ def test_hopper_kernels_and_a_donated_pytree(capfd):
     assert report.hlo.count('custom_call_target="mosaic_gpu') == 3
     assert len({kernel.sass for kernel in report.kernels}) == 2
     for kernel in report.kernels:
-        assert "sm_90a" in kernel.sass
+        assert "for 'sm_90a'" in kernel.ptxas_log and "EF_CUDA_SM90" in kernel.sass
         assert 32 < kernel.registers <= 168
         assert (kernel.spill_bytes, kernel.serialized) == (0, False)
         assert 2 * N * N * 2 <= kernel.smem_bytes < 3 * N * N * 2
         assert kernel.loops
         assert all(loop["HGMMA"] >= N // 16 for loop in kernel.loops)
     assert capfd.readouterr() == ("", "")
+
+
+@needs_compiler
+def test_the_wheels_ptxas_is_used_whatever_the_machine_has(tmp_path, monkeypatch):
+    decoy = fake_ptxas(tmp_path / "bin", "13.9.1")  # It assembles nothing.
+    monkeypatch.setenv("PATH", f"{decoy.parent}{os.pathsep}{os.environ['PATH']}")
+    monkeypatch.setenv("CUDA_HOME", str(tmp_path))
+
+    def step(a, b):
+        from jax._src.lib import cuda_path
+
+        assert ptxas.in_use().path.samefile(ptxas.from_wheels("bin/ptxas")[0])
+        assert ptxas.in_use().path.samefile(f"{cuda_path}/bin/ptxas")
+        return jnp.tanh(pipelined_matmul(a, b))
+
+    assert compile_for("h100", step, bf16(2, N, N), bf16(4, N, N)).kernels
 
 
 @needs_compiler
@@ -110,7 +123,7 @@ def test_another_architecture_on_eight_devices():
     assert "all-reduce" in report.hlo
     assert report.argument_bytes == 51 * N * N * 2
     [kernel] = report.kernels
-    assert "sm_80" in kernel.sass
+    assert "for 'sm_80'" in kernel.ptxas_log and "EF_CUDA_SM80" in kernel.sass
     assert all(kernel.loops[0][opcode] for opcode in ("HMMA", "LDGSTS"))
 
 

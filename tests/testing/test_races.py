@@ -289,6 +289,7 @@ def test_members_of_a_union_share_memory(wait):
         wide[...] = x_ref[...].astype(jnp.float32)
         out_ref[...] = wide[...]
 
-    union = plgpu.RefUnion(tile(), plgpu.SMEM((N, N), jnp.float32))
+    home = pl if hasattr(pl, "RefUnion") else plgpu  # JAX 0.12.2 moved it.
+    union = home.RefUnion(tile(), plgpu.SMEM((N, N), jnp.float32))
     kernel = launch(body, SQUARE, union, plgpu.Barrier())
     check(lambda: kernel(X), X, None if wait else "barrier_wait")

@@ -10,5 +10,6 @@ issued, and vector clocks prove that no other timing could have given another re
     arithmetic    operations on values
     instructions  operations on memory and barriers
     memory        buffers, views of them, and the record of who touched each element
+    unions        where the members of a `RefUnion` lie
     ordering      warpgroups, barriers and their clocks
 """

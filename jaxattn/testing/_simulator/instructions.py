@@ -78,7 +78,7 @@ def _check_tma_address(group: Warpgroup, view: View, action: str) -> None:
     view.require_inside(group, action)
     base, shape = 0, view.buffer.data.shape
     if view.member is not None:
-        base, shape = view.member.offset, view.member.shape
+        base, shape, _ = view.buffer.members[view.member]
     offset = view.offset - base
     if tiling := view.buffer.tilings.get(view.member):
         tile = (1,) * (len(shape) - len(tiling)) + tiling

@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jax._src.pallas.mosaic_gpu.core import ExtractAliasedRef
 from jax._src.state.indexing import NDIndexer
 from jax._src.state.types import ReshapeTransform, TransposeTransform
 from jax.experimental import pallas as pl
 
 from jaxattn.testing._failures import OutOfBoundsError, RaceError
 from jaxattn.testing._simulator.ordering import Block, Clock, Kind, Stream, Warpgroup
+from jaxattn.testing._simulator.unions import ExtractAliasedRef, Member
 
 _ASYNC_PROXY = frozenset({Kind.WGMMA, Kind.TMA_LOAD, Kind.TMA_STORE_READ})
 _REMEDIES = {
@@ -52,7 +52,9 @@ class Buffer:
     operand: int | None = None  # Its position among the kernel's inputs.
     read_only: bool = False
     tilings: dict[Any, tuple[int, ...]] = dataclasses.field(default_factory=dict)
-    """Keyed by the member of a `RefUnion`, or by None."""
+    """Keyed by the transform that selects a member of a `RefUnion`, or by None."""
+    members: dict[Any, Member] = dataclasses.field(default_factory=dict)
+    """Keyed likewise."""
 
     def __post_init__(self) -> None:
         self._bytes = self.data.reshape(-1).view(np.uint8)
@@ -262,9 +264,9 @@ def _transformation(transform: Any) -> Callable[[View, Sequence[Any]], View]:
         case ReshapeTransform():
             return lambda view, _: view.reshape(transform.shape)
         case ExtractAliasedRef():
-            return lambda view, _: View.of(
-                view.buffer, transform.offset, transform.shape, transform.dtype
-            )._replace(member=transform)
+            return lambda view, _: View.of(view.buffer, *view.buffer.members[transform])._replace(
+                member=transform
+            )
     what = "an array of indices" if isinstance(transform, NDIndexer) else type(transform).__name__
     raise NotImplementedError(f"interpret_gpu cannot apply {what} to a ref.")
 

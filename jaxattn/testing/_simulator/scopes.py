@@ -3,11 +3,10 @@
 from collections.abc import Iterable
 from typing import Any
 
-import jax
 import numpy as np
 from jax._src.pallas.mosaic_gpu import core as gpu_core
-from jax._src.state.types import TransformedRef
 
+from jaxattn.testing._simulator import unions
 from jaxattn.testing._simulator.memory import Buffer, Space, poison
 from jaxattn.testing._simulator.ordering import Barrier, Block, Clock, Warpgroup, join
 
@@ -37,23 +36,23 @@ class Scope:
 
 
 def _allocate(block: Block, name: str, aval: Any, transforms: Any) -> Buffer:
+    if isinstance(aval, unions.AbstractRefUnion) and aval.memory_space == gpu_core.SMEM:
+        members = unions.members(aval)
+        tilings = {key: _tiling(t) for (key, _), t in zip(members, transforms, strict=True)}
+        # All ones is NaN in every floating-point type.
+        data = poison([max(member.end for _, member in members)], np.uint8)
+        return Buffer(name, Space.SHARED, data, tilings=tilings, members=dict(members))
     if isinstance(aval, gpu_core.WGMMAAbstractAccumulatorRef):
         return Buffer("an accumulator", Space.REGISTERS, np.zeros(aval.shape, aval.dtype))
-    if isinstance(aval.dtype, gpu_core.BarrierType):
+    dtype = getattr(aval, "dtype", None)  # A union may have none.
+    if isinstance(dtype, gpu_core.BarrierType):
         numbers = np.empty(aval.shape, np.int32)
         for index in np.ndindex(aval.shape):
             label = f"barrier {list(index)} of {name}" if index else f"the barrier in {name}"
-            numbers[index] = Barrier(block, label, aval.dtype.num_arrivals).loads.owner
+            numbers[index] = Barrier(block, label, dtype.num_arrivals).loads.owner
         return Buffer(name, Space.SHARED, numbers)
-    if aval.memory_space != gpu_core.SMEM or not isinstance(aval.dtype, np.dtype):
+    if aval.memory_space != gpu_core.SMEM or not isinstance(dtype, np.dtype):
         raise NotImplementedError(f"interpret_gpu cannot allocate {aval}.")
-    if isinstance(aval, gpu_core.AbstractRefUnion):
-        members = jax.tree.leaves(
-            gpu_core.flatten_ref_union(aval), is_leaf=lambda x: isinstance(x, TransformedRef)
-        )
-        tilings = {m.transforms[0]: _tiling(t) for m, t in zip(members, transforms, strict=True)}
-        # All ones is NaN in every floating-point type.
-        return Buffer(name, Space.SHARED, poison(aval.shape, np.uint8), tilings=tilings)
     data = poison(aval.shape, aval.dtype)
     return Buffer(name, Space.SHARED, data, tilings={None: _tiling(transforms)})
 
