@@ -11,6 +11,7 @@ import numpy as np
 
 from jaxattn import _checks, _layer, _run
 from jaxattn._biases import Bias
+from jaxattn._errors import explaining_no_gpu
 from jaxattn._layer import New, StackJob
 from jaxattn._masks import Full, Mask, Tree, checked_mask
 from jaxattn._mesh import Placement
@@ -163,7 +164,7 @@ def attend(
     placement = cache.placement.following(q, meta.positions)
     jobs = tuple(_stack_job(cache, meta, placement, i, heads, options, backend) for i in indices)
     arrays = _run.no_gradient((q, new, inputs, options))
-    with _run.explaining_no_gpu():
+    with explaining_no_gpu():
         out, lse, planes = _layer.attend(placement, jobs, cache, meta, layer, *arrays)
     result = (out, lse) if _checks.flag("return_lse", return_lse) else out
     return result, dataclasses.replace(cache, planes=planes)

@@ -14,6 +14,7 @@ from jaxattn._batch import Batch, Pages
 from jaxattn._biases import Bias
 from jaxattn._cacheless import PAGE_SIZE, check_arrays, job_for, placement_of
 from jaxattn._call import JobCall
+from jaxattn._errors import explaining_no_gpu
 from jaxattn._masks import Causal, Full, Mask
 from jaxattn._mesh import Placement
 from jaxattn._options import Options
@@ -96,7 +97,7 @@ def dot_product_attention(
     seqs = rows // placement.shards(placement.batch_axis)
     job = job_for(backend, rule, marked, sparse, placement, q, v, seqs=seqs, max_q_len=width)
     arrays = _run.no_gradient((q, k, v, options, dense))
-    with _run.explaining_no_gpu():
+    with explaining_no_gpu():
         out, lse = _batched(placement, job, reach, *arrays, lengths)
     out, lse = (out[0], lse[0]) if unbatched else (out, lse)
     return (out, lse) if _checks.flag("return_residual", return_residual) else out

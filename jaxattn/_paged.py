@@ -12,6 +12,7 @@ from jaxattn._batch import Batch, Pages
 from jaxattn._biases import Bias
 from jaxattn._call import JobCall
 from jaxattn._checked import check_batch, is_checked
+from jaxattn._errors import explaining_no_gpu
 from jaxattn._layer_spec import LayerSpec
 from jaxattn._masks import Causal, Mask, checked_mask
 from jaxattn._mesh import Placement, spec_of
@@ -160,7 +161,7 @@ def paged_attention(
         if is_checked() and _checks.known(table, *batch):
             _checked_reads(batch, Pages.of(planes[0], None, table), job, mask, chosen)
         arrays = _run.no_gradient((q, planes, options))
-        with _run.explaining_no_gpu():
+        with explaining_no_gpu():
             out, lse = _attend(placement, job, *arrays, mask, table, batch, chosen)
     return (out, lse) if _checks.flag("return_lse", return_lse) else out
 

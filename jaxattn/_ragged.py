@@ -13,6 +13,7 @@ from jaxattn._biases import Bias
 from jaxattn._cacheless import PAGE_SIZE, check_arrays, job_for, placement_of
 from jaxattn._call import JobCall
 from jaxattn._checked import check_starts
+from jaxattn._errors import explaining_no_gpu
 from jaxattn._masks import Full, Mask, checked_mask
 from jaxattn._mesh import Placement
 from jaxattn._options import Options
@@ -73,7 +74,7 @@ def ragged_attention(
     placement = placement_of(q, k)._replace(batch_axis=None)
     job = job_for(backend, mask, options, sparse, placement, q, v, seqs=seqs, max_q_len=bound)
     arrays = _run.no_gradient((q, k, v, options))
-    with _run.explaining_no_gpu():
+    with explaining_no_gpu():
         out, lse = _ragged(placement, job, *arrays, mask, q_starts, kv_starts)
     return (out, lse) if _checks.flag("return_lse", return_lse) else out
 

@@ -1,8 +1,6 @@
 """Hands a checked call to its backend, on one device. Shared by all the attention functions."""
 
-import contextlib
 import dataclasses
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -15,20 +13,13 @@ from jaxattn._masks import Causal, Full, Mask, Tree
 from jaxattn._merge import merge_attention
 from jaxattn._options import Options
 from jaxattn.backends import Problem
-from jaxattn.backends._registry import Choice, choose
+from jaxattn.backends._pass import Pass
 from jaxattn.sparse import Params
 from pallas_kernels.merge import Partial
 from pallas_kernels.scoring import Scoring
 
 _MOST_ROWS = 2**30  # So that a row's index, and a tile past it, fit in int32.
 _FEW_QUERIES = 64  # Up to here, a step's sequences are decoding or checking drafts.
-
-
-class Pass(NamedTuple):
-    """One call of a backend."""
-
-    choice: Choice
-    problem: Problem
 
 
 class PassPlan(NamedTuple):
@@ -71,13 +62,13 @@ class Job(NamedTuple):
                 "few_tiles": problem.max_q_len <= _FEW_QUERIES,
             }
             problems.append(dataclasses.replace(problem, tree=False, sinks=False, **changes))
-        passes = tuple(Pass(choose(backend, each), each) for each in problems)
+        passes = tuple(Pass.of(backend, each) for each in problems)
         return cls(passes, backend, sparse)
 
     def changed(self, **changes: Any) -> "Job":
         """One dense pass of a problem that differs from this job's."""
         problem = dataclasses.replace(self.problem, skip_softmax=False, **changes)
-        return Job((Pass(choose(self.backend, problem), problem),), self.backend, None)
+        return Job((Pass.of(self.backend, problem),), self.backend, None)
 
     @property
     def problem(self) -> Problem:
@@ -89,8 +80,8 @@ class Job(NamedTuple):
             batch = batch._replace(sight=mask.sight(batch, self.problem.tokens))
         parts = _cascade.split(batch, pages) if len(self.passes) > 1 else [(batch, pages.rows)]
         return tuple(
-            PassPlan(batch, rows, choice.backend.plan(problem, batch))
-            for (choice, problem), (batch, rows) in zip(self.passes, parts, strict=True)
+            PassPlan(batch, rows, each.plan(batch))
+            for each, (batch, rows) in zip(self.passes, parts, strict=True)
         )
 
     def run(
@@ -98,7 +89,8 @@ class Job(NamedTuple):
     ) -> Partial:
         """The output and its log-sum-exp."""
         results = [
-            _run_pass(*each, q, pages, scoring) for each in zip(self.passes, plans, strict=True)
+            each.run(own, batch, q, dataclasses.replace(pages, rows=rows), scoring)
+            for each, (batch, rows, own) in zip(self.passes, plans, strict=True)
         ]
         return results[0] if len(results) == 1 else merge_attention(*results)
 
@@ -121,19 +113,6 @@ def _check_sparse(sparse: Params, mask: Mask | None, options: Options) -> None:
         raise Unsupported(f"{name} cannot go with {type(sparse).__name__}. Drop one of them.")
 
 
-def _run_pass(step: Pass, plan: PassPlan, q: jax.Array, pages: Pages, scoring: Scoring) -> Partial:
-    choice, problem = step
-    scoring = scoring if problem.sinks else scoring._replace(sinks=None)
-    pages = dataclasses.replace(pages, rows=plan.rows)
-    result = choice.backend.run(problem, plan.own, plan.batch, q, pages, scoring)
-
-    rows = problem.tokens, problem.heads
-    wanted = [((*rows, problem.v_dim), problem.dtype), (rows, jnp.dtype(jnp.float32))]
-    if (got := [(x.shape, x.dtype) for x in jax.tree.leaves(result)]) != wanted:
-        raise TypeError(f"backend={choice.name!r} must return (out, lse) as {wanted}, got {got}.")
-    return result
-
-
 def poison(x: jax.Array, rows: jax.Array) -> jax.Array:
     """NaN in the given leading rows: how a traced call reports input that it cannot refuse."""
     return jnp.where(rows.reshape(rows.shape + (1,) * (x.ndim - rows.ndim)), jnp.nan, x)
@@ -146,20 +125,6 @@ def poison_too_long(problem: Problem, batch: Batch, result: Partial) -> Partial:
     seq, _, real = batch.locate(problem.tokens)
     too_many = real & (batch.spans.tokens[seq] > problem.max_q_len)
     return poison(result[0], too_many), poison(result[1], too_many)
-
-
-@contextlib.contextmanager
-def explaining_no_gpu() -> Iterator[None]:
-    """Rewords JAX's error for an eager kernel on a CPU. A traced one may yet be bound for a GPU."""
-    try:
-        yield
-    except ValueError as error:
-        if "Only interpret mode is supported" not in str(error):
-            raise
-        raise Unsupported(
-            "This backend runs a GPU kernel, and the device is not an NVIDIA GPU. Use "
-            "backend='auto', or call it inside jaxattn.testing.interpret_gpu()."
-        ) from error
 
 
 @jax.custom_jvp

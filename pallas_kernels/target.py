@@ -2,9 +2,10 @@
 
 import dataclasses
 from contextlib import AbstractContextManager
+from typing import Any
 
 import jax
-from jax.extend.backend import get_default_device
+from jax.extend.backend import backends, get_default_device
 
 # The most shared memory that one block may ask for, by architecture.
 SMEM_BYTES = {
@@ -55,9 +56,26 @@ def assume_arch(arch: str, *, sms: int = 3) -> AbstractContextManager[None]:
 
 def current_target() -> Target | None:
     """The assumed GPU if there is one, else the default device if that is an NVIDIA GPU."""
+    return _assumed.value or target_of(get_default_device())
+
+
+def on_a_card() -> bool:
+    """Whether kernels are being traced for a real GPU."""
+    return _assumed.value is None and current_target() is not None
+
+
+def other_device() -> Any:
+    """Where else a call's arrays may be: a CPU if the default is a GPU, and the other way round.
+
+    `None` if this process has no such device, or a GPU is assumed.
+    """
     if _assumed.value is not None:
-        return _assumed.value
-    device = get_default_device()
+        return None
+    client = backends().get("cpu" if current_target() else "cuda")
+    return client and client.local_devices()[0]
+
+
+def target_of(device: Any) -> Target | None:
     major, dot, minor = str(getattr(device, "compute_capability", "")).partition(".")
     if device.platform != "gpu" or not dot:
         return None

@@ -20,11 +20,9 @@ class Choice:
     auto: bool
 
 
-_BUILT_IN = (
-    Choice("mosaic", MosaicBackend(), auto=True),
-    Choice("xla", XlaBackend(), auto=True),
-    Choice("reference", ReferenceBackend(), auto=False),
-)
+MOSAIC = Choice("mosaic", MosaicBackend(), auto=True)
+_XLA = Choice("xla", XlaBackend(), auto=True)
+_BUILT_IN = MOSAIC, _XLA, Choice("reference", ReferenceBackend(), auto=False)
 _choices = {choice.name: choice for choice in _BUILT_IN}
 _warned: set[str] = set()
 
@@ -65,22 +63,32 @@ def select(name: str, problem: Problem) -> str:
     Raises:
         jaxattn.Unsupported: The named one refuses.
     """
-    return choose(name, problem).name
+    choice, passed_over = choose(name, problem, candidates(name))
+    warn_of_fallback(passed_over)
+    return choice.name
 
 
-def choose(name: str, problem: Problem) -> Choice:
+def candidates(name: str) -> tuple[Choice, ...]:
+    """The registrations that `name` may come to, as they are now, in the order they are tried."""
     if name != "auto":
-        choice = _find(name)
-        if reason := refusal(choice.backend, problem):
-            raise Unsupported(f"backend={name!r} cannot run this: {reason}. Try backend='auto'.")
-        return choice
-    mosaic, xla, _ = _BUILT_IN
-    for choice in reversed(_choices.values()):
-        if choice.auto and choice not in _BUILT_IN and not refusal(choice.backend, problem):
-            return choice
-    if problem.gpu is None:
-        return xla
-    reason = refusal(mosaic.backend, problem)
+        return (_find(name),)
+    added = (choice for choice in reversed(_choices.values()) if choice not in _BUILT_IN)
+    return (*(choice for choice in added if choice.auto), MOSAIC, _XLA)
+
+
+def choose(name: str, problem: Problem, among: tuple[Choice, ...]) -> tuple[Choice, str | None]:
+    """The first of `name`'s candidates that accepts, and why `mosaic` did not, if it was asked."""
+    passed_over = None
+    for choice in among:
+        if name == "auto" and choice is MOSAIC and problem.gpu is None:
+            continue
+        if not (reason := refusal(choice.backend, problem)):
+            return choice, passed_over
+        passed_over = reason if choice is MOSAIC else None
+    raise Unsupported(f"backend={name!r} cannot run this: {reason}. Try backend='auto'.")
+
+
+def warn_of_fallback(reason: str | None) -> None:
     if reason and reason not in _warned:
         _warned.add(reason)
         warnings.warn(
@@ -88,7 +96,6 @@ def choose(name: str, problem: Problem) -> Choice:
             "Pass backend='xla' to silence this.",
             stacklevel=2,
         )
-    return xla if reason else mosaic
 
 
 def refusal(backend: Backend, problem: Problem) -> str | None:

@@ -105,7 +105,8 @@ def _check_memory(spec: CacheSpec, batch: int | None, placement: Placement) -> N
     """Refuses a cache that even a perfect split could not fit. A trace may be for other devices."""
     if not _checks.known(jnp.zeros(())):
         return
-    device = get_default_device()
+    on_mesh = isinstance(placement.mesh, jax.sharding.Mesh) and placement.mesh.local_devices
+    device = on_mesh[0] if on_mesh else get_default_device()
     if device.platform == "cpu" and hasattr(os, "sysconf"):
         memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     elif device.platform == "gpu":

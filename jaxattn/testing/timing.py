@@ -19,6 +19,7 @@ import numpy as np
 
 import jaxattn as ja
 from jaxattn.testing.conformance import Inputs
+from pallas_kernels import ptxas
 
 _LARGER_THAN_CACHE = 256 * 2**20
 _ROWS_CHECKED = 64  # Of each sequence.
@@ -228,6 +229,7 @@ def machine() -> dict[str, Any]:
         "compute capability": getattr(device, "compute_capability", None),
         "usable device bytes": None,
         "driver": None,
+        "ptxas": None,
         "runtime": " ".join(device.client.platform_version.split()),
         "cpu": platform.machine(),
         "cores": len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else None,
@@ -242,10 +244,19 @@ def machine() -> dict[str, Any]:
         query = ["nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"]
         with contextlib.suppress(OSError, subprocess.SubprocessError, IndexError):
             found["driver"] = subprocess.check_output(query, text=True, timeout=10).split()[0]
+        found["ptxas"] = _describe_ptxas()
     for package in "jaxattn", "jax", "jaxlib", "jax-cuda12-plugin", "jax-cuda13-plugin", "numpy":
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             found[package] = importlib.metadata.version(package)
     return {key: value for key, value in found.items() if value is not None}
+
+
+def _describe_ptxas() -> str:
+    """The one that assembles the kernels. Its path could name a user."""
+    if (used := ptxas.in_use()) is None:
+        return "not found"
+    origin = "NVIDIA's wheel" if used.path in ptxas.from_wheels("bin/ptxas") else "a CUDA toolkit"
+    return f"{used}, from {origin}{', which can miscompile attention' * used.miscompiles}"
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
