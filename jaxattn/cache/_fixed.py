@@ -158,6 +158,10 @@ def _describe(
 def lay_out(cached_lens: jax.Array, valid: jax.Array, limits: jax.Array | int) -> dict[str, Any]:
     """The fields of `AttentionMetadata` for `[B, T]` tokens whose rows may grow to `limits`."""
     width = valid.shape[1]
+    if width > 1:
+        # The mask may be a constant, such as `jnp.ones`. The XLA of JAX 0.11 would work out its
+        # running total while compiling for a GPU, which takes a minute for 64 rows of 4k.
+        valid = lax.optimization_barrier(valid)
     row, column = jnp.indices(valid.shape, jnp.int32)
     rank = jnp.cumsum(valid, axis=1, dtype=jnp.int32) - 1
     counts = rank[:, -1] + 1

@@ -195,3 +195,13 @@ def test_switching_between_pools_copies_neither_on_an_h100():
     planes = [x.size * x.dtype.itemsize for x in jax.tree.leaves(cache.planes)]
     assert len(report.kernels) == 2
     assert report.temp_bytes < min(planes) / 20 and report.alias_bytes >= sum(planes)
+
+
+@pytest.mark.parametrize(("width", "hidden"), [(16, True), (1, False)])
+def test_a_constant_mask_is_hidden_from_constant_folding_except_in_decode(width, hidden):
+    def describe(cache):
+        return ja.metadata(cache, jnp.zeros(B, int), jnp.ones((B, width), bool))
+
+    spec = ja.CacheSpec([ja.LayerSpec(1, 8)], max_seq_len=16, max_seqs=B)
+    lowered = jax.jit(describe).lower(jax.eval_shape(lambda: ja.KVCache.create(spec, batch=B)))
+    assert ("optimization_barrier" in lowered.as_text()) == hidden
