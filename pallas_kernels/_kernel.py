@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from pallas_kernels import ptxas
 from pallas_kernels._consumer import Consumer, Turns
 from pallas_kernels._matmul import Matmul, Mma, Wgmma
 from pallas_kernels._operands import Operands
@@ -22,6 +23,7 @@ from pallas_kernels._tiles import Ref
 from pallas_kernels._widening import Widening
 from pallas_kernels._work import Item, Part, for_each_item
 from pallas_kernels.config import Config
+from pallas_kernels.target import on_a_card
 
 
 def launch(config: Config, operands: Operands, out_type: Any) -> tuple[jax.Array, jax.Array]:
@@ -31,6 +33,8 @@ def launch(config: Config, operands: Operands, out_type: Any) -> tuple[jax.Array
     queries_type = InPlaceQueries if config.in_place else SlottedQueries
     matmul_type: type[Matmul] = Wgmma if target.has_wgmma else Mma
     arrays, structure = jax.tree.flatten(operands)
+    if on_a_card():
+        ptxas.warn_if_it_miscompiles()
 
     def body(*flat: Ref, **scratch: Any) -> None:
         refs, (out, lse) = jax.tree.unflatten(structure, flat[:-2]), flat[-2:]
