@@ -1,10 +1,12 @@
 """What several test files share."""
 
 import contextlib
+import dataclasses
 import itertools
 import math
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -64,6 +66,13 @@ def able_to_run(backend):
     return interpret_gpu()
 
 
+def run_ptx(gpu, **conditions):
+    """See `tests.ptx.card`, which imports only where the interpreter does."""
+    from tests.ptx import card
+
+    return card.run_ptx(gpu, **conditions)
+
+
 def case(name):
     return next(case for case in conformance.CASES if case.name == name)
 
@@ -74,6 +83,25 @@ def assert_attends(result, q, k, v, *, window=None):
     pages = k.swapaxes(0, 1)[None], v.swapaxes(0, 1)[None]
     given = conformance.Inputs(q, *pages, np.zeros((1, 1), int), [len(k)], [0, len(q)])
     conformance.compare(result, given, mask=ja.Causal(window))
+
+
+def check_last_pages_of_a_huge_pool(backend, **options):
+    """Its keys have more than 2**31 elements, and so more than 2**32 bytes."""
+    small = dataclasses.replace(case("given-scale"), seqs=((1, 9), (40, 40)), page_size=256)
+    given = conformance.inputs(dataclasses.replace(small, head_dim=128, v_dim=64), "bfloat16")
+    pages = 2**31 // (256 * 128) + 2
+    table = np.array([[pages - 2], [pages - 1]], np.int32)
+    k, v = (
+        np.concatenate([x[given.page_table[i, 0], :, :n] for i, n in enumerate((9, 40))], axis=1)
+        for x in (given.k_pages, given.v_pages)
+    )
+    empty = (jnp.zeros((pages, 1, 256, x.shape[2]), "bfloat16") for x in (k, v))
+    append = jax.jit(ja.append_pages, donate_argnums=(2, 3))
+    pool = append(k.swapaxes(0, 1), v.swapaxes(0, 1), *empty, table, given.kv_lens, np.r_[0, 9, 49])
+    assert pool[0].size > 2**31
+    arrays = given.q, *pool, table, *given[4:]
+    result = ja.paged_attention(*arrays, **options, return_lse=True, backend=backend)
+    conformance.compare(result, given, mask=ja.Causal())
 
 
 def fill_with_nan(cache):

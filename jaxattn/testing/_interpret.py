@@ -40,15 +40,21 @@ def interpret_gpu(arch: str = "sm_90a", *, timeout: float | None = 300.0) -> Ite
         raise ValueError(f"timeout must be a positive number of seconds or None, not {timeout}.")
 
     # The simulator uses private names that older versions of JAX lack.
-    from jaxattn.testing._simulator.lowering import simulate_kernels
+    from jaxattn.testing._simulator.lowering import Simulator, run_kernels_with
 
+    recording = Recording(timeout)
+    with recorded(recording), pallas_kernels.assume_arch(arch), run_kernels_with(Simulator(arch)):
+        yield recording
+
+
+@contextlib.contextmanager
+def recorded(recording: Recording) -> Iterator[None]:
+    """Gives `recording` the launches inside. Leaving waits for them, and raises their failure."""
     if open_recordings:
         _wait_for_launches()  # They belong to the enclosing block.
-    recording = Recording(timeout)
     open_recordings.append(recording)
     try:
-        with pallas_kernels.assume_arch(arch), simulate_kernels(arch):
-            yield recording
+        yield
     except Exception:
         _wait_for_launches()
         if not recording.failures:

@@ -5,14 +5,13 @@ import dataclasses
 
 import chex
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import jaxattn as ja
 from jaxattn.testing import conformance
 from pallas_kernels import assume_arch
-from tests.support import BACKENDS, able_to_run, case
+from tests.support import BACKENDS, able_to_run, case, check_last_pages_of_a_huge_pool
 
 pytestmark = pytest.mark.strict
 
@@ -82,23 +81,8 @@ def test_nan_in_one_sequence_stays_there(backend):
 @pytest.mark.optimised
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_last_page_of_a_pool_past_2_to_the_31_elements(backend):
-    small = dataclasses.replace(case("given-scale"), seqs=((1, 9), (40, 40)), page_size=256)
-    given = conformance.inputs(dataclasses.replace(small, head_dim=128, v_dim=64), "bfloat16")
-    pages = 2**31 // (256 * 128) + 2
-    table = np.array([[pages - 2], [pages - 1]], np.int32)
-    k, v = (
-        np.concatenate([x[given.page_table[i, 0], :, :n] for i, n in enumerate((9, 40))], axis=1)
-        for x in (given.k_pages, given.v_pages)
-    )
-    empty = (jnp.zeros((pages, 1, 256, x.shape[2]), "bfloat16") for x in (k, v))
-    append = jax.jit(ja.append_pages, donate_argnums=(2, 3))
-    pool = append(k.swapaxes(0, 1), v.swapaxes(0, 1), *empty, table, given.kv_lens, np.r_[0, 9, 49])
-    assert pool[0].size > 2**31
     with able_to_run(backend):
-        result = ja.paged_attention(
-            given.q, *pool, table, *given[4:], return_lse=True, backend=backend
-        )
-        conformance.compare(result, given, mask=ja.Causal())
+        check_last_pages_of_a_huge_pool(backend)
 
 
 @pytest.mark.parametrize(

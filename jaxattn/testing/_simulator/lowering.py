@@ -1,8 +1,9 @@
 """Lowers a kernel launch to one host callback that simulates it."""
 
+import abc
 import contextlib
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,25 +12,42 @@ from jax._src.interpreters import mlir
 from jax._src.pallas import mpmd
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxattn.testing._recording import Recording, open_recordings
+from jaxattn.testing._recording import Launch, Recording, open_recordings
 from jaxattn.testing._simulator.launch import Kernel
 from jaxattn.testing._simulator.memory import poison
 
 _lower_for_device: Any = mlir._lowerings[mpmd.mpmd_map_p].rule
 
 
-@dataclasses.dataclass(frozen=True)
-class _Simulated:
-    """Stands in a launch's `interpret` parameter, and in the keys of JAX's caches."""
+Run = Callable[[Sequence[np.ndarray], Recording], tuple[list[np.ndarray], Launch]]
 
+
+class Runner(abc.ABC):
+    """A way to run kernels on the host.
+
+    It stands in a launch's `interpret` parameter and in the keys of JAX's caches, so it must hash.
+    """
+
+    @abc.abstractmethod
+    def prepare(self, params: Mapping[str, Any], inputs: Sequence[Any]) -> Run:
+        """From a launch's parameters and its inputs' types, a function that never calls JAX."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Simulator(Runner):
     arch: str
+
+    def prepare(self, params: Mapping[str, Any], inputs: Sequence[Any]) -> Run:
+        [jaxpr], aliases = params["jaxprs"], dict(params["input_output_aliases"])
+        kernel = Kernel(params["name"], self.arch, params["meshes"][0], jaxpr, aliases)
+        return lambda arrays, recording: kernel.run(arrays, recording.timeout)
 
 
 @contextlib.contextmanager
-def simulate_kernels(arch: str) -> Iterator[None]:
-    """Marks the kernels traced inside, by this thread, to be simulated."""
+def run_kernels_with(runner: Runner | None) -> Iterator[None]:
+    """Marks the kernels traced inside, by this thread, for `runner`."""
     setting = config.pallas_tpu_interpret_mode_context_manager
-    previous = setting.swap_local(_Simulated(arch))
+    previous = setting.swap_local(runner)
     try:
         yield
     finally:
@@ -37,15 +55,14 @@ def simulate_kernels(arch: str) -> Iterator[None]:
 
 
 def _lower_launch(ctx: mlir.LoweringRuleContext, *operands: Any, **params: Any) -> Sequence[Any]:
-    mode, mesh = params["interpret"], params["meshes"][0]
-    if not isinstance(mode, _Simulated):
+    runner, mesh = params["interpret"], params["meshes"][0]
+    if not isinstance(runner, Runner):
         return _lower_for_device(ctx, *operands, **params)
     if not isinstance(mesh, plgpu.Mesh):
         raise NotImplementedError(f"interpret_gpu runs Mosaic GPU kernels, not ones on {mesh}.")
-    [jaxpr] = params["jaxprs"]
-    kernel = Kernel(params["name"], mode.arch, mesh, jaxpr, dict(params["input_output_aliases"]))
     avals_in: Sequence[Any] = ctx.avals_in
     avals_out: Sequence[Any] = ctx.avals_out
+    run_kernel = runner.prepare(params, avals_in)
     axes = ctx.module_context.axis_context
     spans_devices = getattr(axes, "num_devices", None) != 1
 
@@ -53,7 +70,7 @@ def _lower_launch(ctx: mlir.LoweringRuleContext, *operands: Any, **params: Any) 
         recordings = open_recordings[-1:]
         recording = recordings[0] if recordings else Recording(timeout=None)
         try:
-            outputs, launch = kernel.run(inputs, recording.timeout)
+            outputs, launch = run_kernel(inputs, recording)
         except Exception as failure:
             recording.failures.append(failure)
             if not (spans_devices and recordings):

@@ -1,0 +1,275 @@
+"""The third proof: each path through the kernel, run from its compiled code against float64.
+
+One process assembles for one GPU, so each GPU's tests are kept together.
+"""
+
+import ast
+import dataclasses
+import pathlib
+import re
+
+import numpy as np
+import pytest
+
+import jaxattn as ja
+import pallas_kernels
+from jaxattn.sparse._skip_softmax import SkipSoftmaxParams
+from jaxattn.testing import (
+    DeadlockError,
+    KernelError,
+    OutOfBoundsError,
+    RaceError,
+    conformance,
+    interpret_gpu,
+)
+from jaxattn.testing.conformance import Case
+from tests.support import (
+    check_last_pages_of_a_huge_pool,
+    fresh_trace,
+    needs_compiler,
+    needs_interpreter,
+    run_ptx,
+)
+
+pytestmark = [needs_compiler, needs_interpreter]
+EXHAUSTIVE = pytest.mark.exhaustive
+
+# One kernel each, and long enough for its rings to wrap. A batch-invariant call never decodes.
+PREFILL = Case(
+    "prefill",
+    ((40, 430), (5, 5), (2, 0)),
+    group=3,
+    kv_heads=2,
+    head_dim=128,
+    padding=(2, 3),
+    batch_invariant=True,
+)
+DECODE = Case(
+    "decode",
+    ((1, 1), (1, 1100), (0, 9), (1, 16), (1, 137)),
+    group=4,
+    kv_heads=2,
+    head_dim=128,
+    max_q_len=1,
+    padding=(0, 2),
+)
+BOTH = dataclasses.replace(
+    PREFILL, name="both", seqs=((1, 700), (40, 430), (2, 0)), kv_heads=1, batch_invariant=False
+)
+
+
+def changed(case, name, **changes):
+    return dataclasses.replace(case, name=f"{case}+{name}", **changes)
+
+
+INT8 = changed(DECODE.using("int8"), "short", seqs=((1, 600), (1, 17)), padding=(0, 0))
+FP8 = changed(PREFILL.using("fp8", "window"), "one-head", kv_heads=1)
+MLA = changed(DECODE.using("latent"), "16-heads", group=16, seqs=((1, 1), (1, 470)))
+# Every use of `gather` outside the 8-bit path, and the branches of a mask that is given by rows.
+LOOK_UPS = changed(
+    PREFILL.using("tree", "relative_bias", "sinks", "soft_cap"),
+    "head-64",
+    head_dim=64,
+    seqs=((12, 330), (5, 5)),
+)
+PATHS = {
+    "h100": [
+        (PREFILL, "bfloat16"),
+        (DECODE, "bfloat16"),
+        (INT8, "bfloat16"),
+        (FP8, "float16"),
+        (MLA, "bfloat16"),
+        (LOOK_UPS, "float16"),
+        # Rows that are narrower than a swizzle, and pages that are no power of two.
+        (changed(PREFILL.using("alibi"), "head-80-page-24", head_dim=80, page_size=24), "bfloat16"),
+    ],
+    "a100": [
+        (PREFILL, "bfloat16"),
+        (DECODE, "bfloat16"),
+        (INT8, "bfloat16"),
+        (FP8, "float16"),
+        (MLA, "bfloat16"),
+        (LOOK_UPS, "float16"),
+    ],
+    "a10": [(BOTH, "float16")],
+    "l4": [(BOTH.using("fp8"), "bfloat16")],  # The one card with fp8 and no TMA.
+    "b200": [(BOTH, "bfloat16")],
+    "rtx6000": [(BOTH.using("int8"), "bfloat16")],
+}
+
+# A pattern in the PTX or the launch code, what replaces it, and what must come of that.
+WRONG = AssertionError, "off by|nan|NaN"
+FAULTS = {
+    "h100": {
+        "no TMA swizzle": (r"(init_tma_desc\(.*), i64 128, ptr", r"\1, i64 16, ptr", *WRONG),
+        "V not transposed": (r"p, 1, 1, 1;", "p, 1, 1, 0;", RaceError, "asynchronous read"),
+        "a pair's halves swapped": (r"(bf16x2\.f32\s+\S+) (\S+), (\S+);", r"\1 \3, \2;", *WRONG),
+        "a row reduced over other lanes": (
+            r"(bfly\.b32\s+\S+ \S+) 2,",
+            r"\1 4,",
+            RaceError,
+            "Two lanes",
+        ),
+        "too many bytes expected": (r"(expect_tx\S+ _, \S+) %r\d+", r"\1 999", DeadlockError, ""),
+        "no proxy fence": (r"fence\.proxy\.async\S*;", "", RaceError, "proxy fence"),
+        "no wgmma fence": (r"wgmma\.fence\S*;", "", RaceError, "wgmma.fence"),
+        "no wgmma wait": (r"wgmma\.wait_group\S*\s+0;", "", RaceError, "accumulator"),
+        "no barrier among warps": (r"bar\.sync\s+\S+, 128;", "", RaceError, "not ordered"),
+        "no wait for the store": (r"cp\.async\.bulk\.wait_group.*;", "", RaceError, "TMA store"),
+        "ldmatrix misaligned": (r"(ldmatrix.*\[%rd?\d+)\]", r"\1+8]", KernelError, "aligned"),
+        "too many registers": (r"(setmaxnreg\.inc\S+)\s+232", r"\1 240", DeadlockError, "setmax"),
+    },
+    "a100": {
+        "ldmatrix not transposed": (r"\.x4\.trans", ".x4", *WRONG),
+        "a lax wait": (r"(cp\.async\.wait_group)\s+\d+", r"\1 99", RaceError, "cp.async"),
+        "no barrier among warps": (r"bar\.sync\s+\S+, 128;", "", RaceError, "not ordered"),
+        "stores astray": (
+            r"(st(\.global)?\.b32\s+\[%rd\d+)\]",
+            r"\1+1048576]",
+            OutOfBoundsError,
+            "",
+        ),
+    },
+}
+
+
+def replacing(pattern, replacement):
+    return lambda text: re.sub(pattern, replacement, text)
+
+
+def inline_functions():
+    """By name, the file and the lines of each function that calls `inline_mgpu`."""
+    found = {}
+    for path in pathlib.Path(pallas_kernels.__file__).parent.rglob("*.py"):
+        for node in ast.parse(path.read_text()).body:
+            if "inline_mgpu" in ast.unparse(node) and isinstance(
+                node, ast.FunctionDef | ast.ClassDef
+            ):
+                found[node.name] = str(path), range(node.lineno, node.end_lineno + 1)
+    return found
+
+
+def assert_reached(recording, function):
+    file, lines = inline_functions()[function]
+    reached = set().union(*(launch.program.reached for launch in recording.launches))
+    assert any(each.file == file and each.line in lines for each in reached)
+
+
+def check_path(gpu, case, dtype):
+    """Right kernels read memory that nothing wrote, so no bit may depend on what it holds."""
+    given, attend = conformance.inputs(case, dtype), conformance.call(case, backend="mosaic")
+    with run_ptx(gpu) as recording:
+        result = attend(*given)
+    conformance.compare(result, given, **conformance.options(case))
+    with run_ptx(gpu, fill=0x7B00, seed=1):
+        again = attend(*given)
+    assert [np.asarray(x).tobytes() for x in again] == [np.asarray(x).tobytes() for x in result]
+    phases = ["prefill"] * (case.max_q_len != 1) + ["decode"] * (not case.batch_invariant)
+    assert {launch.name for launch in recording.launches} == {f"paged_{each}" for each in phases}
+    if case.sinks or case.kv_dtype == "int8":
+        assert_reached(recording, "gather")
+
+
+def check_fault(gpu, pattern, replacement, error, message):
+    with pytest.raises(error, match=message or None):
+        given = conformance.inputs(PREFILL, "bfloat16")
+        with run_ptx(gpu, edit=replacing(pattern, replacement)):
+            result = conformance.call(PREFILL, backend="mosaic")(*given)
+        conformance.compare(result, given, **conformance.options(PREFILL))
+
+
+def check_vote(gpu):
+    """Key 0 outweighs the rest, except for one row of one warp, which also needs key 300."""
+    case = changed(PREFILL, "", seqs=((20, 640),), kv_heads=1, head_dim=64, padding=(0, 0))
+    given = conformance.inputs(dataclasses.replace(case, q_gain=0.1), "bfloat16")
+    q, k, _, [table], _, _ = given
+    q[..., :2], k[..., :2] = (10, 0), 0
+    k[table[0], 0, 0, 0] = k[table[300 // 16], 0, 300 % 16, 1] = q[7, 1, 1] = 10
+    out, lse = conformance.attention(given, mask=ja.Causal())
+
+    def run(**conditions):
+        with run_ptx(gpu, sms=1, **conditions) as recording:
+            sparse = SkipSoftmaxParams(2.0, None)
+            got = ja.paged_attention(*given, sparse=sparse, return_lse=True, backend="mosaic")
+        assert_reached(recording, "any_row")
+        return np.abs(np.asarray(got[0], float) - out).max(), lse - np.asarray(got[1])
+
+    error, lost = run()
+    assert error < 0.02 and 1e-3 < lost.max() < 0.01 and lost.min() > -1e-4
+    assert run(edit=replacing(r"bar\.red\.or", "bar.red.and"))[0] > 0.3
+
+
+def check_every_code(gpu, kv_dtype):
+    """With one key the output is its value, so each of the 256 codes must come out exactly."""
+    case = INT8 if kv_dtype == "int8" else FP8
+    given = conformance.inputs(case, dtype := "bfloat16" if case is INT8 else "float16")
+    values, scale = given.v_pages.values, given.v_pages.scale
+    codes = np.arange(256, dtype=np.uint8).view(values.dtype).reshape(2, 128)
+    lengths, scale[...] = np.minimum(given.kv_lens, 1), 1
+    given.page_table[:, 0] = given.k_pages.values[0] = 0
+    given.k_pages.scale[...] = 1
+    for half in codes:
+        values[0, :, 0] = half
+        with run_ptx(gpu):
+            out, _ = conformance.call(case, backend="mosaic")(*given._replace(kv_lens=lengths))
+        last = np.asarray(out[given.q_starts[1] - 1, 0])
+        np.testing.assert_array_equal(last.astype(float), half.astype(dtype).astype(float))
+
+
+def check_dense_bias(gpu):
+    rng = np.random.default_rng(0)
+    shapes = (2, 40, 4, 64), (2, 150, 2, 64), (2, 150, 2, 64)
+    q, k, v = (rng.standard_normal(shape).astype("bfloat16") for shape in shapes)
+    bias = 2 * rng.standard_normal((2, 4, 40, 150), np.float32)
+    with run_ptx(gpu):
+        out = ja.dot_product_attention(q, k, v, bias, batch_invariant=True, backend="mosaic")
+    q, k, v = q.astype(float), k.astype(float).repeat(2, 2), v.astype(float).repeat(2, 2)
+    weights = np.exp(np.einsum("bqhd,bkhd->bhqk", q, k) / 8 + bias)
+    want = np.einsum("bhqk,bkhd->bqhd", weights / weights.sum(-1, keepdims=True), v)
+    np.testing.assert_allclose(np.asarray(out, float), want, atol=0.02)
+
+
+def check_huge_pool(gpu):
+    """Only the machine code shows whether an offset is kept in 32 bits."""
+    with run_ptx(gpu):
+        check_last_pages_of_a_huge_pool("mosaic", batch_invariant=True)
+
+
+def proofs():
+    for gpu, paths in PATHS.items():
+        checks = {f"{case}-{dtype}": (check_path, case, dtype) for case, dtype in paths}
+        checks |= {name: (check_fault, *fault) for name, fault in FAULTS.get(gpu, {}).items()}
+        if gpu in ("h100", "a100"):
+            checks |= {f"every {t} code": (check_every_code, t) for t in ("fp8", "int8")}
+            checks["vote"] = (check_vote,)
+        if gpu == "h100":
+            checks["dense bias"] = (check_dense_bias,)
+        if gpu == "a100":  # With TMA, the addresses are the hardware's work.
+            checks["huge pool"] = (check_huge_pool,)
+        for name, (check, *arguments) in checks.items():
+            quick = (gpu, name) in [("h100", "prefill-bfloat16"), ("h100", "no proxy fence")]
+            marks = () if quick else EXHAUSTIVE
+            yield pytest.param(gpu, check, arguments, id=f"{gpu}-{name}", marks=marks)
+
+
+def test_every_inline_function_has_a_case():
+    """A new one needs a case here that calls `assert_reached`."""
+    assert inline_functions().keys() == {"gather", "any_row"}
+
+
+@EXHAUSTIVE
+def test_a_fault_in_inline_code_that_the_interpreter_takes_on_trust(monkeypatch):
+    from pallas_kernels import _inline
+
+    in_order = _inline._elements
+    monkeypatch.setattr(_inline, "_elements", lambda array: in_order(array)[::-1])
+    with fresh_trace(object()):
+        with interpret_gpu():
+            conformance.check(INT8, backend="mosaic")
+        with pytest.raises(AssertionError, match="off by"), run_ptx("h100"):
+            conformance.check(INT8, backend="mosaic")
+
+
+@pytest.mark.parametrize(("gpu", "check", "arguments"), list(proofs()))
+def test_from_ptx(gpu, check, arguments):
+    check(gpu, *arguments)
