@@ -319,6 +319,26 @@ def test_a_tokenizer_fails_with_the_cause(tmp_path, name, content, message):
         Checkpoint(tmp_path).load_tokenizer()
 
 
+def test_a_byte_level_tokenizer_that_is_labelled_as_llamas_keeps_whitespace(tmp_path):
+    write_byte_tokenizer(write_tiny(tmp_path))
+    (tmp_path / "tokenizer_config.json").write_text('{"tokenizer_class": "LlamaTokenizerFast"}')
+    tokenizer = Checkpoint(tmp_path).load_tokenizer()
+    assert tokenizer.decode(tokenizer.encode("a b\nc", add_special_tokens=False)) == "a b\nc"
+
+
+def test_an_old_transformers_is_refused_only_if_it_drops_whitespace(tmp_path, monkeypatch):
+    import transformers
+
+    checkpoint = Checkpoint(write_byte_tokenizer(write_tiny(tmp_path)))
+    tokenizer = checkpoint.load_tokenizer()
+    monkeypatch.setattr(sys.modules["transformers"], "__version__", "5.13.0")
+    assert checkpoint.load_tokenizer().encode("a b") == tokenizer.encode("a b")
+    tokenizer.encode = lambda text: text.replace(" ", "")
+    monkeypatch.setattr(transformers.AutoTokenizer, "from_pretrained", lambda *_, **__: tokenizer)
+    with pytest.raises(CheckpointError, match=r"5\.13\.0.*drops whitespace.*pip install"):
+        checkpoint.load_tokenizer()
+
+
 def test_a_sentencepiece_model_that_does_not_load(tmp_path):
     (write_tiny(tmp_path, model_type="t5") / "spiece.model").write_bytes(LFS)
     with pytest.raises(CheckpointError, match="pip install sentencepiece"):
