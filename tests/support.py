@@ -106,4 +106,14 @@ def check_last_pages_of_a_huge_pool(backend, **options):
 
 def fill_with_nan(cache):
     """So that a read of any slot that was never written shows."""
-    return jax.tree.map(lambda x: x if x.dtype == np.int32 else x * float("nan"), cache)
+
+    def filled(x):
+        if x.dtype == np.uint8:
+            return x | 0x7F  # The bits of fp8's NaN.
+        return x * float("nan") if jnp.issubdtype(x.dtype, jnp.floating) else x
+
+    return dataclasses.replace(
+        cache,
+        planes=jax.tree.map(filled, cache.planes),
+        tables=jax.tree.map(jnp.copy, cache.tables),
+    )

@@ -12,8 +12,8 @@ from jax.sharding import PartitionSpec as P
 
 from jaxattn import _checks
 from jaxattn._mesh import Placement
+from jaxattn.cache._draft import Draft
 from jaxattn.cache._fixed import lay_out
-from jaxattn.cache._kv_cache import KVCache
 from jaxattn.cache._metadata import AttentionMetadata, Prompts, Reservation
 from jaxattn.cache._spec import CacheSpec
 from jaxattn.cache._step import send_edits
@@ -46,7 +46,7 @@ def advance(meta: AttentionMetadata, active: jax.Array | None = None) -> Attenti
 
 
 def reserved_metadata(
-    cache: KVCache,
+    draft: Draft,
     serial: int,
     rows: np.ndarray,
     lengths: np.ndarray,
@@ -54,9 +54,9 @@ def reserved_metadata(
     encoder_lens: np.ndarray | None,
     prompts: Prompts | None,
     edits: Sequence[np.ndarray],
-) -> tuple[KVCache, AttentionMetadata]:
-    """Consumes `cache`, and describes the first step."""
-    spec = cache.spec
+) -> AttentionMetadata:
+    """Sends the edits, and describes the first step."""
+    spec = draft.spec
     size = min(next((n for n in spec.buckets if n >= rows.size), spec.max_seqs), spec.max_seqs)
 
     def padded(x: Any) -> Any:
@@ -65,9 +65,8 @@ def reserved_metadata(
     fixed = {"table_rows": rows, "encoder_lens": encoder_lens, "prompts": prompts}
     fixed, lengths, limits = jax.tree.map(padded, (fixed, lengths, limits))
     state: Any = np.full(size, serial % 2**31, np.int32), lengths, lengths, limits, limits > 0
-    placement = cache.placement.following(cache.tables[0])
-    meta = _describe(spec, placement, fixed, Reservation(*state), None, ran=False)
-    return send_edits(cache, edits), meta
+    send_edits(draft, edits)
+    return _describe(spec, draft.placement, fixed, Reservation(*state), None, ran=False)
 
 
 def tokens_written(meta: AttentionMetadata, serial: int) -> list[int]:

@@ -1,7 +1,6 @@
 """Makes a cache's arrays, having checked that they fit the spec, the mesh and the device."""
 
 import functools
-import os
 from typing import Any
 
 import jax
@@ -11,6 +10,7 @@ from jax.extend.backend import get_default_device
 from jax.sharding import PartitionSpec as P
 
 from jaxattn import _checks
+from jaxattn._memory import check_fits
 from jaxattn._mesh import Placement
 from jaxattn._quantized import FP8
 from jaxattn.cache._pools import PoolSpec
@@ -107,20 +107,12 @@ def _check_memory(spec: CacheSpec, batch: int | None, placement: Placement) -> N
         return
     on_mesh = isinstance(placement.mesh, jax.sharding.Mesh) and placement.mesh.local_devices
     device = on_mesh[0] if on_mesh else get_default_device()
-    if device.platform == "cpu" and hasattr(os, "sysconf"):
-        memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    elif device.platform == "gpu":
-        memory = (device.memory_stats() or {}).get("bytes_limit", 0)
-    else:
-        return
     needed = spec.nbytes if batch is None else _batch_bytes(spec, batch)
     needed //= placement.shards(placement.head_axis)
     needed //= 1 if batch is None else placement.shards(placement.batch_axis)
-    if memory and needed > memory:
-        raise ValueError(
-            f"The cache would take {needed / 2**30:.1f} GiB on a device that has "
-            f"{memory / 2**30:.1f}. Set max_bytes or max_tokens, or lower max_seqs or max_seq_len."
-        )
+    needed += 4 * (spec.max_seqs if batch is None else 1) * sum(map(spec.table_width, spec.pools))
+    fix = "Set max_bytes or max_tokens, or lower max_seqs or max_seq_len."
+    check_fits("The cache", needed, fix, device)
 
 
 def _batch_bytes(spec: CacheSpec, batch: int) -> int:

@@ -10,8 +10,10 @@ import numpy as np
 from jax import lax
 from jax.sharding import PartitionSpec as P
 
+from jaxattn import _undo
 from jaxattn._batch import Batch
 from jaxattn._mesh import Placement
+from jaxattn.cache._draft import Arrays, Draft
 from jaxattn.cache._kv_cache import KVCache
 from jaxattn.cache._planes import by_role, layer_pages
 from jaxattn.cache._spec import CacheSpec
@@ -24,24 +26,22 @@ def widths(spec: CacheSpec, pool: int) -> list[int]:
     return [*(width for width in doubling if width < spec.max_pages), spec.max_pages]
 
 
+@_undo.uninterrupted
 def compact(
-    cache: KVCache, pool: int, row: int, length: int, sources: np.ndarray, targets: np.ndarray
-) -> KVCache:
-    """Consumes `cache`. The prompt is in the pages `sources`, which `targets` may overlap.
+    draft: Draft, pool: int, row: int, length: int, sources: np.ndarray, targets: np.ndarray
+) -> None:
+    """The prompt is in the pages `sources`, which `targets` may overlap.
 
     With a `length` of 0, it is only compiled.
     """
-    width = next(width for width in widths(cache.spec, pool) if width >= sources.size)
+    width = next(width for width in widths(draft.spec, pool) if width >= sources.size)
     tables = (np.pad(sources, (0, width - sources.size))[None], targets[None].copy())
-    placement = cache.placement.following(cache.tables[0])
-    given = cache.scales, np.array([row, length], np.int32), *tables
-    return dataclasses.replace(
-        cache, planes=_compact(cache.spec, placement, pool, cache.planes, *given)
-    )
+    given = draft.planes(), draft.scales, np.array([row, length], np.int32), *tables
+    draft.changed |= _compact(draft.spec, draft.placement, pool, *given)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2), donate_argnums=3)
-def _compact(spec: CacheSpec, placement: Placement, pool: int, *arrays: Any) -> Any:
+def _compact(spec: CacheSpec, placement: Placement, pool: int, *arrays: Any) -> Arrays:
     def shard(planes: Any, scales: Any, numbers: jax.Array, sources: Any, targets: Any) -> Any:
         row, length = numbers
 
@@ -59,7 +59,8 @@ def _compact(spec: CacheSpec, placement: Placement, pool: int, *arrays: Any) -> 
 
     heads = placement.head_axis
     specs = P(None, heads), P(None, None, heads), P(), P(), P()
-    return placement.map(shard, specs, specs[0])(*arrays)
+    planes = placement.map(shard, specs, specs[0])(*arrays)
+    return {(i, role): array for i, own in enumerate(planes) for role, array in own.items()}
 
 
 def _compact_layer(

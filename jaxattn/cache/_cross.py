@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from jaxattn import _checks
+from jaxattn import _checks, _undo
 from jaxattn.cache._blocks import NOTHING, BlockPool
-from jaxattn.cache._prefix import ID_BYTES, Label, encode_ids
+from jaxattn.cache._prefix import Label, count_ids, encode_ids
 from jaxattn.cache._spec import CacheSpec
 from jaxattn.cache._tables import Holding, Tables
 
@@ -30,14 +30,13 @@ def encoder_input(spec: CacheSpec, given: Any, salt: Label) -> tuple[int, Label]
                 "one's pages. Pass salt= to name it, such as a hash of the audio or the image."
             )
     else:
-        label = encode_ids("encoder_tokens", given)
-        length = len(label) // ID_BYTES
+        label, length = None, count_ids("encoder_tokens", given)
     if not 1 <= length <= spec.max_encoder_len:
         raise ValueError(
             f"encoder_tokens has {length} tokens. Pass 1 to max_encoder_len="
             f"{spec.max_encoder_len}, or raise that."
         )
-    return length, label
+    return length, label or encode_ids("encoder_tokens", given)
 
 
 class CrossPool:
@@ -50,26 +49,31 @@ class CrossPool:
         self._suspended: dict[Hashable, Holding] = {}
 
     def add(self, seq_id: Hashable, row: int, length: int, priority: int) -> None:
+        self._keep(seq_id)
         self.waiting[seq_id] = length
         self.tables.write(row, Holding(0, priority, [NOTHING]))
 
     def fork(self, seq_id: Hashable, row: int, new_id: Hashable, new_row: int) -> None:
         if seq_id in self.waiting:
+            self._keep(new_id)
             self.waiting[new_id] = self.waiting[seq_id]
         holding = self.tables.read(row)
         self._pool.hold(holding.blocks[0], holding.priority)
         self.tables.write(new_row, holding)
 
     def release(self, seq_id: Hashable, row: int | None) -> None:
+        self._keep(seq_id)
         self.waiting.pop(seq_id, None)
         holding = self._suspended.pop(seq_id) if row is None else self._vacate(row)
         self._pool.release(holding.blocks[0], suspended=row is None)
 
     def suspend(self, seq_id: Hashable, row: int) -> None:
+        self._keep(seq_id)
         self._suspended[seq_id] = holding = self._vacate(row)
         self._pool.suspend(holding.blocks[0])
 
     def resume(self, seq_id: Hashable, row: int) -> None:
+        self._keep(seq_id)
         holding = self._suspended.pop(seq_id)
         self._pool.resume(holding.blocks[0])
         self.tables.write(row, holding)
@@ -90,19 +94,22 @@ class CrossPool:
     def mark_encoded(
         self, seq_ids: Sequence[Hashable], rows: np.ndarray, lengths: np.ndarray
     ) -> None:
-        self.tables.length[rows] = lengths
+        self.tables.take_step(rows, lengths)
         for seq_id in seq_ids:
+            self._keep(seq_id)
             del self.waiting[seq_id]
 
-    def check_readable(self, seq_ids: Collection[Hashable], rows: np.ndarray) -> None:
-        """Checks that these inputs are encoded, and that any on the host can come back."""
+    def check_encoded(self, seq_ids: Collection[Hashable]) -> None:
         for seq_id in seq_ids if self.waiting else ():
             if seq_id in self.waiting:
                 raise ValueError(
                     f"seq_id={seq_id!r} has not been encoded. Call manager.prepare_encoder, and "
                     "run the encoder, first."
                 )
-        self.tables.check_restorable(rows)
+
+    def _keep(self, seq_id: Hashable) -> None:
+        _undo.keep(self.waiting, seq_id)
+        _undo.keep(self._suspended, seq_id)
 
     def _vacate(self, row: int) -> Holding:
         holding = self.tables.read(row)

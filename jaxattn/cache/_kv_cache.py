@@ -9,6 +9,7 @@ from jax.sharding import Mesh
 from jaxattn import _checks
 from jaxattn._mesh import Placement
 from jaxattn.cache._allocation import allocate
+from jaxattn.cache._shapes import check_shapes
 from jaxattn.cache._spec import CacheSpec
 
 _STATIC = {"static": True}
@@ -71,14 +72,19 @@ class KVCache:
         return cls(planes, tables, scales, spec, batch, placement)
 
 
-def check_cache(cache: object) -> None:
+def check_cache(cache: KVCache, *, heads: bool = False) -> None:
+    _check_type(cache)
+    check_shapes(cache, heads=heads)
+
+
+def _check_type(cache: object) -> None:
     if not isinstance(cache, KVCache):
         raise TypeError(f"cache must be a ja.KVCache, got {type(cache).__name__}.")
 
 
 def check_managed(cache: KVCache, spec: CacheSpec) -> None:
-    """Checks that a manager for `spec` can consume `cache`."""
-    check_cache(cache)
+    """Checks that a manager for `spec` can consume `cache`, in all but its shapes."""
+    _check_type(cache)
     if cache.batch is not None:
         raise ValueError("cache is for a fixed batch. Make it with ja.KVCache.create(spec).")
     if cache.placement.batch_axis is not None:

@@ -5,29 +5,35 @@ from typing import Any
 
 import numpy as np
 
-from jaxattn import _checks
+from jaxattn import _checks, _undo
 from jaxattn._errors import Unsupported
 from jaxattn.cache._ahead import reserved_metadata, tokens_written
-from jaxattn.cache._blocks import BlockPool
+from jaxattn.cache._blocks import MAX_PRIORITY, BlockPool
 from jaxattn.cache._cross import CrossPool, encoder_input
-from jaxattn.cache._kv_cache import KVCache, check_managed, is_new
+from jaxattn.cache._draft import Draft
+from jaxattn.cache._host import host_pages_for
+from jaxattn.cache._kv_cache import KVCache, check_cache, check_managed, is_new
 from jaxattn.cache._metadata import AttentionMetadata, Prompts
 from jaxattn.cache._offers import Offers
-from jaxattn.cache._prefix import Label, encode_ids, root_key
+from jaxattn.cache._prefix import Label, count_ids, encode_ids, root_key
 from jaxattn.cache._prompt_budget import PromptBudget
-from jaxattn.cache._reuse import Reuse, Trail
+from jaxattn.cache._reuse import Reuse
 from jaxattn.cache._sequences import Sequences
 from jaxattn.cache._spec import CacheSpec
 from jaxattn.cache._stats import CacheStats, PoolStats
 from jaxattn.cache._step import bucket, send_edits, send_step
 from jaxattn.cache._tables import Holding, Tables
+from jaxattn.cache._trail import Trail
 from jaxattn.cache._transfers import Transfers
 
 Tokens = Sequence[int] | np.ndarray
+_MOST_TOLD = 2**20  # Ids past max_seq_len are of no use, but do no harm.
 
 
 class CacheManager:
     """Shares a cache's pages among sequences. A call that raises has changed nothing.
+
+    That holds for Ctrl-C too, and the cache that such a call was given is still good.
 
     Only `prepare`, `prepare_encoder` and `reserve` touch the device. Page copies and transfers that
     other calls make necessary wait for them.
@@ -43,17 +49,13 @@ class CacheManager:
     def __init__(self, spec: CacheSpec, *, host_bytes: int = 0) -> None:
         if not isinstance(spec, CacheSpec):
             raise TypeError(f"spec must be a ja.CacheSpec, got {type(spec).__name__}.")
-        host_bytes = _checks.count("host_bytes", host_bytes, least=0)
-        paged_bytes = sum(pool.pages * pool.page_bytes for pool in spec.pools)
-        host_pages = [pool.pages * host_bytes // paged_bytes for pool in spec.pools]
-        if host_bytes and not min(host_pages):
-            least = -(-paged_bytes // min(pool.pages for pool in spec.pools))
-            raise ValueError(
-                f"host_bytes={host_bytes} is too few for a page. Pass {least} or more."
-            )
+        host_pages = host_pages_for(spec, _checks.count("host_bytes", host_bytes, least=0))
         self.spec = spec
         self._pools = [BlockPool(p.pages, n) for p, n in zip(spec.pools, host_pages, strict=True)]
-        self._transfers = [Transfers(spec, pool, n) for pool, n in enumerate(host_pages)]
+        self._transfers = [
+            Transfers(spec, i, pool.host_pages, pool.just_freed)
+            for i, pool in enumerate(self._pools)
+        ]
         own = {i: pool for i, pool in enumerate(self._pools) if not spec.pools[i].cross}
         self._reuse = Reuse(spec, list(own.values()))
         self._tables = Tables(spec, own, self._reuse.withdraw)
@@ -66,9 +68,10 @@ class CacheManager:
         self._followers = [part for part in (self._cross, self._budget) if part is not None]
         self._seqs = Sequences(spec.max_seqs)
         self._offers = Offers(self._reuse, self._tables, self._seqs)
-        self._step_start = np.zeros(spec.max_seqs, np.int64)  # Each row's length before its step.
+        self._types: list[Any] = []  # Of a cache that passed: comparing is faster than checking.
         self._prompt_tokens = self._reused_tokens = self._reservations = 0
 
+    @_undo.atomic
     def add(
         self,
         seq_id: Hashable,
@@ -92,38 +95,41 @@ class CacheManager:
             max_reuse: Reuse at most this many tokens.
             priority: 0 to 100. Cached pages of lower priority are evicted first.
         """
-        ids = encode_ids("tokens", tokens)
-        encoder_len, encoder = encoder_input(self.spec, encoder_tokens, salt)
-        key = root_key(adapter=adapter, salt=salt, encoder=encoder)
-        trail = Trail(bytearray(ids), [key], len(tokens))
-        if trail.prompt > self.spec.max_seq_len:
+        if (prompt := count_ids("tokens", tokens)) > self.spec.max_seq_len:
             raise ValueError(
-                f"tokens has {trail.prompt} ids, past max_seq_len={self.spec.max_seq_len}. "
+                f"tokens has {prompt} ids, past max_seq_len={self.spec.max_seq_len}. "
                 "Shorten the prompt, or raise max_seq_len."
             )
+        ids = encode_ids("tokens", tokens)
+        encoder_len, encoder = encoder_input(self.spec, encoder_tokens, salt)
+        trail = Trail(ids, [root_key(adapter=adapter, salt=salt, encoder=encoder)], prompt)
         limit = max(trail.prompt - 1, 0)
         if self._budget:
             limit = min(limit, self._budget.most_reuse(trail.prompt))
         if max_reuse is not None:
             limit = min(limit, _checks.count("max_reuse", max_reuse, least=0))
-        if _checks.count("priority", priority, least=0) > 100:
-            raise ValueError(f"priority must be at most 100, got {priority}.")
+        if _checks.count("priority", priority, least=0) > MAX_PRIORITY:
+            raise ValueError(f"priority must be at most {MAX_PRIORITY}, got {priority}.")
         self._seqs.check_new(seq_id)
 
         self._offers.settle()
         if self._reuse.lost_stand_in:
+            _undo.keep_attributes(self._reuse)
             self._reuse.lost_stand_in = False
             for other, its_trail in self._seqs.trails.items():
                 if its_trail.twins:
                     self._reuse.offer_twins(its_trail, self._holding(other))
-        reused, blocks = self._reuse.match(trail, limit)
-        row = self._start(seq_id, trail, Holding(reused, priority, blocks, trail.prompt))
+        reused, blocks, branch = self._reuse.match(trail, limit)
+        holding = Holding(reused, priority, blocks, prompt, reused=reused, branch=branch)
+        row = self._start(seq_id, trail, holding)
         if self._cross:
             self._cross.add(seq_id, row, encoder_len, priority)
-        self._prompt_tokens += trail.prompt
+        _undo.keep_attributes(self)
+        self._prompt_tokens += prompt
         self._reused_tokens += reused
         return reused
 
+    @_undo.atomic
     def prepare(
         self,
         cache: KVCache,
@@ -161,9 +167,9 @@ class CacheManager:
             )
         tokens = bucket(self.spec.buckets, total, pad_to)
         decode = not _checks.flag("prefill", prefill) and most <= 1
-        cache, edits, encoder_lens = self._make_room(cache, new_tokens, rows, counts, lengths)
-        result = send_step(
-            cache,
+        draft, edits, encoder_lens = self._make_room(cache, new_tokens, rows, counts, lengths)
+        meta = send_step(
+            draft,
             rows,
             lengths,
             counts,
@@ -173,10 +179,11 @@ class CacheManager:
             encoder_lens=encoder_lens,
             prompts=self._prompts(rows),
         )
-        self._step_start[rows], self._tables.length[rows] = lengths - counts, lengths
+        self._tables.take_step(rows, lengths)
         self._offers.note_growth(rows)
-        return result
+        return draft.finish(), meta
 
+    @_undo.atomic
     def prepare_encoder(
         self, cache: KVCache, seq_ids: Sequence[Hashable], *, pad_to: int = 0
     ) -> tuple[KVCache, AttentionMetadata]:
@@ -195,33 +202,45 @@ class CacheManager:
         rows = self._seqs.rows_of_list(seq_ids)
         lengths = self._cross.lengths_to_encode(seq_ids)
         tokens = bucket(self.spec.encoder_buckets, int(lengths.sum()), pad_to)
-        self._offers.settle(lazily=True)
+        draft = self._begin(cache)
         [change] = self._cross.tables.grow(rows, lengths, lengths)
         self._cross.mark_encoded(seq_ids, rows, lengths)
-        cache = self._transfers[-1].apply(cache, change.moves)
+        self._transfers[-1].apply(draft, change.moves)
         edits = [*(change.edits[:, :0] for _ in self._tables.pools), change.edits]
         options: Any = {"tokens": tokens, "decode": False, "encoding": True}
-        return send_step(cache, rows, lengths, lengths, edits, encoder_lens=lengths, **options)
+        meta = send_step(draft, rows, lengths, lengths, edits, encoder_lens=lengths, **options)
+        return draft.finish(), meta
 
+    @_undo.atomic
     def extend(self, seq_id: Hashable, tokens: Tokens, *, start: int | None = None) -> None:
         """Tells the ids that follow those known, so that their pages can be reused.
 
         It may come late. `start` is the position of the first one. With it, a gap is refused, and
         ids that are known already may be repeated.
         """
+        if (count := count_ids("tokens", tokens)) > max(self.spec.max_seq_len, _MOST_TOLD):
+            raise ValueError(f"tokens has {count} ids, past max_seq_len={self.spec.max_seq_len}.")
         ids = encode_ids("tokens", tokens)
         start = None if start is None else _checks.count("start", start, least=0)
         self._seqs.trail(seq_id).extend(ids, start)
         if (row := self._seqs.running.get(seq_id)) is not None:
             self._offers.schedule(row)
 
-    def release(self, seq_id: Hashable) -> None:
-        """Forgets a sequence. Its written pages with known ids stay reusable until needed."""
-        trail = self._seqs.trail(seq_id)
+    @_undo.atomic
+    def release(self, seq_id: Hashable, *, reusable: bool = True) -> None:
+        """Forgets a sequence. Its written pages with known ids stay reusable until needed.
+
+        Args:
+            reusable: `False` withdraws the pages that it wrote, those offered earlier too. Pass it
+                if its output was not finite, since a later prompt would inherit that.
+        """
+        trail, reusable = self._seqs.trail(seq_id), _checks.flag("reusable", reusable)
         self._offers.settle()
         holding, suspended = self._holding(seq_id), seq_id in self._seqs.suspended
         if (row := self._seqs.running.get(seq_id)) is not None:
             self._tables.vacate(row)
+        if not reusable:
+            self._reuse.disown(trail, holding)
         self._reuse.offer(trail, holding, last_page=True)
         stand_ins = self._reuse.offer_twins(trail, holding)
         for pool, own, others in zip(self._tables.pools, holding.blocks, stand_ins, strict=True):
@@ -232,6 +251,7 @@ class CacheManager:
             follower.release(seq_id, row)
         self._seqs.remove(seq_id)
 
+    @_undo.atomic
     def fork(self, seq_id: Hashable, new_id: Hashable) -> None:
         """Starts `new_id` as a copy of `seq_id`. A shared page is copied when one writes to it."""
         [row] = self._seqs.rows([seq_id])
@@ -242,6 +262,7 @@ class CacheManager:
         for follower in self._followers:
             follower.fork(seq_id, row, new_id, new_row)
 
+    @_undo.atomic
     def truncate(self, seq_id: Hashable, length: int) -> None:
         """Keeps a sequence's first `length` tokens, and forgets the rest with their ids.
 
@@ -258,11 +279,12 @@ class CacheManager:
                 f"length={length} needs tokens that a window pool has given back, with "
                 f"max_rollback={self.spec.max_rollback}. Raise that to {now - length}."
             )
-        trail, whole_step = self._seqs.trail(seq_id), length == self._step_start.item(row)
+        trail, whole_step = self._seqs.trail(seq_id), length == self._tables.step_start.item(row)
         self._reuse.truncate(trail, self._holding(seq_id), length, whole_step=whole_step)
         self._tables.cut(row, length)
         self._offers.schedule(row)
 
+    @_undo.atomic
     def suspend(self, seq_id: Hashable) -> None:
         """Frees a sequence's row, and lets its pages move to the host tier. None is ever lost."""
         [row] = self._seqs.rows([seq_id])
@@ -275,6 +297,7 @@ class CacheManager:
             follower.suspend(seq_id, row)
         self._seqs.suspend(seq_id, holding)
 
+    @_undo.atomic
     def resume(self, seq_id: Hashable) -> None:
         """Lets a suspended sequence run again. Its next `prepare` brings its pages back."""
         row, holding = self._seqs.resume(seq_id)
@@ -285,6 +308,7 @@ class CacheManager:
         self._tables.write(row, holding)
         self._offers.schedule(row)
 
+    @_undo.atomic
     def reserve(
         self, cache: KVCache, seq_ids: Sequence[Hashable], steps: int
     ) -> tuple[KVCache, AttentionMetadata]:
@@ -297,15 +321,17 @@ class CacheManager:
         rows = self._seqs.rows_to_reserve(seq_ids)
         counts = np.full(rows.size, min(_checks.count("steps", steps), _checks.INT32_MAX))
         limits = self._grown(seq_ids, rows, counts)
-        cache, edits, encoder_lens = self._make_room(cache, seq_ids, rows, counts, limits)
+        draft, edits, encoder_lens = self._make_room(cache, seq_ids, rows, counts, limits)
+        _undo.keep_attributes(self)
         self._reservations += 1
         fixed = encoder_lens, self._prompts(rows)
-        result = reserved_metadata(
-            cache, self._reservations, rows, limits - counts, limits, *fixed, edits
+        meta = reserved_metadata(
+            draft, self._reservations, rows, limits - counts, limits, *fixed, edits
         )
         self._seqs.reserve(seq_ids)
-        return result
+        return draft.finish(), meta
 
+    @_undo.atomic
     def commit(self, meta: AttentionMetadata) -> list[int]:
         """Ends a reservation, and returns how many tokens each of its sequences wrote.
 
@@ -322,6 +348,7 @@ class CacheManager:
         self._seqs.reserve(())
         return written
 
+    @_undo.atomic
     def drop_reusable(self) -> None:
         """Frees every cached page, as is needed after the weights change.
 
@@ -331,19 +358,23 @@ class CacheManager:
         self._reuse.withdraw_all()
         for seq_id, trail in self._seqs.trails.items():
             encoded = self._cross is not None and seq_id not in self._cross.waiting
-            trail.closed |= encoded or self.length(seq_id) > 0 or seq_id in self._seqs.reserved
+            if encoded or self.length(seq_id) > 0 or seq_id in self._seqs.reserved:
+                trail.close()
 
+    @_undo.atomic
     def warm_up(self, cache: KVCache) -> KVCache:
         """Compiles the table edits, page copies, transfers and compactions that a step may need.
 
         No page changes. `cache` is consumed: use the one returned.
         """
         self._check_cache(cache)
+        draft = Draft(cache)
         for transfers in self._transfers:
-            cache = transfers.warm_up(cache)
+            transfers.warm_up(draft)
         if self._budget:
-            cache = self._budget.warm_up(cache)
-        return send_edits(cache, [np.zeros((3, 0), np.int32) for _ in self._pools])
+            self._budget.warm_up(draft)
+        send_edits(draft, [np.zeros((3, 0), np.int32) for _ in self._pools])
+        return draft.finish()
 
     def length(self, seq_id: Hashable) -> int:
         """A sequence's tokens in the cache, those of the step last prepared included."""
@@ -352,6 +383,7 @@ class CacheManager:
             return self._seqs.suspended[seq_id].length
         return int(self._tables.length[self._seqs.running[seq_id]])
 
+    @_undo.atomic
     def stats(self) -> CacheStats:
         """The pools' pages now, and totals since the manager was made."""
         self._offers.settle()
@@ -360,6 +392,10 @@ class CacheManager:
 
     def _check_cache(self, cache: KVCache) -> None:
         check_managed(cache, self.spec)
+        arrays = [*cache.tables, *(array for own in cache.planes for array in own.values())]
+        if (types := [(array.shape, array.dtype) for array in arrays]) != self._types:
+            check_cache(cache)
+            self._types = types
         if self._pools[0].host_pages and not cache.tables[0].is_fully_addressable:
             raise Unsupported("A host tier needs its cache in one process. Leave host_bytes out.")
         if is_new(cache) and any(pool.free < pool.pages for pool in self._pools):
@@ -367,6 +403,17 @@ class CacheManager:
                 "cache is new, but this manager has pages in another. Pass that one, or start "
                 "again with a new CacheManager too."
             )
+
+    def _begin(self, cache: KVCache) -> Draft:
+        """Starts a call that takes pages."""
+        draft = Draft(cache)
+        for pool, transfers in zip(self._pools, self._transfers, strict=True):
+            pool.begin_call()
+            transfers.catch_up(draft)
+        if self._budget:
+            self._budget.catch_up(draft)
+        self._offers.settle(lazily=True)
+        return draft
 
     def _start(self, seq_id: Hashable, trail: Trail, holding: Holding) -> int:
         row = self._seqs.add(seq_id, trail)
@@ -395,39 +442,28 @@ class CacheManager:
         rows: np.ndarray,
         counts: np.ndarray,
         lengths: np.ndarray,
-    ) -> tuple[KVCache, list[np.ndarray], np.ndarray | None]:
+    ) -> tuple[Draft, list[np.ndarray], np.ndarray | None]:
         """Returns the cache, each pool's table edits, and the lengths of any encoder inputs."""
         if self._cross:
-            self._cross.check_readable(seq_ids, rows)
-        self._offers.settle(lazily=True)
+            self._cross.check_encoded(seq_ids)
+        draft = self._begin(cache)
         if self._budget:
-            cache = self._compact(cache, self._budget, seq_ids, rows, counts)
+            for row in self._budget.due(seq_ids, rows, counts):
+                self._compact(draft, self._budget, row)
         changes, encoder_lens = self._tables.grow(rows, counts, lengths), None
         if self._cross:
             encoder_lens = self._cross.tables.length[rows]
             changes += self._cross.tables.grow(rows, 0 * counts, encoder_lens)
         for transfers, change in zip(self._transfers, changes, strict=True):
-            cache = transfers.apply(cache, change.moves)
-        if self._budget:
-            cache = self._budget.move_state(cache)
-        return cache, [change.edits for change in changes], encoder_lens
+            transfers.apply(draft, change.moves)
+        return draft, [change.edits for change in changes], encoder_lens
 
-    def _compact(
-        self,
-        cache: KVCache,
-        budget: PromptBudget,
-        seq_ids: Collection[Hashable],
-        rows: np.ndarray,
-        counts: np.ndarray,
-    ) -> KVCache:
-        """If this changes anything, the whole step is known to fit."""
-        for row in budget.due(seq_ids, rows, counts):
-            self._offers.settle()
-            trail = self._seqs.trail_at[row]
-            self._reuse.offer_twins(trail, self._tables.view(row))
-            trail.closed = True  # The dense pages stay on offer, and no later one joins them.
-            cache = budget.compact(budget.move_state(cache), row)
-        return cache
+    def _compact(self, draft: Draft, budget: PromptBudget, row: int) -> None:
+        self._offers.settle()
+        trail = self._seqs.trail_at[row]
+        self._reuse.offer_twins(trail, self._tables.view(row))
+        trail.close()  # The dense pages stay on offer, and no later one joins them.
+        budget.compact(draft, row)
 
     def _prompts(self, rows: np.ndarray) -> Prompts | None:
         if self.spec.recomputable:

@@ -108,6 +108,8 @@ class AttentionMetadata:
         self._check_one_shard("pad")
         if self.positions.ndim > 1:
             raise ValueError("A fixed batch's tokens have the shape of `valid`. Pass them as such.")
+        if isinstance(values, range) and len(values) > self.padded_tokens:
+            values = np.broadcast_to(0, len(values))  # For the error below, with nothing built.
         if not hasattr(values, "dtype"):
             values = np.asarray(values)
             if values.dtype == int or not values.size:
@@ -152,7 +154,7 @@ class AttentionMetadata:
 
 
 def check_step(cache: KVCache, meta: AttentionMetadata) -> None:
-    check_cache(cache)
+    check_cache(cache, heads=True)
     if not isinstance(meta, AttentionMetadata):
         raise TypeError(
             f"meta must come from ja.metadata or manager.prepare, got {type(meta).__name__}."
@@ -160,3 +162,6 @@ def check_step(cache: KVCache, meta: AttentionMetadata) -> None:
     fixed_rows = None if meta.positions.ndim == 1 else len(meta.positions)
     if meta.spec != cache.spec or fixed_rows != (cache.batch and len(cache.tables[0])):
         raise ValueError("meta was made for another cache. Make it from this one.")
+    packed = meta.padded_tokens if meta.padding is None else meta.padding.row.size
+    if meta.batch.shards < 1 or packed != meta.padded_tokens:
+        raise ValueError("meta's arrays have been indexed or cut. Make a new one for those rows.")

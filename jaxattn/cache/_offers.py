@@ -2,9 +2,11 @@
 
 import numpy as np
 
-from jaxattn.cache._reuse import NEVER, Reuse
+from jaxattn import _undo
+from jaxattn.cache._reuse import Reuse
 from jaxattn.cache._sequences import Sequences
 from jaxattn.cache._tables import Tables
+from jaxattn.cache._trail import NEVER
 
 
 class Offers:
@@ -14,16 +16,21 @@ class Offers:
         self._reuse, self._tables, self._seqs, spec = reuse, tables, seqs, tables.spec
         self._grown: list[np.ndarray] = []  # Rows that have grown since the last settling.
         self._due = np.full(spec.max_seqs, NEVER)  # The length at which a row has an offer.
+        self._any_due = False  # If not, no row needs looking at.
         windows = (pool.window for pool in spec.pools if not pool.cross)
         self._lag = min(4 * spec.page_size, min(windows) - 1)
 
     def note_growth(self, rows: np.ndarray) -> None:
-        self._grown.append(rows)
+        _undo.keep_attributes(self)
+        self._grown, self._any_due = [*self._grown, rows], True
 
     def schedule(self, row: int) -> None:
         """Call it when a row gets another sequence, or what is known of its tokens changes."""
         trail = self._seqs.trail_at.get(row)
-        self._due[row] = NEVER if trail is None else self._reuse.next_offer(trail)
+        due = NEVER if trail is None else self._reuse.next_offer(trail)
+        _undo.record(self._due.__setitem__, row, self._due.item(row))
+        self._due[row] = due
+        self._any_due |= due <= self._tables.length.item(row)
 
     def settle(self, *, lazily: bool = False) -> None:
         """Offers the pages that are due, then frees those behind a window.
@@ -31,6 +38,9 @@ class Offers:
         Steps settle `lazily`: a few pages at a time, which is cheaper, but before any page falls
         behind a window.
         """
+        if not self._any_due:
+            return
+        _undo.keep_attributes(self)
         due = self._due + self._lag if lazily else self._due
         for row in np.flatnonzero(self._tables.length >= due).tolist():
             if row in self._seqs.trail_at:
@@ -38,4 +48,4 @@ class Offers:
             self.schedule(row)
         for rows in self._grown:
             self._tables.release_stale(rows)
-        self._grown.clear()
+        self._grown, self._any_due = [], lazily

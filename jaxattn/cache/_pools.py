@@ -19,6 +19,8 @@ from jaxattn.sparse import Keeps, Params, StateSpec
 if TYPE_CHECKING:
     from jaxattn.cache._spec import CacheSpec
 
+_IDLE_SHARE = 1 / 40
+
 
 @dataclasses.dataclass(frozen=True)
 class PoolSpec:
@@ -169,12 +171,43 @@ def _self_pools(spec: CacheSpec, full_pages: int) -> tuple[PoolSpec, ...]:
     pools = []
     for kind in dict.fromkeys(kinds.values()):
         layers = tuple(i for i, other in kinds.items() if other == kind)
-        pages, size = full_pages, _page_bytes(spec, layers)
-        if kind.window < spec.max_seq_len:
-            held = kind.window + spec.max_rollback + (kind.sink_pages + 2) * spec.page_size
-            pages = min(pages, spec.pages_for(spec.max_seqs * held + spec.max_step_tokens))
-        pools.append(dataclasses.replace(kind, layers=layers, pages=pages, page_bytes=size))
-    return tuple(pools)
+        size = _page_bytes(spec, layers)
+        pools.append(dataclasses.replace(kind, layers=layers, pages=full_pages, page_bytes=size))
+
+    windowed = [pool for pool in pools if pool.window < spec.max_seq_len]
+    if not windowed:
+        return tuple(pools)
+
+    # An idle conversation can go on only while its last window is cached. Room for those is a share
+    # of the full pools' bytes, and two for each longest sequence that no row could be running.
+    one_window = sum(spec.pages_for(_held(spec, pool)) * pool.page_bytes for pool in windowed)
+    idle = int(_IDLE_SHARE * (total_bytes(pools) - total_bytes(windowed)) / one_window)
+    idle += 2 * max(full_pages // spec.max_pages - spec.max_seqs, 0)
+    return tuple(
+        dataclasses.replace(pool, pages=min(pool.pages, _window_pages(spec, pool, idle)))
+        if pool in windowed
+        else pool
+        for pool in pools
+    )
+
+
+def _held(spec: CacheSpec, pool: PoolSpec) -> int:
+    """The most tokens' room that a sequence takes in a window pool, between steps."""
+    return pool.window + spec.max_rollback + (pool.sink_pages + 2) * spec.page_size
+
+
+def _window_pages(spec: CacheSpec, pool: PoolSpec, idle: int) -> int:
+    return spec.pages_for((spec.max_seqs + idle) * _held(spec, pool) + spec.max_step_tokens)
+
+
+def sized_by(spec: CacheSpec, pool: PoolSpec) -> str:
+    """The fields of the spec to raise, for this pool to have more pages."""
+    capacity = "max_bytes" if spec.max_bytes else "max_tokens"
+    if pool.cross:
+        return f"{capacity} or cross_kv_cache_fraction"
+    if pool.window < spec.max_seq_len and pool.pages >= _window_pages(spec, pool, 0):
+        return "max_step_tokens, which is all that a window pool holds past its windows"
+    return capacity
 
 
 def _cross_pools(spec: CacheSpec, pages: int) -> tuple[PoolSpec, ...]:

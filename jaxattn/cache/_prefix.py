@@ -11,9 +11,19 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from jaxattn import _undo
+
 ID_BYTES = 8  # Token ids are kept as bytes, which hash, compare and slice with no Python loop.
 
 Label = str | bytes | int | tuple["Label", ...] | None
+
+
+def count_ids(name: str, tokens: Sequence[int] | np.ndarray) -> int:
+    """To check before `encode_ids`, since a `range` or a broadcast array may be of any length."""
+    try:
+        return len(tokens)
+    except TypeError:
+        raise TypeError(f"{name} must be a flat list of integer token ids.") from None
 
 
 def encode_ids(name: str, tokens: Sequence[int] | np.ndarray) -> bytes:
@@ -82,28 +92,44 @@ class PrefixTree:
         """Returns the block that now stands for these ids: an earlier one, if there was one."""
         node = self._nodes.get((parent, ids))
         if node is None:
-            node = self._nodes[parent, ids] = Node(parent, ids, [-1] * len(self._node_of))
+            node = Node(parent, ids, [-1] * len(self._node_of))
         elif node.blocks[pool] >= 0:
             return node.blocks[pool]
         if block in self._node_of[pool]:  # It was offered with fewer tokens.
             self.remove(pool, [block])
-        node.blocks[pool], self._node_of[pool][block] = block, node
-        if -1 not in node.blocks:
-            bisect.insort(self._children.setdefault(parent, []), ids)
+        _undo.record(self._unlink, node, pool, block)
+        self._link(node, pool, block)
         return block
 
     def remove(self, pool: int, blocks: list[int]) -> None:
         for block in blocks:
-            if (node := self._node_of[pool].pop(block, None)) is None:
-                continue
-            if -1 not in node.blocks:
-                siblings = self._children[node.parent]
-                del siblings[bisect.bisect_left(siblings, node.ids)]
-                if not siblings:
-                    del self._children[node.parent]
-            node.blocks[pool] = -1
-            if max(node.blocks) < 0:
-                del self._nodes[node.parent, node.ids]
+            if (node := self._node_of[pool].get(block)) is not None:
+                _undo.record(self._link, node, pool, block)
+                self._unlink(node, pool, block)
+
+    # Each of these two undoes the other, however far that one got.
+
+    def _link(self, node: Node, pool: int, block: int) -> None:
+        node.blocks[pool] = block
+        self._node_of[pool][block] = self._nodes[node.parent, node.ids] = node
+        if -1 not in node.blocks:
+            siblings = self._children.setdefault(node.parent, [])
+            siblings[_place(siblings, node.ids)] = [node.ids]
+
+    def _unlink(self, node: Node, pool: int, block: int) -> None:
+        node.blocks[pool] = -1
+        self._node_of[pool].pop(block, None)
+        if (siblings := self._children.get(node.parent)) is not None:
+            del siblings[_place(siblings, node.ids)]
+            if not siblings:
+                del self._children[node.parent]
+        if max(node.blocks) < 0:
+            self._nodes.pop((node.parent, node.ids), None)
+
+
+def _place(siblings: list[bytes], ids: bytes) -> slice:
+    """Where `ids` is, or the empty place where it belongs."""
+    return slice(bisect.bisect_left(siblings, ids), bisect.bisect_right(siblings, ids))
 
 
 def _shared_tokens(a: bytes, b: bytes) -> int:

@@ -4,9 +4,10 @@ from collections.abc import Collection, Hashable, Sequence
 
 import numpy as np
 
+from jaxattn import _undo
 from jaxattn.cache import _compaction
 from jaxattn.cache._blocks import NOTHING
-from jaxattn.cache._kv_cache import KVCache
+from jaxattn.cache._draft import Draft
 from jaxattn.cache._spec import CacheSpec
 from jaxattn.cache._tables import Tables
 from jaxattn.cache._transfers import RowState, Saved, Transfers
@@ -33,13 +34,16 @@ class PromptBudget:
 
     def suspend(self, seq_id: Hashable, row: int) -> None:
         if self._has_state(row):
+            _undo.keep(self._suspended, seq_id)
             self._suspended[seq_id] = self._state.save(row, to_host=True)
 
     def resume(self, seq_id: Hashable, row: int) -> None:
         if seq_id in self._suspended:
+            _undo.keep(self._suspended, seq_id)
             self._state.load(row, self._suspended.pop(seq_id))
 
     def release(self, seq_id: Hashable, row: int | None) -> None:
+        _undo.keep(self._suspended, seq_id)
         self._suspended.pop(seq_id, None)
 
     def check_cut(self, seq_id: Hashable, row: int, length: int) -> None:
@@ -65,32 +69,33 @@ class PromptBudget:
         tables.check_compaction(self._pool, rows, counts, due)
         return rows[due].tolist()
 
-    def move_state(self, cache: KVCache) -> KVCache:
-        """Consumes `cache`, and catches up with the forks, suspensions and resumptions."""
-        return self._state.apply(cache)
+    def catch_up(self, draft: Draft) -> None:
+        """Moves the state of the sequences that were forked, suspended or resumed."""
+        self._state.catch_up(draft)
 
-    def compact(self, cache: KVCache, row: int) -> KVCache:
-        """Consumes `cache`. The prompt's pages are given back first, so it may get some again."""
+    def compact(self, draft: Draft, row: int) -> None:
+        """The prompt's pages are given back first, so it may get some again."""
         tables, pool, rows = self._tables, self._tables.pools[self._pool], np.array([row])
         restores = tables.grow(rows, 0 * rows, tables.length[rows])
         for transfers, change in zip(self._transfers, restores, strict=False):
-            cache = transfers.apply(cache, change.moves)
+            transfers.apply(draft, change.moves)
         holding = tables.read(row)
         blocks = list(holding.blocks)
         sources = pool.page[blocks[self._pool]]
         pool.release(blocks[self._pool])
         priorities = np.full(self._spec.pages_for(self._budget), holding.priority)
         blocks[self._pool], moves = pool.allocate(priorities, NOTHING)
-        cache = self._transfers[self._pool].apply(cache, moves)
+        self._transfers[self._pool].apply(draft, moves)
         tables.write(row, holding._replace(blocks=blocks, evicted=holding.length - self._budget))
         targets = pool.page[blocks[self._pool]]
-        return _compaction.compact(cache, self._pool, row, holding.length, sources, targets)
+        self._transfers[self._pool].protect(draft, targets)
+        _compaction.compact(draft, self._pool, row, holding.length, sources, targets)
 
-    def warm_up(self, cache: KVCache) -> KVCache:
+    def warm_up(self, draft: Draft) -> None:
         targets = np.zeros(self._spec.pages_for(self._budget), np.int32)
         for width in _compaction.widths(self._spec, self._pool):
-            cache = _compaction.compact(cache, self._pool, 0, 0, np.zeros(width, np.int32), targets)
-        return self._state.warm_up(cache)
+            _compaction.compact(draft, self._pool, 0, 0, np.zeros(width, np.int32), targets)
+        self._state.warm_up(draft)
 
     def _pending(self, rows: np.ndarray | int) -> np.ndarray:
         return (self._tables.prompt[rows] > self._budget) & (self._tables.evicted[rows] == 0)

@@ -1,54 +1,23 @@
 """Prefix reuse: offers sequences' written pages, and matches new prompts against them."""
 
-import dataclasses
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
-from jaxattn._checks import MAX_SEQ_LEN
-from jaxattn.cache._blocks import BlockPool
+from jaxattn import _undo
+from jaxattn.cache._blocks import IN_SIGHT, BlockPool
 from jaxattn.cache._prefix import ID_BYTES, Node, PrefixTree, next_key
 from jaxattn.cache._spec import CacheSpec
 from jaxattn.cache._tables import Holding
+from jaxattn.cache._trail import NEVER, Trail
 
-NEVER = MAX_SEQ_LEN + 1  # A length that no sequence reaches.
 
-
-@dataclasses.dataclass
-class Trail:
-    """What is known of one sequence's tokens, and how many of its pages have been offered."""
-
-    ids: bytearray
-    keys: list[bytes]  # The key before each page, up to the first that is not offered whole.
-    prompt: int
-    prompt_offered: bool = False
-    inherited: int = 0  # Tokens that other sequences wrote.
-    twins: list[int] = dataclasses.field(default_factory=list)  # Pages that others offered first.
-    owed: int = 0  # Up to here, the caller may take ids for told that are not known.
-    closed: bool = False  # Later tokens cannot be trusted to match later ids.
-
-    @property
-    def known(self) -> int:
-        return len(self.ids) // ID_BYTES
-
-    def fork(self, length: int) -> "Trail":
-        copies: Any = {name: getattr(self, name).copy() for name in ("ids", "keys", "twins")}
-        return dataclasses.replace(self, inherited=length, owed=max(self.owed, length), **copies)
-
-    def extend(self, ids: bytes, start: int | None) -> None:
-        if start is None and self.known < self.owed:
-            self.owed = NEVER  # These may be the ids that are owed, or those of later tokens.
-            return
-        start = self.known if start is None else start
-        told = self.ids[start * ID_BYTES : start * ID_BYTES + len(ids)]
-        if start > self.known or not ids.startswith(told):
-            raise ValueError(
-                f"start={start} leaves a gap after the {self.known} ids known, or tokens differs "
-                f"from them. Pass the ids from position {self.known} on."
-            )
-        self.ids += ids[len(told) :]
+class Match(NamedTuple):
+    length: int
+    blocks: list[np.ndarray]  # For each pool.
+    branch: int  # Where the prompt parts from a sequence whose window has moved on, or 0.
 
 
 class Reuse:
@@ -57,32 +26,41 @@ class Reuse:
         self._specs = [pool for pool in spec.pools if not pool.cross]
         self._twinned: list[set[int]] = [set() for _ in pools]  # Blocks that stand in for others.
         self.lost_stand_in = False
-        self._page_bytes = spec.page_size * ID_BYTES
+        self._windowed = [i for i, p in enumerate(self._specs) if p.window < spec.max_seq_len]
         for index, pool in enumerate(pools):
             pool.on_drop = functools.partial(self._forget, index)
 
-    def match(self, trail: Trail, limit: int) -> tuple[int, list[np.ndarray]]:
+    def match(self, trail: Trail, limit: int) -> Match:
         """The longest prefix, up to `limit`, for which every pool has what it needs."""
-        page_size, keys = self._spec.page_size, trail.keys
-        path: list[Node] = []
-        while (len(path) + 1) * page_size <= limit:
-            ids = self._ids(trail, len(path), limit)
-            if (node := self._tree.get(keys[-1], ids)) is None:
-                break
-            path.append(node)
-            keys.append(next_key(keys[-1], ids))
-
-        blocks = np.array([node.blocks for node in path], np.int32).reshape(-1, len(self._pools)).T
-        length, last = self._longest(trail, blocks, limit)
+        page_size, path = self._spec.page_size, self._path(trail, limit)
+        length, last = self._longest(trail, path, limit)
         whole = length // page_size
-        del keys[whole + 1 :]
+        del trail.keys[whole + 1 :]
         trail.inherited = length
         found = []
         for index, pool in enumerate(self._specs):
             gap = self._spec.first_page(pool, length) - pool.sink_pages
-            own = blocks[index, pool.columns(whole, gap)]
+            own = path[index, pool.columns(whole, gap)]
             found.append(own if last is None else np.append(own, np.int32(last.blocks[index])))
-        return length, found
+
+        seen = np.flatnonzero(path.max(axis=0) >= 0).max(initial=-1).item() + 1
+        if seen > whole:  # More would have been reused, had a window pool kept its pages.
+            return Match(length, found, seen * page_size)
+        behind = any((self._pools[i].rank[found[i]] < IN_SIGHT).any() for i in self._windowed)
+        return Match(length, found, length * behind)
+
+    def _path(self, trail: Trail, limit: int) -> np.ndarray:
+        """`[pools, pages]`: the blocks for a prompt's whole pages, or -1. It adds their keys."""
+        sinks, missing = max(p.sink_pages for p in self._specs), [-1] * len(self._pools)
+        only_windows, keys, path = len(self._windowed) == len(self._specs), trail.keys, []
+        for column in range(limit // self._spec.page_size):
+            ids = self._ids(trail, column, limit)
+            node = self._tree.get(keys[-1], ids)
+            if node is None and (column < sinks or not only_windows):
+                break  # Every longer match would need it.
+            path.append(missing if node is None else node.blocks)
+            keys.append(next_key(keys[-1], ids))
+        return np.array(path, np.int32).reshape(-1, len(self._pools)).T
 
     def _longest(self, trail: Trail, blocks: np.ndarray, limit: int) -> tuple[int, Node | None]:
         """The length to reuse, and the node for its last page if only part of that is used."""
@@ -99,7 +77,7 @@ class Reuse:
             return found
 
         starts = np.arange(blocks.shape[1] + 1) * self._spec.page_size
-        hopeful = has_earlier_pages(starts + self._spec.page_size - 1)
+        hopeful, enough = map(has_earlier_pages, (starts + self._spec.page_size - 1, starts))
         for column in np.flatnonzero(hopeful)[::-1].tolist():
             start, ids = column * self._spec.page_size, self._ids(trail, column, limit)
             shared, node = self._tree.nearest(trail.keys[column], ids)
@@ -107,7 +85,7 @@ class Reuse:
             length = start + min(shared, self._spec.page_size - 1)
             if length > start and has_earlier_pages(length):
                 return length, node
-            if has_earlier_pages(start):
+            if enough[column]:
                 return start, None
         return 0, None
 
@@ -125,6 +103,9 @@ class Reuse:
         if trail.closed:
             return
         limit = min(holding.length, self._trusted(trail))
+        _undo.keep_attributes(trail)
+        _undo.keep_end(trail.keys)
+        _undo.keep_end(trail.twins)
         if limit >= trail.prompt and not trail.prompt_offered:
             trail.prompt_offered = last_page = True
         for column in range(len(trail.keys) - 1, limit // self._spec.page_size):
@@ -150,31 +131,46 @@ class Reuse:
 
     def truncate(self, trail: Trail, holding: Holding, length: int, *, whole_step: bool) -> None:
         """Forgets the ids from `length` on, and withdraws what only this sequence has there."""
-        page_size, end = self._spec.page_size, self._spec.pages_for(holding.length)
-        whole, kept = length // page_size, max(length, trail.inherited)
-        for index, (pool, blocks) in enumerate(zip(self._pools, holding.blocks, strict=True)):
-            columns = self._specs[index].columns(end, end - blocks.size)
-            start = columns.searchsorted(kept // page_size)
-            blocks = blocks[start:]
-            offered_to = columns[start:] * page_size + pool.offered[blocks]
-            self.withdraw(index, blocks[(offered_to > kept) & (pool.holders[blocks] == 1)])
-        # The rest of a prompt, or a step that is taken back, may come again with no `extend`.
-        if whole_step or length < trail.prompt:
-            trail.owed = max(trail.owed, trail.known)
-        elif trail.known >= trail.owed:
-            trail.owed = 0
-        del trail.ids[length * ID_BYTES :], trail.keys[whole + 1 :]
-        trail.twins = [column for column in trail.twins if column < whole]
-        trail.inherited = min(trail.inherited, length)
+        for index, blocks in enumerate(self._offered_past(holding, max(length, trail.inherited))):
+            self.withdraw(index, blocks[self._pools[index].holders[blocks] == 1])
+        trail.cut(length, length // self._spec.page_size, whole_step=whole_step)
+
+    def disown(self, trail: Trail, holding: Holding) -> None:
+        """Withdraws the pages that a sequence wrote, whoever holds them, and offers no more."""
+        for index, blocks in enumerate(self._offered_past(holding, trail.inherited)):
+            self.withdraw(index, blocks)
+        # It no longer holds those behind a window, or a prompt's end that it copied.
+        first, last = (n // self._spec.page_size for n in (trail.inherited, trail.prompt))
+        pages = [(column, trail.known) for column in range(first, len(trail.keys) - 1)]
+        if trail.inherited < trail.prompt and last < len(trail.keys):
+            pages.append((last, trail.prompt))
+        twins = set(trail.twins)
+        for column, limit in pages:
+            if node := self._tree.get(trail.keys[column], self._ids(trail, column, limit)):
+                for index in self._windowed if column in twins else range(len(self._pools)):
+                    if node.blocks[index] >= 0:
+                        self.withdraw(index, np.array(node.blocks[index : index + 1], np.int32))
+        trail.close()
 
     def withdraw(self, pool: int, blocks: np.ndarray) -> None:
         self._forget(pool, blocks)
         self._pools[pool].withdraw(blocks)
 
     def withdraw_all(self) -> None:
+        _undo.keep_attributes(self)
         self._tree = PrefixTree(len(self._pools))
         for pool in self._pools:
             pool.withdraw(np.flatnonzero(pool.offered))
+
+    def _offered_past(self, holding: Holding, length: int) -> list[np.ndarray]:
+        """Each pool's held blocks that offer a token after the first `length`."""
+        page_size, end, found = self._spec.page_size, self._spec.pages_for(holding.length), []
+        for spec, pool, blocks in zip(self._specs, self._pools, holding.blocks, strict=True):
+            columns = spec.columns(end, end - blocks.size)
+            start = columns.searchsorted(length // page_size)
+            offered_to = columns[start:] * page_size + pool.offered[blocks[start:]]
+            found.append(blocks[start:][offered_to > length])
+        return found
 
     def _trusted(self, trail: Trail) -> int:
         """How many known tokens are cached as a prompt with their ids would be."""
@@ -182,13 +178,15 @@ class Reuse:
 
     def _forget(self, pool: int, blocks: np.ndarray) -> None:
         self._tree.remove(pool, lost := blocks.tolist())
-        if not self._twinned[pool].isdisjoint(lost):
-            self._twinned[pool].difference_update(lost)
+        if stand_ins := self._twinned[pool].intersection(lost):
+            _undo.keep_attributes(self)
+            _undo.record(self._twinned[pool].update, stand_ins)
+            self._twinned[pool] -= stand_ins
             self.lost_stand_in = True
 
     def _ids(self, trail: Trail, column: int, limit: int) -> bytes:
-        start = column * self._page_bytes
-        return bytes(trail.ids[start : min(start + self._page_bytes, limit * ID_BYTES)])
+        start = column * self._spec.page_size
+        return trail.ids(start, min(start + self._spec.page_size, limit))
 
     def _offer_page(
         self, trail: Trail, holding: Holding, column: int, ids: bytes
@@ -203,8 +201,9 @@ class Reuse:
             if pool.offered.item(block) >= len(ids) // ID_BYTES:  # By a fork, or whoever wrote it.
                 continue
             if (chosen := self._tree.insert(trail.keys[column], ids, index, block)) == block:
-                pool.offered[block] = len(ids) // ID_BYTES
+                pool.offer(block, len(ids) // ID_BYTES)
             else:
                 earlier[index] = chosen
+                _undo.keep(self._twinned[index], chosen)
                 self._twinned[index].add(chosen)
         return earlier

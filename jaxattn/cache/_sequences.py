@@ -4,14 +4,13 @@ from collections.abc import Collection, Hashable, Sequence
 
 import numpy as np
 
+from jaxattn import _undo
 from jaxattn._errors import CacheFull
-from jaxattn.cache._reuse import Trail
 from jaxattn.cache._tables import Holding
+from jaxattn.cache._trail import Trail
 
 
 class Sequences:
-    """Each method either raises at once, saying what to do, or does all of its work."""
-
     def __init__(self, max_seqs: int) -> None:
         self.trails: dict[Hashable, Trail] = {}
         self.trail_at: dict[int, Trail] = {}  # By row.
@@ -19,7 +18,7 @@ class Sequences:
         self.suspended: dict[Hashable, Holding] = {}
         self.reservation: tuple[Hashable, ...] = ()  # The open one's sequences, in order.
         self.reserved: set[Hashable] = set()  # Those of them that have not been released.
-        self._free_rows = list(reversed(range(max_seqs)))
+        self._max_seqs, self._free_rows = max_seqs, list(reversed(range(max_seqs)))
 
     def trail(self, seq_id: Hashable) -> Trail:
         if seq_id not in self.trails:
@@ -50,11 +49,15 @@ class Sequences:
     def rows_of_list(self, seq_ids: Sequence[Hashable]) -> np.ndarray:
         if not isinstance(seq_ids, list | tuple | range):
             raise TypeError(f"seq_ids must be a list of ids, got {type(seq_ids).__name__}.")
-        if not seq_ids or len(set(seq_ids)) < len(seq_ids):
-            raise ValueError("seq_ids must list at least one sequence, and each only once.")
+        if not seq_ids or len(seq_ids) > self._max_seqs or len(set(seq_ids)) < len(seq_ids):
+            raise ValueError(
+                "seq_ids must list at least one sequence, each only once, and at most "
+                f"max_seqs={self._max_seqs}."
+            )
         return self.rows(seq_ids)
 
     def reserve(self, seq_ids: Sequence[Hashable]) -> None:
+        _undo.keep_attributes(self)
         self.reservation, self.reserved = tuple(seq_ids), set(seq_ids)
 
     def check_new(self, seq_id: Hashable) -> None:
@@ -63,17 +66,20 @@ class Sequences:
         self._check_free_row()
 
     def add(self, seq_id: Hashable, trail: Trail) -> int:
+        self._keep(seq_id, self._free_rows[-1])
         self.running[seq_id] = row = self._free_rows.pop()
         self.trails[seq_id] = self.trail_at[row] = trail
         return row
 
     def remove(self, seq_id: Hashable) -> None:
+        self._keep(seq_id, self.running.get(seq_id))
         if self.suspended.pop(seq_id, None) is None:
             self._vacate(seq_id)
         self.reserved.discard(seq_id)
         del self.trails[seq_id]
 
     def suspend(self, seq_id: Hashable, holding: Holding) -> None:
+        self._keep(seq_id, self.running[seq_id])
         self._vacate(seq_id)
         self.suspended[seq_id] = holding
 
@@ -83,6 +89,12 @@ class Sequences:
             raise ValueError(f"seq_id={seq_id!r} is running. Only a suspended one can be resumed.")
         self._check_free_row()
         return self.add(seq_id, trail), self.suspended.pop(seq_id)
+
+    def _keep(self, seq_id: Hashable, row: int | None) -> None:
+        for owner in self.trails, self.running, self.suspended, self.reserved:
+            _undo.keep(owner, seq_id)
+        _undo.keep(self.trail_at, row)
+        _undo.keep_end(self._free_rows, max(len(self._free_rows) - 1, 0))
 
     def _vacate(self, seq_id: Hashable) -> None:
         self._free_rows.append(row := self.running.pop(seq_id))

@@ -4,7 +4,6 @@ Each array handed to JAX is new. On the CPU it is read in place, after the call 
 """
 
 import bisect
-import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import Any
@@ -14,10 +13,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import PartitionSpec as P
 
-from jaxattn import _checks
+from jaxattn import _checks, _undo
 from jaxattn._batch import Batch
 from jaxattn._mesh import Placement
-from jaxattn.cache._kv_cache import KVCache
+from jaxattn.cache._draft import Draft
 from jaxattn.cache._metadata import AttentionMetadata, Prompts
 from jaxattn.cache._spec import CacheSpec
 
@@ -29,11 +28,14 @@ def bucket(buckets: Sequence[int], total: int, pad_to: int) -> int:
     """The smallest of `buckets` that holds both numbers of tokens."""
     if _checks.count("pad_to", pad_to, least=0) > buckets[-1]:
         raise ValueError(f"pad_to={pad_to} is past the largest bucket. Pass at most {buckets[-1]}.")
-    return buckets[bisect.bisect_left(buckets, max(total, pad_to))]
+    if (size := buckets[bisect.bisect_left(buckets, max(total, pad_to))]) > _checks.MAX_SEQ_LEN:
+        raise ValueError(f"A step of {size} tokens is past the limit of {_checks.MAX_SEQ_LEN}.")
+    return size
 
 
+@_undo.uninterrupted
 def send_step(
-    cache: KVCache,
+    draft: Draft,
     table_rows: np.ndarray,
     kv_lens: np.ndarray,
     counts: np.ndarray,
@@ -44,15 +46,15 @@ def send_step(
     encoder_lens: np.ndarray | None,
     prompts: Prompts | None = None,
     encoding: bool = False,
-) -> tuple[KVCache, AttentionMetadata]:
-    """Consumes `cache`. Each pool's `edits` are `[3, n]`: table rows, columns and page ids.
+) -> AttentionMetadata:
+    """Each pool's `edits` are `[3, n]`: table rows, columns and page ids.
 
     The packed array holds the rows of `by_seq`, then `q_starts`, the positions and the edits.
     """
-    spec, seqs, ends = cache.spec, cache.spec.max_seqs, counts.cumsum()
+    spec, seqs, ends = draft.spec, draft.spec.max_seqs, counts.cumsum()
     room = tokens // spec.page_size + min(tokens, seqs)
     if any(edit.shape[1] > room for edit in edits):  # A row that came with pages.
-        cache = send_edits(cache, [edit[:, room:] for edit in edits])
+        send_edits(draft, [edit[:, room:] for edit in edits])
 
     by_seq: dict[str, Any] = {"table_rows": table_rows, "kv_lens": kv_lens}
     by_seq["last_rows"] = np.maximum(ends - 1, 0)
@@ -68,12 +70,11 @@ def send_step(
     q_ends[: counts.size], q_ends[counts.size :] = ends, total
     packed[positions_at:][:total] = (kv_lens - ends).repeat(counts) + np.arange(total)
 
-    placement = cache.placement.following(cache.tables[0])
-    tables, rows, q_starts, positions = _unpack(
-        cache.tables, packed, placement, len(by_seq), tokens
+    draft.tables, rows, q_starts, positions = _unpack(
+        draft.tables, packed, draft.placement, len(by_seq), tokens
     )
     sent = dict(zip(by_seq, rows, strict=True))
-    meta = AttentionMetadata(
+    return AttentionMetadata(
         spec=spec,
         positions=positions,
         last_rows=sent["last_rows"],
@@ -84,15 +85,14 @@ def send_step(
         table_rows=sent["table_rows"],
         prompts=prompts and Prompts(sent["lens"], sent["evicted"]),
     )
-    return KVCache(cache.planes, tables, cache.scales, spec, None, cache.placement), meta
 
 
-def send_edits(cache: KVCache, edits: Sequence[np.ndarray]) -> KVCache:
-    """Consumes `cache`, and applies any number of edits to its tables, with one compilation."""
-    tables, placement = cache.tables, cache.placement.following(cache.tables[0])
+@_undo.uninterrupted
+def send_edits(draft: Draft, edits: Sequence[np.ndarray]) -> None:
+    """Applies any number of edits to the tables, with one compilation."""
     for start in range(0, max(1, *(edit.shape[1] for edit in edits)), _EDITS_AT_ONCE):
-        tables = _edit(tables, _pack(cache.spec, edits, start, _EDITS_AT_ONCE), placement)
-    return dataclasses.replace(cache, tables=tables)
+        packed = _pack(draft.spec, edits, start, _EDITS_AT_ONCE)
+        draft.tables = _edit(draft.tables, packed, draft.placement)
 
 
 def _pack(

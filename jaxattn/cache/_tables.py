@@ -6,8 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxattn import _undo
 from jaxattn._errors import CacheFull
-from jaxattn.cache._blocks import NOTHING, BlockPool, Moves
+from jaxattn.cache._blocks import BRANCH, MAY_RETURN, NOTHING, PASSED, BlockPool, Moves
+from jaxattn.cache._pools import sized_by
 from jaxattn.cache._spec import CacheSpec
 
 
@@ -19,6 +21,8 @@ class Holding(NamedTuple):
     blocks: Sequence[np.ndarray]
     prompt: int = 0
     evicted: int = 0  # Tokens of the prompt that a pool with a `prompt_budget` has lost.
+    reused: int = 0
+    branch: int = 0  # See `Match`.
 
 
 class Changes(NamedTuple):
@@ -53,14 +57,14 @@ class Tables:
         widths = map(spec.table_width, self._specs)
         self.blocks = [np.zeros((spec.max_seqs, width), np.int32) for width in widths]
         self.gap = np.zeros((len(pools), spec.max_seqs), np.int64)
-        self.length, self.priority, self.prompt, self.evicted = np.zeros(
-            (4, spec.max_seqs), np.int64
-        )
+        self.length, self.priority, self.prompt, self.evicted = np.zeros((4, spec.max_seqs), int)
+        self._reused, self._branch = np.zeros((2, spec.max_seqs), int)
+        self.step_start = np.zeros(spec.max_seqs, int)  # Each row's length before its last step.
         # Pools that hold as many tokens share their ends, which a step works out once.
         self._evicts = [pool.prompt_budget is not None for pool in self._specs]
         self._ends = {evicts: np.zeros(spec.max_seqs, np.int64) for evicts in self._evicts}
         self.end = [self._ends[evicts] for evicts in self._evicts]
-        self._unsent: set[int] = set()  # Rows whose blocks the device has not seen.
+        self._unsent: set[int] = set()  # Rows whose blocks the device may not have seen.
         # Rows that have not written since they were filled or cut. Any other is the one writer of
         # its last page, and appends past all that the page's other holders read.
         self._unchecked: set[int] = set()
@@ -81,7 +85,8 @@ class Tables:
             ]
             for i, table in enumerate(self.blocks)
         ]
-        return Holding(length, self.priority.item(row), blocks, self.prompt.item(row), evicted)
+        marks = self.prompt.item(row), evicted, self._reused.item(row), self._branch.item(row)
+        return Holding(length, self.priority.item(row), blocks, *marks)
 
     def read(self, row: int) -> Holding:
         holding = self.view(row)
@@ -89,6 +94,9 @@ class Tables:
 
     def write(self, row: int, holding: Holding) -> None:
         """Fills a row. The caller counts the holders."""
+        self._keep(row)
+        _undo.keep(self._unchecked, row)
+        self._reused[row], self._branch[row] = holding.reused, holding.branch
         self.length[row], self.priority[row] = holding.length, holding.priority
         self.prompt[row], self.evicted[row] = holding.prompt, holding.evicted
         self._unsent.add(row)
@@ -96,7 +104,8 @@ class Tables:
         for pool, blocks in enumerate(holding.blocks):
             self.end[pool][row] = end = self._end(pool, row, holding.length)
             self.gap[pool, row] = end - blocks.size
-            self.blocks[pool][row, self._columns(pool, row, end)] = blocks
+            _undo.keep(self.blocks[pool], place := (row, self._columns(pool, row, end)))
+            self.blocks[pool][place] = blocks
 
     def can_cut(self, row: int, length: int) -> bool:
         """Whether every pool still has what the token after the first `length` would see."""
@@ -108,6 +117,8 @@ class Tables:
 
     def cut(self, row: int, length: int) -> None:
         """Sets a row's length, within the pages that it holds, and releases those past it."""
+        self._keep(row)
+        _undo.keep(self._unchecked, row)
         ends = [self._end(index, row, length) for index in range(len(self.pools))]
         for index, (pool, end) in enumerate(zip(self.pools, ends, strict=True)):
             gap = min(self.gap[index, row], max(end - self._specs[index].sink_pages, 0))
@@ -122,8 +133,13 @@ class Tables:
         """Releases a row's reserved pages. The caller takes over the others."""
         if any(end[row] > self._end(i, row, self.length[row]) for i, end in enumerate(self.end)):
             self.cut(row, self.length[row])
-        self._unsent.discard(row)
-        self._unchecked.discard(row)
+        for rows in self._unsent, self._unchecked:
+            _undo.keep(rows, row)
+            rows.discard(row)
+
+    def take_step(self, rows: np.ndarray, lengths: np.ndarray) -> None:
+        _undo.keep_rows((self.step_start, self.length), rows)
+        self.step_start[rows], self.length[rows] = self.length[rows], lengths
 
     def release_stale(self, rows: np.ndarray) -> None:
         """Gives back the pages that have fallen behind these rows' windows."""
@@ -134,14 +150,13 @@ class Tables:
             counts = np.maximum(self.spec.first_page(pool, self.length[rows]) - first, 0)
             if np.count_nonzero(counts):
                 # Reversed, so that the pages furthest behind are evicted first.
-                self.pools[index].release(self.blocks[index][_runs(rows, first, counts)][::-1])
+                own, columns = (x[::-1] for x in _runs(rows, first, counts))
+                self._leave_behind(index, own, columns, self.blocks[index][own, columns])
+                _undo.keep(self.gap, (index, rows))
                 self.gap[index, rows] += counts
 
     def grow(self, rows: np.ndarray, counts: np.ndarray, lengths: np.ndarray) -> list[Changes]:
-        """Makes `counts` more tokens of each row writable, up to `lengths`.
-
-        Raises `CacheFull` with nothing changed.
-        """
+        """Makes `counts` more tokens of each row writable, up to `lengths`."""
         new_ends, new = {}, {}
         for evicts, ends in self._ends.items():
             end, held = ends[rows], lengths - self.evicted[rows] if evicts else lengths
@@ -154,16 +169,12 @@ class Tables:
 
         changes = [self._extend(i, needs[i], new[e], unsent) for i, e in enumerate(self._evicts)]
         for evicts, ends in self._ends.items():
+            _undo.keep(ends, rows)
             ends[rows] = new_ends[evicts]
-        self._unsent.difference_update(unsent)
-        self._unchecked.difference_update(writers.tolist())
+        for marked, done in (self._unsent, unsent), (self._unchecked, writers.tolist()):
+            _undo.record(marked.update, done)
+            marked.difference_update(done)
         return changes
-
-    def check_restorable(self, rows: np.ndarray) -> None:
-        """Raises `CacheFull` if a `grow` of these rows by no tokens would."""
-        unsent = [row for row in rows.tolist() if row in self._unsent] if self._unsent else []
-        for index in range(len(self.pools)):
-            self._needs(index, 0, unsent, NOTHING)
 
     def check_compaction(
         self, index: int, rows: np.ndarray, counts: np.ndarray, due: np.ndarray
@@ -187,6 +198,23 @@ class Tables:
         self._needs(index, most, unsent, NOTHING)
         self._needs(index, taken + int(new.sum()), unsent, writers[~np.isin(writers, rows[due])])
 
+    def _keep(self, row: int) -> None:
+        marks = self.priority, self.prompt, self.evicted, self._reused, self._branch
+        _undo.keep_rows((self.length, *marks, *self._ends.values(), *self.gap), row)
+
+    def _leave_behind(
+        self, index: int, rows: np.ndarray, columns: np.ndarray, blocks: np.ndarray
+    ) -> None:
+        """Releases a window pool's blocks, ranked by how likely a later prompt is to need them."""
+
+        def needed_at(length: np.ndarray) -> np.ndarray:
+            first = self.spec.first_page(self._specs[index], length - 1)
+            return (length > 0) & (first <= columns) & (columns <= length // self.spec.page_size)
+
+        ended = needed_at(self.prompt[rows]) | needed_at(self._reused[rows])
+        ranks = np.where(needed_at(self._branch[rows]), BRANCH, np.where(ended, MAY_RETURN, PASSED))
+        self.pools[index].leave_behind(blocks, ranks.astype(np.int32))
+
     def _end(self, pool: int, row: int, length: int) -> int:
         """The column after a row's last, when it has this length."""
         return self.spec.pages_for(length - self.evicted.item(row) * self._evicts[pool])
@@ -194,7 +222,7 @@ class Tables:
     def _unsent_and_writers(
         self, rows: np.ndarray, counts: np.ndarray
     ) -> tuple[list[int], np.ndarray]:
-        if not self._unchecked:  # As in a steady run of decode steps.
+        if not (self._unchecked or self._unsent):  # As in a steady run of decode steps.
             return [], NOTHING
         writing = [row for row in rows[counts > 0].tolist() if row in self._unchecked]
         return [row for row in rows.tolist() if row in self._unsent], np.array(writing, np.int64)
@@ -208,11 +236,10 @@ class Tables:
             shared, offered = self._last_pages_to_copy(index, writers)
         needed, available = new + restore.size + shared.size, pool.available(restore.size)
         if needed > available:
-            share = " or cross_kv_cache_fraction" if self._specs[index].cross else ""
             raise CacheFull(
                 f"The step needs {needed} more pages of {self.spec.page_size} tokens in pool "
                 f"{self._numbers[index]}, and {available} can be had. Release a sequence, ask for "
-                f"fewer tokens, or raise max_tokens{share}."
+                f"fewer tokens, or raise {sized_by(self.spec, self._specs[index])}."
             )
         if needed + offered.size > available:
             last = self.end[index][offered] - 1
@@ -247,10 +274,15 @@ class Tables:
             sources = table[needs.copy, last]
             rows, columns = np.append(needs.copy, rows), np.append(last, columns)
         blocks, moves = pool.allocate(self.priority[rows], needs.restore)
+        _undo.keep(table, (rows, columns))
         table[rows, columns] = blocks
         if needs.copy.size:
             moves = moves._replace(copies=(pool.page[sources], pool.page[table[needs.copy, last]]))
-            pool.release(sources)
+            _undo.record(self._unsent.update, needs.copy.tolist())  # The edit may have been sent.
+            if self._specs[index].window < self.spec.max_seq_len and not self._specs[index].cross:
+                self._leave_behind(index, needs.copy, last, sources)
+            else:
+                pool.release(sources)
         if unsent:
             gap = self.gap[index, unsent]
             old = _runs(np.array(unsent), 0 * gap, self.end[index][unsent] - gap)

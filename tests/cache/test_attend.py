@@ -156,3 +156,35 @@ def test_metadata_of_another_cache_is_refused():
     for cache in ja.KVCache.create(SPEC, batch=2), ja.KVCache.create(other_spec):
         with pytest.raises(ValueError, match="meta was made for another cache"):
             ja.attend(cache, meta, *qkv(), layer=0)
+
+
+@pytest.mark.parametrize("kv_dtype", [None, jnp.float8_e4m3fn])
+@pytest.mark.parametrize(
+    "change",
+    [lambda a: a[np.array([1, 0])], lambda a: a.repeat(2, 0), lambda a: a.astype("float16")],
+)
+def test_a_cache_that_was_mapped_as_a_dense_one_is_refused(kv_dtype, change):
+    spec = ja.CacheSpec([ja.LayerSpec(1, 8)], max_seq_len=32, max_seqs=2, kv_dtype=kv_dtype)
+    fixed, managed = ja.KVCache.create(spec, batch=2), ja.KVCache.create(spec)
+    meta, x = ja.metadata(fixed, [0, 0], [[True]] * 2), np.ones((2, 1, 1, 8), spec.dtype)
+    manager = ja.CacheManager(spec)
+    managed, _ = manager.prepare(managed, {})
+    for cache, call in [
+        (fixed, lambda cache: ja.attend(cache, meta, x, x, x, layer=0)),
+        (fixed, jax.jit(lambda cache: ja.append(cache, meta, x, x, layer=0))),
+        (fixed, lambda cache: ja.keep_path(cache, meta, [[0], [0]])),
+        (fixed, lambda cache: ja.metadata(cache, [0, 0], [[True]] * 2)),
+        (managed, lambda cache: manager.prepare(cache, {})),
+    ]:
+        with pytest.raises(ValueError, match=r"its spec gives.*jax\.tree\.map"):
+            call(jax.tree.map(change, cache))
+    with pytest.raises(ValueError, match="meta's arrays have been indexed"):
+        ja.attend(fixed, jax.tree.map(lambda a: a[np.array([1, 0])], meta), x, x, x, layer=0)
+
+
+def test_heads_before_tokens_is_named():
+    cache = ja.KVCache.create(ja.CacheSpec([ja.LayerSpec(2, 8)], max_seq_len=32), batch=1)
+    meta, x = ja.metadata(cache, [0], [[True] * 5]), np.ones((1, 5, 2, 8), cache.spec.dtype)
+    for name, arrays in ("q", (x.swapaxes(1, 2), x, x)), ("k", (x, x.swapaxes(1, 2), x)):
+        with pytest.raises(ValueError, match=rf"must be \(1, 5, heads, dim\).*{name}\.swapaxes"):
+            ja.attend(cache, meta, *arrays, layer=0)

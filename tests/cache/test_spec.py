@@ -16,9 +16,16 @@ def test_layers_share_a_pool_by_effective_window():
     assert [(pool.window, pool.layers) for pool in pools] == [(512, (0, 2, 3)), (64, (1, 4))]
 
 
-def test_a_window_pool_holds_only_what_its_sequences_can_use():
-    full, window = spec([None, 64], max_seq_len=8192, max_step_tokens=256, max_rollback=16).pools
-    assert (full.pages * 16, window.pages * 16) == (4 * 8192, 4 * (64 + 16 + 32) + 256)
+@pytest.mark.parametrize(
+    ("windows", "max_tokens", "idle"),
+    [([64], None, 0), ([None, 64], None, 7), ([None, 64], 6 * 8192, 10 + 4), ([64], 6 * 8192, 4)],
+)
+def test_a_window_pool_holds_its_sequences_windows_and_some_idle_ones(windows, max_tokens, idle):
+    """A fortieth of the full pool's bytes, and two for each longest sequence past `max_seqs`."""
+    sizes = {"max_seq_len": 8192, "max_step_tokens": 256, "max_rollback": 16}
+    *full, window = spec(windows, max_tokens=max_tokens, **sizes).pools
+    assert all(pool.pages * 16 == (max_tokens or 4 * 8192) for pool in full)
+    assert window.pages * 16 == (4 + idle) * (64 + 16 + 32) + 256
 
 
 @pytest.mark.parametrize("max_bytes", [2048, 100_000, 1_000_000])
@@ -65,9 +72,9 @@ def test_create_refuses(options, message):
 def test_printing_shows_pools_pages_and_bytes():
     assert str(spec([None, 64, None], max_step_tokens=128)).splitlines() == [
         "CacheSpec: 3 layers in bfloat16, 4 sequences of up to 512 tokens, "
-        "294912 bytes (288.0 KiB)",
+        "301056 bytes (294.0 KiB)",
         "  pool 0 (full): 128 pages of 16 tokens, 262144 bytes (256.0 KiB), layers [0, 2]",
-        "  pool 1 (window 64): 32 pages of 16 tokens, 32768 bytes (32.0 KiB), layers [1]",
+        "  pool 1 (window 64): 38 pages of 16 tokens, 38912 bytes (38.0 KiB), layers [1]",
     ]
 
 
