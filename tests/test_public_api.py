@@ -77,6 +77,9 @@ def private_uses(source):
         if isinstance(node, ast.ImportFrom):
             if re.match(r"pallas_kernels|jaxattn\.(_|cache|(backends|sparse)\.)", node.module):
                 yield node.module
+            elif node.module == "jaxattn":  # These three know nothing of attention or caches.
+                names = {alias.name for alias in node.names} - {"_memory", "_undo", "_versions"}
+                yield from (name for name in names if name.startswith("_"))
         elif isinstance(node, ast.Attribute):
             kind = kinds.get(ast.unparse(node.value).rpartition(".")[2])
             if kind and not re.search(rf"jaxattn\.{kind}(\.|\(.*)\b{node.attr}\b", pinned):

@@ -11,19 +11,22 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 
 import jax
+import numpy as np
 from flax import nnx
 
 import jaxattn as ja
+from jaxattn import _undo
 from jaxattn.engine._compilation import use_compilation_cache
 from jaxattn.engine._model import Model, weights_of
-from jaxattn.engine._requests import Finish, Request, Sample, Token
-from jaxattn.engine._runner import Runner, describe
+from jaxattn.engine._requests import Finish, Reader, Request, Sample, Token, add_token
+from jaxattn.engine._runner import Runner, describe, is_deleted
 from jaxattn.engine._sampling import Sampling, noise_key, token_set, whole
 from jaxattn.engine._scheduler import Scheduler, Sequence, Step
 from jaxattn.engine._sizing import capacity, checked_prompt
 from jaxattn.models import Adapters
 
 _GREEDY = Sampling()
+_POOL_TOTALS = "evictions", "offloads", "restores"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -89,18 +92,19 @@ class Engine:
         self._adapters, self._host_bytes, self._new_cache = adapters, host_bytes, new_cache
         options = {"cascade": cascade, "batch_invariant": batch_invariant}
         self._runner = Runner(model, adapters, options, on_compile)
-        self._cache: ja.KVCache | None = new_cache(spec)
+        self._runner.cache = new_cache(spec)
         self._lock = threading.RLock()
-        self._requests: dict[Request, list[Sequence]] = {}  # Those that are not done.
+        self._requests: dict[Request, dict[Sequence, None]] = {}  # Those that are not done.
         self._inbox: collections.deque[tuple[Request, bool]] = collections.deque()  # Is it new?
         self._in_flight: tuple[list[tuple[int, Sequence]], Any] | None = None
-        self._totals: collections.Counter[str] = collections.Counter()
+        self._totals: collections.Counter[Any] = collections.Counter()
 
     @property
     def busy(self) -> bool:
         """Whether `step` has anything left to do."""
         return bool(self._inbox or self._requests)
 
+    @_undo.atomic
     def add(
         self,
         prompt: Iterable[int],
@@ -113,6 +117,17 @@ class Engine:
 
         Requests share pages only where their `salt` is equal.
         """
+        [request] = self._queue([self._request(prompt, sampling, adapter=adapter, salt=salt)])
+        return request
+
+    def _request(
+        self,
+        prompt: Iterable[int],
+        sampling: Sampling,
+        *,
+        adapter: str | None = None,
+        salt: str | bytes | None = None,
+    ) -> Request:
         if not isinstance(sampling, Sampling):
             raise TypeError(f"sampling must be an engine.Sampling; got {type(sampling).__name__}.")
         if not isinstance(salt, str | bytes | None):
@@ -131,12 +146,18 @@ class Engine:
             if self._adapters is None:
                 raise ValueError(f"adapter={adapter!r} needs Engine(adapters=). Pass them.")
             request.adapter = self._adapters.pin(adapter)
-        self._requests[request] = []
-        self._inbox.append((request, True))
         return request
+
+    def _queue(self, requests: list[Request]) -> list[Request]:
+        for request in requests:
+            _undo.keep(self._requests, request)
+            self._requests[request] = {}
+        self._inbox += [(request, True) for request in requests]  # Last: a step may take them.
+        return requests
 
     def cancel(self, request: Request) -> None:
         """Ends a request at the next step. It keeps the tokens that it has."""
+        _check_request("cancel", request)
         if request in self._requests:
             self._inbox.append((request, False))
 
@@ -149,27 +170,23 @@ class Engine:
             self._read_inbox()
             launched = None
             while launched is None:
-                self._cache, step = self._scheduler.prepare(self._live_cache())
+                cache, step = self._scheduler.prepare(self._live_cache())
                 if step is None:
                     break
-                self._cache, results = self._runner.launch(self._cache, step)
-                if results is not None:
+                if (results := self._runner.launch(cache, step)) is not None:
                     launched = [(s.row, s) for s in step.counts if s.row is not None], results
             earlier, self._in_flight = self._in_flight, launched
             return [] if earlier is None else self._collect(*earlier)
 
     def stream(self, request: Request) -> Iterator[Token]:
         """Yields a request's tokens from its first, taking steps if no other thread does."""
+        _check_request("stream", request)
         if request not in self._requests and not request.done:
             raise ValueError("request belongs to another Engine. Stream it from that one.")
-        seen = [0] * len(request.samples)
+        reader = Reader(request)
         while True:
             done = request.done
-            for number, sample in enumerate(request.samples):
-                while (index := seen[number]) < len(sample.tokens):
-                    token, seen[number] = sample.tokens[index], index + 1
-                    last = _finish(request.sampling, token, index + 1) is not None
-                    yield Token(request, number, token, sample.logprobs[index], last)
+            yield from reader.new_tokens()
             if done:
                 break
             if self._lock.acquire(timeout=0.005):
@@ -188,9 +205,15 @@ class Engine:
         self, prompts: Iterable[Iterable[int]], sampling: Sampling = _GREEDY, **options: Any
     ) -> list[Request]:
         """Adds each prompt, with `add`'s `options`, and runs until all are done."""
-        requests: list[Request] = []
+        given, requests = list(prompts), list[Request]()
+
+        @_undo.atomic
+        def add_all() -> None:
+            requests.extend(self._request(prompt, sampling, **options) for prompt in given)
+            self._queue(requests)
+
         try:
-            requests.extend(self.add(prompt, sampling, **options) for prompt in prompts)
+            add_all()
             for request in requests:
                 collections.deque(self.stream(request), maxlen=0)
         finally:
@@ -204,8 +227,7 @@ class Engine:
             self._check_idle("set_weights")
             if isinstance(weights, nnx.Module):
                 weights = weights_of(weights, self._adapters)
-            self._runner.set_weights(weights)
-            self._scheduler.manager.drop_reusable()
+            self._swap_weights(weights)
 
     def warm_up(
         self, progress: Callable[[int, int, str], None] | None = None, *, persistent: bool = True
@@ -223,86 +245,144 @@ class Engine:
             self._check_idle("warm_up")
             if persistent:
                 use_compilation_cache()
-            manager, report = self._scheduler.manager, progress or (lambda *_: None)
-            with self._recovering():
+            report = progress or (lambda *_: None)
+            try:
                 # The first runs twice: weights that are tied to a device tie the cache to it too.
                 for done, (tokens, kind) in enumerate([shapes[0], *shapes], -1):
-                    cache = self._live_cache()
-                    if kind == "encoder":
-                        manager.add(kind, [], encoder_tokens=[0])
-                        cache, meta = manager.prepare_encoder(cache, [kind], pad_to=tokens)
-                        manager.release(kind)
-                    else:
-                        prefill = kind == "prefill"
-                        cache, meta = manager.prepare(cache, {}, pad_to=tokens, prefill=prefill)
+                    cache, meta = self._prepare_empty(tokens, kind)
                     if done:
                         report(max(done, 0), len(shapes) + 1, describe(meta))
-                    self._cache, _ = self._runner.launch(cache, Step(meta, {}, []))
+                    self._runner.launch(cache, Step(meta, {}, []))
                 report(len(shapes), len(shapes) + 1, "page copies")
-                self._cache = jax.block_until_ready(manager.warm_up(self._live_cache()))
+                self._runner.cache = self._scheduler.manager.warm_up(self._live_cache())
+                jax.block_until_ready(self._runner.cache)
+            except BaseException as error:
+                # Empty steps write to no page that is on offer, so a cache that is left is good.
+                if isinstance(error, jax.errors.JaxRuntimeError) or is_deleted(self._runner.cache):
+                    self._start_anew()
+                raise
 
     def stats(self) -> Stats:
         with self._lock:
-            totals = (self._totals[name] for name in ("prompt", "reused", "new"))
-            pools = self._scheduler.manager.stats().pools
-            return Stats(pools, *totals, self._scheduler.preemptions)  # type: ignore[call-arg]
+            prompt, reused, new, earlier = map(
+                self._totals.__getitem__, ("prompt", "reused", "new", "preemptions")
+            )
+            pools = tuple(
+                dataclasses.replace(
+                    pool, **{n: getattr(pool, n) + self._totals[i, n] for n in _POOL_TOTALS}
+                )
+                for i, pool in enumerate(self._scheduler.manager.stats().pools)
+            )
+            preemptions = earlier + self._scheduler.preemptions
+            return Stats(pools, prompt, reused, new, preemptions)  # type: ignore[call-arg]
 
     def _live_cache(self) -> ja.KVCache:
-        return self._cache or self._new_cache(self.spec)
+        self._runner.cache = self._runner.cache or self._new_cache(self.spec)
+        return self._runner.cache
+
+    @_undo.atomic
+    def _swap_weights(self, weights: Any) -> None:
+        self._runner.set_weights(weights)
+        self._scheduler.manager.drop_reusable()
+
+    @_undo.atomic
+    def _prepare_empty(self, tokens: int, kind: str) -> tuple[ja.KVCache, ja.AttentionMetadata]:
+        manager, cache = self._scheduler.manager, self._live_cache()
+        _undo.keep_attributes(self._runner)
+        if kind == "encoder":
+            manager.add(kind, [], encoder_tokens=[0])
+            cache, meta = manager.prepare_encoder(cache, [kind], pad_to=tokens)
+            manager.release(kind)
+        else:
+            cache, meta = manager.prepare(cache, {}, pad_to=tokens, prefill=kind == "prefill")
+        self._runner.cache = cache
+        return cache, meta
 
     def _check_idle(self, name: str) -> None:
-        self._read_inbox()
-        if self._requests:
+        cancelled = {request for request, new in [*self._inbox] if not new}
+        if left := self._requests.keys() - cancelled:
             raise ValueError(
-                f"{name} needs an idle engine, and {len(self._requests)} request(s) are not done. "
+                f"{name} needs an idle engine, and {len(left)} request(s) are not done. "
                 "Finish or cancel them first."
             )
+        if self._inbox:
+            with self._recovering():
+                self._read_inbox()
 
     def _read_inbox(self) -> None:
         while self._inbox:
-            request, new = self._inbox.popleft()
+            request, new = self._inbox[0]
             if not new:
                 self._end(request, "cancelled")
             elif request in self._requests:
-                ids, count = [*self._start] or request.prompt, request.sampling.max_new_tokens
-                key = noise_key(request.sampling.seed or 0, request.prompt)
-                self._requests[request] = samples = [
-                    Sequence(request, number, key, [*ids], limit=len(ids) + count, size=len(ids))
-                    for number in range(request.sampling.n)
-                ]
-                self._scheduler.add(samples)
+                self._schedule(request)
+            self._inbox.popleft()
+
+    def _schedule(self, request: Request, max_reuse: int | None = None) -> None:
+        prompt = np.array([*self._start] or request.prompt)
+        key = noise_key(request.sampling.seed or 0, request.prompt)
+        limit, size = len(prompt) + request.sampling.max_new_tokens, len(prompt)
+        samples = [
+            Sequence(request, number, key, prompt, limit, size, max_reuse=max_reuse)
+            for number in range(request.sampling.n)
+        ]
+        self._requests[request] = dict.fromkeys(samples)
+        self._scheduler.add(samples)
 
     def _collect(self, chosen: list[tuple[int, Sequence]], results: Any) -> list[Token]:
         ids, logprobs = (array.tolist() for array in results)
         tokens = []
         for row, seq in chosen:
-            request, sample = seq.request, seq.request.samples[seq.number]
-            if sample.finish:  # It ended while this step ran.
+            request = seq.request
+            if seq not in self._requests.get(request, ()):  # It ended while this step ran.
                 continue
             if math.isnan(logprobs[row]):
-                self._end(request, "error")
+                self._fail(seq)
                 continue
             if request.first_token_seconds is None:
                 request.first_token_seconds = time.perf_counter() - request.added_at
                 self._totals.update(prompt=len(request.prompt), reused=request.reused_tokens or 0)
+                if seq.max_reuse == 0:  # So the fault was in the pages that it had reused.
+                    self._scheduler.manager.drop_reusable()
+                    for other in self._requests[request]:
+                        other.max_reuse = None
             self._totals["new"] += 1
             self._scheduler.tell(seq, ids[row])
-            sample.logprobs.append(logprobs[row])  # First, for a thread that is streaming.
-            sample.tokens.append(ids[row])
-            finish = _finish(request.sampling, ids[row], len(sample.tokens))
+            finish = add_token(request, seq.number, ids[row], logprobs[row])
             tokens.append(Token(request, seq.number, ids[row], logprobs[row], finish is not None))
-            if finish and sum(not other.finish for other in request.samples) == 1:
+            if finish and len(self._requests[request]) == 1:
                 self._end(request, finish)
             elif finish:
                 self._scheduler.remove(seq)
-                sample.finish = finish
+                request.samples[seq.number].finish = finish
+                del self._requests[request][seq]
         return tokens
 
+    def _fail(self, seq: Sequence) -> None:
+        """Ends a request whose logits are NaN, or starts it again if another may be to blame.
+
+        A page can be reused before its writer's logits are known, and they may never be.
+        """
+        request = seq.request
+        if not self._scheduler.holds(seq):  # Its pages can no longer be told from the others.
+            self._scheduler.manager.drop_reusable()
+        for other in self._requests[request]:
+            self._scheduler.remove(other, reusable=False)
+        if request.reused_tokens and request.first_token_seconds is None and seq.max_reuse != 0:
+            request.reused_tokens = None
+            self._schedule(request, max_reuse=0)
+        else:
+            self._end(request, "error")
+
     def _end(self, request: Request, finish: Finish) -> None:
-        if request not in self._requests:
-            return
-        for seq in self._requests[request]:
-            self._scheduler.remove(seq)
+        if request in self._requests:
+            for seq in self._requests[request]:
+                self._scheduler.remove(seq)
+            self._close(request, finish)
+
+    @_undo.atomic
+    def _close(self, request: Request, finish: Finish) -> None:
+        """If this is interrupted it is called again, and must not unpin twice."""
         if self._adapters is not None and request.adapter is not None:
             self._adapters.unpin(request.adapter)
         for sample in request.samples:
@@ -315,15 +395,27 @@ class Engine:
         try:
             yield
         except BaseException:
-            self._cache = self._in_flight = None
-            self._scheduler = Scheduler(self.spec, self._host_bytes)
-            self._runner.forget()
-            for request in list(self._requests):
-                self._end(request, "error")
+            self._start_anew()
             raise
 
+    @_undo.uninterrupted
+    def _start_anew(self) -> None:
+        stats = self.stats()
+        self._totals["preemptions"] = stats.preemptions
+        for index, pool in enumerate(stats.pools):
+            for name in _POOL_TOTALS:
+                self._totals[index, name] = getattr(pool, name)
+        self._in_flight, self._scheduler = None, Scheduler(self.spec, self._host_bytes)
+        self._runner.forget()
+        cancelled = {request for request, new in [*self._inbox] if not new}
+        for request in list(self._requests):
+            self._end(request, "cancelled" if request in cancelled else "error")
+        self._read_inbox()
 
-def _finish(sampling: Sampling, token: int, count: int) -> Finish | None:
-    if token in (sampling.stop_tokens or ()):
-        return "stop"
-    return "length" if count == sampling.max_new_tokens else None
+
+def _check_request(method: str, request: Any) -> None:
+    if not isinstance(request, Request):
+        raise TypeError(
+            f"{method} takes the Request that add returned, for all its samples; got "
+            f"{type(request).__name__}."
+        )

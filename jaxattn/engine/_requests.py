@@ -2,8 +2,10 @@
 
 import dataclasses
 import time
+from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple
 
+from jaxattn import _undo
 from jaxattn.engine._sampling import Sampling
 from jaxattn.models import Adapter
 
@@ -43,9 +45,16 @@ class Request:
     reused_tokens: int | None = None
     first_token_seconds: float | None = None
 
+    def __post_init__(self) -> None:
+        self._order: list[int] = []  # Which sample each new token went to.
+        self._finished = 0  # The samples before this one are.
+
     @property
     def done(self) -> bool:
-        return all(sample.finish for sample in self.samples)
+        first = self._finished
+        while first < len(self.samples) and self.samples[first].finish:
+            first = self._finished = first + 1
+        return first == len(self.samples)
 
     @property
     def tokens(self) -> list[int]:
@@ -61,3 +70,38 @@ class Token(NamedTuple):
     id: int
     logprob: float
     last: bool
+
+
+def finish_of(sampling: Sampling, token: int, count: int) -> Finish | None:
+    """Why a sample ends with its `count`th token, if it does."""
+    if token in (sampling.stop_tokens or ()):
+        return "stop"
+    return "length" if count == sampling.max_new_tokens else None
+
+
+@_undo.atomic
+def add_token(request: Request, number: int, token: int, logprob: float) -> Finish | None:
+    """Gives a sample its next token. The caller sets the `finish` that this returns."""
+    sample = request.samples[number]
+    for items in sample.logprobs, sample.tokens, request._order:
+        _undo.keep_end(items)
+    sample.logprobs.append(logprob)
+    sample.tokens.append(token)
+    request._order.append(number)  # Last, for a thread that is streaming.
+    return finish_of(request.sampling, token, len(sample.tokens))
+
+
+class Reader:
+    """Follows a request's tokens, at a cost that does not depend on its number of samples."""
+
+    def __init__(self, request: Request) -> None:
+        self._request, self._read, self._seen = request, 0, [0] * len(request.samples)
+
+    def new_tokens(self) -> Iterator[Token]:
+        request, numbers = self._request, sorted(self._request._order[self._read :])
+        self._read += len(numbers)
+        for number in numbers:
+            sample, index = request.samples[number], self._seen[number]
+            token, self._seen[number] = sample.tokens[index], index + 1
+            last = finish_of(request.sampling, token, index + 1) is not None
+            yield Token(request, number, token, sample.logprobs[index], last)

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxattn as ja
+from jaxattn import _undo
 from jaxattn.engine._model import Model
 from jaxattn.engine._sampling import Draw, choose, pack
 from jaxattn.engine._scheduler import Step
@@ -26,8 +27,10 @@ class Runner:
         on_compile: Callable[[str], None] | None,
     ) -> None:
         self._structure: Any = jax.tree.structure(model.weights)
+        _check_alive("The model's weights", model.weights, "Pass those that it returned.")
         self.weights = list(map(jnp.asarray, jax.tree.leaves(model.weights)))
         self._adapters = adapters
+        self.cache: ja.KVCache | None = None  # What the last launch returned.
         self._last: Any = None  # The tokens that the last step chose.
         structure, vocab_size = self._structure, model.vocab_size
         apply, encoder = model.apply, model.encode  # Not `model`, whose weights may be replaced.
@@ -56,23 +59,19 @@ class Runner:
         self.jitted = jax.jit(step, donate_argnames="cache")
         self._encode = jax.jit(encode, donate_argnames="cache")
 
-    def launch(self, cache: ja.KVCache, step: Step) -> tuple[ja.KVCache, Any]:
-        """Consumes `cache`. A decoder step also gives a token and log-probability for each row."""
-        meta, seqs = step.meta, step.meta.spec.max_seqs
+    def launch(self, cache: ja.KVCache, step: Step) -> Any:
+        """Replaces `self.cache`. A decoder step gives a token and log-probability for each row."""
+        meta, seqs, self.cache = step.meta, step.meta.spec.max_seqs, cache
         tokens = meta.pad(step.tokens)
-        if meta.encoding:
-            return self._encode(self.weights, cache, meta, tokens), None
-        # Tokens from the host would compile apart from those that a step left on the device.
-        last = self._last if self._last is not None else jnp.zeros_like(meta.last_rows)
-        if self._adapters is None:
-            logits, cache = self.jitted(self.weights, cache, meta, tokens, last, ())
-        else:
-            own = [seq.request.adapter.slot if seq.request.adapter else -1 for seq in step.counts]
-            slots = meta.pad(np.repeat(np.array(own, np.int32), [*step.counts.values()]), -1)
-            with self._adapters.arrays() as arrays:
-                logits, cache = self.jitted(
-                    self.weights, cache, meta, tokens, last, (arrays, slots)
-                )
+        try:
+            if meta.encoding:
+                self.cache = self._encode(self.weights, cache, meta, tokens)
+                return None
+            logits = self._decode(step, tokens)
+        except (RuntimeError, ValueError):
+            fix = "Pass the new ones to engine.set_weights, or give the engine a copy."
+            _check_alive("The engine's weights", self.weights, fix)
+            raise
         draws: list[Draw | None] = []
         for seq in step.counts:
             options = seq.request.sampling
@@ -81,11 +80,24 @@ class Runner:
         self._last, logprobs = _choose(logits, *pack(draws, len(logits)), seqs)
         for array in self._last, logprobs:
             array.copy_to_host_async()
-        return cache, (self._last, logprobs)
+        return self._last, logprobs
+
+    def _decode(self, step: Step, tokens: np.ndarray) -> jax.Array:
+        # Tokens from the host would compile apart from those that a step left on the device.
+        last = self._last if self._last is not None else jnp.zeros_like(step.meta.last_rows)
+        arguments = self.weights, self.cache, step.meta, tokens, last
+        if self._adapters is None:
+            logits, self.cache = self.jitted(*arguments, ())
+            return logits
+        own = [seq.request.adapter.slot if seq.request.adapter else -1 for seq in step.counts]
+        slots = step.meta.pad(np.repeat(np.array(own, np.int32), [*step.counts.values()]), -1)
+        with self._adapters.arrays() as arrays:
+            logits, self.cache = self.jitted(*arguments, (arrays, slots))
+        return logits
 
     def forget(self) -> None:
-        """Drops the last step's tokens, which hold its error if it failed."""
-        self._last = None
+        """Drops the last step's results, which hold its error if it failed."""
+        self.cache = self._last = None
 
     def set_weights(self, weights: Any) -> None:
         leaves, structure = jax.tree.flatten_with_path(weights)
@@ -94,6 +106,7 @@ class Runner:
                 "weights has another structure than the model's. Pass the same tree with new "
                 "values, or make a new Engine."
             )
+        _check_alive("weights", weights, "Pass those that it returned.")
         placed = []
         for (path, new), old in zip(leaves, self.weights, strict=True):
             if (np.shape(new), jnp.result_type(new)) != (old.shape, old.dtype):
@@ -106,7 +119,19 @@ class Runner:
                 placed.append(jax.device_put(new, old.sharding))
             else:
                 placed.append(jnp.asarray(np.asarray(new) if getattr(new, "committed", 0) else new))
+        _undo.keep_attributes(self)
         self.weights = placed
+
+
+def is_deleted(tree: Any) -> bool:
+    return any(isinstance(x, jax.Array) and x.is_deleted() for x in jax.tree.leaves(tree))
+
+
+def _check_alive(name: str, weights: Any, fix: str) -> None:
+    if is_deleted(weights):
+        raise ValueError(
+            f"{name} have been deleted, as when they are donated to a training step. {fix}"
+        ) from None
 
 
 def describe(meta: ja.AttentionMetadata) -> str:

@@ -12,6 +12,7 @@ import numpy as np
 from jax import lax
 
 _TINY, _HUGE = float(np.finfo(np.float32).tiny), float(np.finfo(np.float32).max)
+_MOST_SAMPLES = _MOST_STOP_TOKENS = 2**20
 
 
 def whole(name: str, value: Any, least: int, below: int = 2**31) -> int:
@@ -31,7 +32,7 @@ class Sampling:
         top_k: Keeps this many of the likeliest tokens, and any that tie with the last.
         top_p: Of those, keeps the fewest whose probabilities add up to this share.
         seed: Of this request alone, below 2**64. By default a random one.
-        n: How many samples to draw. They share the prompt's pages.
+        n: How many samples to draw, at most 2**20. They share the prompt's pages.
         stop_tokens: Ids that end a sample, as its last token. `None` is the engine's end tokens.
     """
 
@@ -44,7 +45,8 @@ class Sampling:
     stop_tokens: Collection[int] | None = None
 
     def __post_init__(self) -> None:
-        for name in "max_new_tokens", "n", *(() if self.top_k is None else ["top_k"]):
+        object.__setattr__(self, "n", whole("n", self.n, 1, _MOST_SAMPLES + 1))
+        for name in "max_new_tokens", *(() if self.top_k is None else ["top_k"]):
             object.__setattr__(self, name, whole(name, getattr(self, name), 1))
         if self.seed is not None:
             object.__setattr__(self, "seed", whole("seed", self.seed, 0, 2**64))
@@ -62,6 +64,8 @@ class Sampling:
 def token_set(name: str, tokens: Any, vocab_size: int = 2**31) -> frozenset[int]:
     if not isinstance(tokens, Collection):
         raise TypeError(f"{name} must be a list of token ids; got {tokens!r}.")
+    if len(tokens) > _MOST_STOP_TOKENS:
+        raise ValueError(f"{name} has {len(tokens)} ids, past the limit of {_MOST_STOP_TOKENS}.")
     return frozenset(whole(f"Each of {name}", token, 0, vocab_size) for token in tokens)
 
 
@@ -112,10 +116,22 @@ def _draw(gaps: jax.Array, floats: jax.Array, ints: jax.Array) -> jax.Array:
     def noise(row: jax.Array) -> jax.Array:
         key = jax.random.wrap_key_data(row[1:3], impl="threefry2x32")
         key = jax.random.fold_in(jax.random.fold_in(key, row[3]), row[4])
-        return jax.random.gumbel(key, gaps.shape[1:], jnp.float32)
+        return _gumbel(key, gaps.shape[1])
 
     noisy = jnp.where(kept, scores + jax.vmap(noise)(ints), -jnp.inf)
     return noisy.argmax(axis=-1).astype(jnp.int32)
+
+
+def _gumbel(key: jax.Array, count: int) -> jax.Array:
+    """Gumbel noise, with 46 random bits in its upper tail.
+
+    One float32 draw has 23, so its noise ends at 16, and no token more than that behind can win. A
+    second draw says where the first lies within its step.
+    """
+    first = jax.random.uniform(key, (count,), jnp.float32, minval=_TINY)
+    second = jax.random.uniform(jax.random.fold_in(key, 0), (count,), jnp.float32)
+    rest = jnp.minimum(1 - first, 0.5) - second * 2.0**-23
+    return -jnp.log(-jnp.where(first < 0.5, jnp.log(first), jnp.log1p(-rest)))
 
 
 def _nearest(gaps: jax.Array, mass: jax.Array, wanted: jax.Array, applies: jax.Array) -> jax.Array:

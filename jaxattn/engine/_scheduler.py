@@ -4,6 +4,8 @@ import collections
 import dataclasses
 from typing import NamedTuple
 
+import numpy as np
+
 import jaxattn as ja
 from jaxattn.engine._requests import Request
 from jaxattn.engine._sizing import pages_held
@@ -16,18 +18,24 @@ class Sequence:
     request: Request
     number: int
     key: int  # Of its noise.
-    ids: list[int]  # The decoder's prompt, and the new tokens that have reached the host.
-    limit: int  # How many there are in the end.
+    prompt: np.ndarray  # The decoder's, which all samples share.
+    limit: int  # How many tokens it has in the end, the prompt's included.
     size: int  # How many there are, with those still on the device.
     cached: int = 0
+    max_reuse: int | None = None
     row: int | None = None  # Its place in its last step, if that chose a token for it.
     encoded: bool = True
-    forks: list["Sequence"] = dataclasses.field(default_factory=list)  # Yet to start from it.
+    forks: list["Sequence"] = dataclasses.field(default_factory=list)  # Yet to start, reversed.
 
     @property
     def unread(self) -> int:
         """Samples part before the prompt's last token, so that each has logits of its own."""
         return self.size - self.cached - bool(self.forks)
+
+    def ids(self, start: int, end: int) -> list[int]:
+        """Those that have reached the host."""
+        new, first = self.request.samples[self.number].tokens, len(self.prompt)
+        return self.prompt[start:end].tolist() + new[max(start - first, 0) : max(end - first, 0)]
 
 
 class Step(NamedTuple):
@@ -54,16 +62,18 @@ class Scheduler:
     def add(self, samples: list[Sequence]) -> None:
         """Takes a request's samples. If none may be computed again, each must wait for its room."""
         if self.spec.recomputable:
-            samples[0].forks, samples = samples[1:], samples[:1]
+            samples[0].forks, samples = samples[:0:-1], samples[:1]
         self.waiting.update(dict.fromkeys(samples))
 
+    def holds(self, seq: Sequence) -> bool:
+        return seq in self.running or seq in self.suspended
+
     def tell(self, seq: Sequence, token: int) -> None:
-        seq.ids.append(token)
-        if seq in self.running or seq in self.suspended:
+        if self.holds(seq):
             self.manager.extend(seq, [token])
 
-    def remove(self, seq: Sequence) -> None:
-        self._release(seq)
+    def remove(self, seq: Sequence, *, reusable: bool = True) -> None:
+        self._release(seq, reusable)
         self.waiting.pop(seq, None)
         self._full = False
 
@@ -73,18 +83,22 @@ class Scheduler:
             self.remove(seq)
         self._fork()
         self._admit()
-        budget = self.spec.max_step_tokens
+        budget, before = self.spec.max_step_tokens, len(self.running)
         while self.running:
             try:
                 return self._encoder_step(cache) or self._decoder_step(cache, budget)
             except ja.CacheFull:
                 if not self._give_way() and not (budget := budget // 2):
                     raise
+                # Each try takes time for every sequence, so of very many, several go at once.
+                for _ in range(min((before - len(self.running)) // 16, len(self.running) // 16)):
+                    self._give_way()
                 self._full = True
         return cache, None
 
     def _admit(self) -> None:
         budget = self.spec.max_step_tokens - sum(seq.unread for seq in self.running)
+        promised = collections.Counter[int]()  # By pool, the pages that are yet to be taken.
         while self.waiting and budget > 0 and len(self.running) < self.spec.max_seqs:
             if self._full and self.running:
                 return
@@ -92,7 +106,9 @@ class Scheduler:
             resumed = seq in self.suspended
             if not resumed:
                 self._start(seq)
-            if self.running and not self._fits(seq, resumed):
+            for each in [seq] if promised else [*self.running, seq]:
+                promised.update(dict(enumerate(self._owed(each))))
+            if self.running and not self._fits(seq, resumed, promised):
                 self._full = True
                 if not resumed:
                     self.manager.release(seq)
@@ -107,19 +123,21 @@ class Scheduler:
 
     def _start(self, seq: Sequence) -> None:
         request, seq.encoded = seq.request, self.spec.max_encoder_len is None
+        new = request.samples[seq.number].tokens
         seq.cached = self.manager.add(
             seq,
-            seq.ids,
+            np.append(seq.prompt, new) if new else seq.prompt,
+            max_reuse=seq.max_reuse,
             encoder_tokens=None if seq.encoded else request.prompt,
             adapter=request.adapter and request.adapter.key,
             salt=request.salt,
         )
 
-    def _fits(self, new: Sequence, resumed: bool) -> bool:
-        """Whether all can read what they have or, if none may be computed again, finish."""
-        spec, seqs = self.spec, [*self.running, new]
+    def _owed(self, seq: Sequence) -> list[int]:
+        """Each pool's pages to read what it has or, if none may be computed again, to finish."""
+        spec = self.spec
 
-        def owed(pool: ja.PoolSpec, seq: Sequence) -> int:
+        def owed(pool: ja.PoolSpec) -> int:
             if pool.cross:
                 return 0 if seq.encoded else spec.pages_for(len(seq.request.prompt))
             if not spec.recomputable:  # Compacting a prompt that others share takes new pages.
@@ -130,23 +148,26 @@ class Scheduler:
             growth = spec.pages_for(seq.size) - seq.cached // spec.page_size
             return min(growth, pages_held(spec, pool, seq.size, seq.unread))
 
-        for pool, now in zip(spec.pools, self.manager.stats().pools, strict=True):
+        return [*map(owed, spec.pools)]
+
+    def _fits(self, new: Sequence, resumed: bool, promised: collections.Counter[int]) -> bool:
+        spec, stats = self.spec, self.manager.stats()
+        for index, (pool, now) in enumerate(zip(spec.pools, stats.pools, strict=True)):
             own = pages_held(spec, pool, len(new.request.prompt) if pool.cross else new.cached, 1)
             returning = min(own, now.on_host) if resumed else 0
-            if returning + sum(owed(pool, seq) for seq in seqs) > now.free + now.cached:
+            if returning + promised[index] > now.free + now.cached:
                 return False
         return True
 
     def _fork(self) -> None:
         for seq in [seq for seq in self.running if seq.forks and seq.encoded and not seq.unread]:
             forks, seq.forks = seq.forks, []
-            room = min(self.spec.max_seqs - len(self.running), len(forks))
-            for fork in forks[:room]:
-                self.manager.fork(seq, fork)
+            while forks and len(self.running) < self.spec.max_seqs:
+                self.manager.fork(seq, fork := forks.pop())
                 fork.cached, self.running[fork] = seq.cached, None
-            if forks[room:]:  # They will find the prompt among the reusable pages.
-                forks[room].forks = forks[room + 1 :]
-                self._put_back(forks[room])
+            if forks:  # They will find the prompt among the reusable pages.
+                self._put_back(first := forks.pop())
+                first.forks = forks
 
     def _encoder_step(self, cache: ja.KVCache) -> tuple[ja.KVCache, Step] | None:
         counts, tokens = {}, list[int]()
@@ -175,7 +196,7 @@ class Scheduler:
         self._full &= not prefill  # Reading a prompt may free pages, as behind a window.
         tokens: list[int] = []
         for row, (seq, count) in enumerate(counts.items()):
-            tokens += seq.ids[seq.cached : seq.cached + count] or [~(seq.row or 0)]
+            tokens += seq.ids(seq.cached, seq.cached + count) or [~(seq.row or 0)]
             seq.cached += count
             seq.row = row if seq.cached == seq.size else None
             seq.size += seq.row is not None
@@ -212,8 +233,8 @@ class Scheduler:
         self.waiting[seq] = None
         self.waiting.move_to_end(seq, last=False)
 
-    def _release(self, seq: Sequence) -> None:
+    def _release(self, seq: Sequence, reusable: bool = True) -> None:
         for holders in self.running, self.suspended:
             if seq in holders:
                 del holders[seq]
-                self.manager.release(seq)
+                self.manager.release(seq, reusable=reusable)

@@ -1,6 +1,7 @@
 """How much cache a prompt needs."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Sequence, Sized
 from typing import Any
 
 import numpy as np
@@ -29,6 +30,14 @@ def checked_prompt(
     name: str, prompt: Any, new_tokens: int, vocab_size: int, limit: int, encoder_limit: int
 ) -> list[int]:
     """Refuses a prompt that could not run to its end. The last new token is never cached."""
+    most = encoder_limit or limit
+    if (
+        isinstance(prompt, Sized)
+        and getattr(prompt, "ndim", 1) != 0
+        and not isinstance(prompt, str)
+        and len(prompt) > most
+    ):
+        raise ValueError(f"{name} has {len(prompt)} tokens, past the limit of {most}. Shorten it.")
     ids = np.asarray(prompt)
     if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
         raise TypeError(f"{name} must be a flat list of token ids, such as tokenizer.encode(text).")
@@ -39,8 +48,6 @@ def checked_prompt(
             f"{name} has token id {unknown[0]}, outside the model's vocabulary of {vocab_size}. "
             "Use the tokenizer that belongs to the model."
         )
-    if ids.size > (most := encoder_limit or limit):
-        raise ValueError(f"{name} has {ids.size} tokens, past the limit of {most}. Shorten it.")
     if new_tokens > (room := limit if encoder_limit else limit - ids.size + 1):
         raise ValueError(
             f"{name} has {ids.size} tokens, and {new_tokens} more would pass the limit of {limit}. "
@@ -77,7 +84,8 @@ def size_cache(
         checked_prompt(f"prompt {number}", prompt, new, config.vocab_size, limit, encoded * limit)
     lengths = [max(len(prompt), new) if encoded else len(prompt) + new - 1 for prompt in prompts]
     held = [-(-length // page_size) * page_size for length in lengths]
-    at_once = sorted(held * min(sampling.n, max_seqs))[-max_seqs:]
+    samples = (length for length in sorted(held, reverse=True) for _ in range(sampling.n))
+    at_once = [*itertools.islice(samples, max_seqs)]
     # Sizes are rounded up, so that similar prompts find their steps in the compilation cache.
     total, longest = _rounded(sum(at_once)), min(_rounded(max(held)), limit)
     if max_cache_tokens is not None:

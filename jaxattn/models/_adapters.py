@@ -1,9 +1,8 @@
 """LoRA adapters in a model's slots, by name."""
 
-import collections
 import contextlib
-import functools
 import hashlib
+import math
 import numbers
 import os
 import threading
@@ -14,13 +13,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
+from jax.extend.backend import get_default_device
 from jax.typing import DTypeLike
 
+from jaxattn import _memory, _undo
 from jaxattn.models._config import DecoderConfig
 from jaxattn.models._decoder import Decoder
 from jaxattn.models._errors import CheckpointError
 from jaxattn.models._hf_decoder import layout
 from jaxattn.models._peft import Update, read_adapter
+from jaxattn.models._slots import slot_shapes, write_slot
 from jaxattn.nn import Linear, LoraSlots
 
 Source = str | os.PathLike[str]
@@ -45,6 +47,8 @@ class Adapters(Mapping[str, Adapter]):
     `unload` then compile nothing. They consume the slots' arrays: if you took the model apart with
     `nnx.split`, take its state again.
 
+    Any thread may call any method, and one that raises has changed nothing.
+
     Args:
         slots: The most adapters at once.
         max_rank: The highest rank of any of them.
@@ -55,6 +59,7 @@ class Adapters(Mapping[str, Adapter]):
         model: As it was given.
     """
 
+    @_undo.atomic
     def __init__(
         self, model: Decoder, *, slots: int, max_rank: int, modules: Collection[str] | None = None
     ) -> None:
@@ -71,18 +76,24 @@ class Adapters(Mapping[str, Adapter]):
         self.slots, self.max_rank = int(slots), int(max_rank)
         self.model = model
         self._loaded: dict[str, Adapter] = {}
-        self._pins: collections.Counter[int] = collections.Counter()  # By slot.
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         self._arrays: list[jax.Array] | None = None
-        for names, linear in projections.items():
-            if _kind(names[0]) in self.modules:
-                *stack, inputs, outputs = linear.kernel.shape
-                shapes = ((*stack, slots, max_rank, size) for size in (inputs, outputs))
-                linear.lora = LoraSlots(*(jnp.zeros(shape, model.dtype) for shape in shapes))
+        adapted = [
+            linear for names, linear in projections.items() if _kind(names[0]) in self.modules
+        ]
+        shapes = [slot_shapes(linear, self.slots, self.max_rank) for linear in adapted]
+        nbytes = jnp.dtype(model.dtype).itemsize * sum(math.prod(s) for two in shapes for s in two)
+        _memory.check_fits("The slots", nbytes, "Lower slots or max_rank.", get_default_device())
+        self._pins = [0] * self.slots
+        for linear, two in zip(adapted, shapes, strict=True):
+            _undo.record(setattr, linear, "lora", None)
+            linear.lora = LoraSlots(*(jnp.zeros(shape, model.dtype) for shape in two))
+        _undo.record(setattr, model, "slot_count", 0)
         model.slot_count = self.slots
         self._write(0, {})  # Compiles the writes.
 
     @classmethod
+    @_undo.atomic
     def holding(cls, model: Decoder, sources: Mapping[str, Source]) -> "Adapters":
         """Loads each of `sources` under its name, into slots that are just large enough."""
         if not sources:
@@ -95,8 +106,8 @@ class Adapters(Mapping[str, Adapter]):
             max_rank=max(len(update.down) for _, update in updates),
             modules={_kind(module) for module, _ in updates},
         )
-        for slot, (name, adapter) in enumerate(read.items()):
-            adapters._place(name, slot, adapter)
+        for name, adapter in read.items():
+            adapters._place(name, adapter, _key(adapter))
         return adapters
 
     @staticmethod
@@ -111,12 +122,7 @@ class Adapters(Mapping[str, Adapter]):
 
         An adapter that is pinned can be neither replaced nor unloaded.
         """
-        free = set(range(self.slots)) - {adapter.slot for adapter in self.values()}
-        if name not in self and not free:
-            raise ValueError(
-                f"No slot is free for {name!r}. Unload one of {[*self]}, or make Adapters with "
-                f"more than slots={self.slots}."
-            )
+        self._slot_for(name)  # Refused before the files are read.
         updates = _read(self.model, source)
         if (rank := max(len(update.down) for update in updates.values())) > self.max_rank:
             raise CheckpointError(
@@ -128,26 +134,30 @@ class Adapters(Mapping[str, Adapter]):
                 f"{source} adapts {sorted(others)}, which have no slots. Add them to the modules "
                 "of Adapters."
             )
-        return self._place(name, self[name].slot if name in self else min(free), updates)
+        key = _key(updates)
+        with self._lock:
+            return self._place(name, updates, key)
 
     def unload(self, name: str) -> None:
         """Frees an adapter's slot."""
         with self._lock:
-            self._write(self[name].slot, {})
-            del self._loaded[name]
+            self._remove(name)
 
+    @_undo.atomic
     def pin(self, name: str) -> Adapter:
         """Marks an adapter as in use by one more request, until `unpin`."""
         with self._lock:
             try:
-                self._pins[self[name].slot] += 1
+                adapter = self[name]
             except KeyError as error:
                 raise ValueError(*error.args) from None
-            return self[name]
+            self._add_pins(adapter.slot, 1)
+            return adapter
 
+    @_undo.atomic
     def unpin(self, adapter: Adapter) -> None:
         with self._lock:
-            self._pins -= collections.Counter([adapter.slot])
+            self._add_pins(adapter.slot, -min(self._pins[adapter.slot], 1))
 
     @contextlib.contextmanager
     def arrays(self) -> Iterator[list[jax.Array]]:
@@ -158,9 +168,9 @@ class Adapters(Mapping[str, Adapter]):
             yield self._arrays
 
     def __getitem__(self, name: str) -> Adapter:
-        if name not in self._loaded:
+        if (adapter := self._loaded.get(name)) is None:
             raise KeyError(f"No adapter is loaded as {name!r}. Use one of {[*self]}, or load it.")
-        return self._loaded[name]
+        return adapter
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._loaded)
@@ -168,15 +178,41 @@ class Adapters(Mapping[str, Adapter]):
     def __len__(self) -> int:
         return len(self._loaded)
 
-    def _place(self, name: str, slot: int, updates: Mapping[str, Update]) -> Adapter:
-        digest = hashlib.sha256()
-        for module, (down, up) in sorted(updates.items()):
-            digest.update(f"{module} {down.dtype} {down.shape} {up.shape}".encode())
-            digest.update(down.tobytes() + up.tobytes())
-        with self._lock:
-            self._write(slot, updates)
-            self._loaded[name] = adapter = Adapter(slot, digest.hexdigest())
+    def _add_pins(self, slot: int, count: int) -> None:
+        """Undone by a count, since other threads may have added theirs by then."""
+        added = 0
+
+        def take_back() -> None:
+            with self._lock:
+                self._pins[slot] -= added
+
+        _undo.record(take_back)
+        self._pins[slot], added = self._pins[slot] + count, count
+
+    def _slot_for(self, name: str) -> int:
+        loaded = self._loaded
+        if name in loaded:
+            return loaded[name].slot
+        if len(loaded) == self.slots:
+            raise ValueError(
+                f"No slot is free for {name!r}. Unload one of {[*loaded]}, or make Adapters with "
+                f"more than slots={self.slots}."
+            )
+        return min(set(range(len(loaded) + 1)) - {adapter.slot for adapter in loaded.values()})
+
+    # `_loaded` is replaced and never changed, so that it can be read with no lock.
+
+    @_undo.atomic
+    def _place(self, name: str, updates: Mapping[str, Update], key: str) -> Adapter:
+        adapter = Adapter(self._slot_for(name), key)
+        self._write(adapter.slot, updates)
+        self._loaded = self._loaded | {name: adapter}
         return adapter
+
+    @_undo.atomic
+    def _remove(self, name: str) -> None:
+        self._write(self[name].slot, {})
+        self._loaded = {other: each for other, each in self._loaded.items() if other != name}
 
     def _write(self, slot: int, updates: Mapping[str, Update]) -> None:
         """Overwrites the whole slot, with zeros wherever there is no update."""
@@ -187,6 +223,8 @@ class Adapters(Mapping[str, Adapter]):
                 "cancel them first, or load under another name."
             )
         self._arrays = None
+        _undo.keep_attributes(self)
+        linears, halves = [], list[np.ndarray]()
         for names, linear in _projections(self.model).items():
             if linear.lora is None:
                 continue
@@ -198,15 +236,17 @@ class Adapters(Mapping[str, Adapter]):
                 if update := updates.get(name):
                     rank = len(update.down)
                     down[layer, :rank], up[layer, :rank] = update
-            linear.lora = _with_slot(linear.lora, np.int32(slot), down, up)
+            linears.append(linear)
+            halves += down, up
+        write_slot(linears, slot, halves)
 
 
-@functools.partial(jax.jit, donate_argnums=0)
-def _with_slot(lora: LoraSlots, slot: jax.Array, down: jax.Array, up: jax.Array) -> LoraSlots:
-    def put(old: jax.Array, new: jax.Array) -> jax.Array:
-        return old.at[..., slot, :, :].set(new.reshape(old.shape[:-3] + old.shape[-2:]))
-
-    return LoraSlots(put(lora.down[...], down), put(lora.up[...], up))
+def _key(updates: Mapping[str, Update]) -> str:
+    digest = hashlib.sha256()
+    for module, (down, up) in sorted(updates.items()):
+        digest.update(f"{module} {down.dtype} {down.shape} {up.shape}".encode())
+        digest.update(down.tobytes() + up.tobytes())
+    return digest.hexdigest()
 
 
 def _kind(module: str) -> str:

@@ -1,11 +1,12 @@
 """The distribution that tokens are drawn from."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
 from jaxattn.engine import Sampling
-from jaxattn.engine._sampling import choose, noise_key, pack
+from jaxattn.engine._sampling import _gumbel, choose, noise_key, pack
 
 pytestmark = pytest.mark.strict
 LOGITS = np.float32([0.5, -np.inf, 2.0, -1.0, 1.5, 0.0, -3.0, 1.0])
@@ -77,3 +78,22 @@ def test_prompts_with_one_seed_get_different_noise():
 def test_a_bad_option_is_refused_by_name(option):
     with pytest.raises((TypeError, ValueError), match=next(iter(option))):
         Sampling(**option)
+
+
+def test_the_noise_has_a_gumbel_tail_past_float32_s_steps(monkeypatch):
+    step, uniform = 2.0**-23, iter([[1e-38, 0.25, 0.5, *[1 - 2.0**-23] * 2], [0.9, 0, 0, 0, 0.999]])
+    monkeypatch.setattr(jax.random, "uniform", lambda *_, **__: jnp.float32(next(uniform)) + 2e-38)
+    wanted = -np.log(-np.log([2e-38, 0.25, 0.5, 1 - step, 1 - step / 1000]))
+    np.testing.assert_allclose(_gumbel(jax.random.key(0), 5), wanted, rtol=1e-4)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.optimised
+def test_tokens_far_behind_the_first_are_drawn_as_often_as_they_should_be():
+    """Gumbel noise from one float32 draw ends at 16, so that tokens 17 behind would seldom win."""
+    logits = np.full((8, 2**18 + 1), -17, np.float32)
+    logits[:, 0] = 0
+    rounds, options = 384, Sampling(temperature=1)
+    rows = (pack([(options, 1, row, i) for row in range(8)], 8) for i in range(rounds))
+    tail = sum(np.count_nonzero(jitted(logits, *each)[0]) for each in rows)
+    assert 19 <= tail <= 50  # 33 are expected.

@@ -1,5 +1,7 @@
 """Slots, reuse keys and bad adapters. Nothing here needs torch."""
 
+import concurrent.futures
+import functools
 import json
 
 import jax
@@ -7,10 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import safetensors.numpy
+from flax import nnx
 
 import jaxattn as ja
 from jaxattn.models import Adapters, Checkpoint, CheckpointError
 from jaxattn.nn import LoraSlots
+from tests.interrupts import Failed, persistently, state_of
 from tests.models.checkpoints import write_tiny
 from tests.models.stepping import spec_for
 
@@ -217,3 +221,44 @@ def test_narrow_dtypes(checkpoint, tmp_path):
     wide = checkpoint.load_model()
     Adapters.holding(wide, {"x": tmp_path})
     np.testing.assert_allclose(Server(model).run(0)[1], Server(wide).run(0)[1], atol=0.05)
+
+
+def slot_of(model, slot):
+    return state_of([x[:, slot] for x in jax.tree.leaves(nnx.state(model, nnx.LoRAParam))])
+
+
+def test_threads_that_load_at_once_get_a_slot_each(model, tmp_path):
+    adapters = Adapters(model, slots=4, max_rank=2, modules=["v_proj"])
+    folders = [write_adapter(tmp_path / str(seed), seed) for seed in range(5)]
+    with concurrent.futures.ThreadPoolExecutor(5) as pool:
+        loads = [pool.submit(adapters.load, *each) for each in zip("abcde", folders, strict=True)]
+    assert ["No slot is free" in str(load.exception()) for load in loads].count(True) == 1
+    assert sorted(adapter.slot for adapter in adapters.values()) == [0, 1, 2, 3]
+    for name, adapter in [*adapters.items()]:
+        before = slot_of(model, adapter.slot)
+        assert adapters.load(name, folders["abcde".index(name)]) == adapter
+        assert slot_of(model, adapter.slot) == before
+
+
+@pytest.mark.parametrize("error", [KeyboardInterrupt, Failed])
+@pytest.mark.parametrize("every", [17, pytest.param(1, marks=pytest.mark.exhaustive)])
+def test_a_call_that_is_interrupted_has_changed_nothing(model, tmp_path, error, every):
+    def attempt(call, state, every=every):
+        return persistently(call, state, error=error, every=every)
+
+    adapters = attempt(
+        lambda: Adapters(model, slots=2, max_rank=2, modules=["v_proj"]),
+        lambda: (model.slot_count, slot_of(model, 0)),
+    )
+
+    def state():
+        with adapters.arrays() as arrays:
+            return dict(adapters), state_of([arrays, adapters._pins]), slot_of(model, 0)
+
+    for seed in range(2):  # The second replaces the first.
+        folder = write_adapter(tmp_path, seed)
+        adapter = attempt(functools.partial(adapters.load, "x", folder), state)
+    attempt(lambda: adapters.pin("x"), state, 1)
+    attempt(lambda: adapters.unpin(adapter), state, 1)
+    attempt(lambda: adapters.unload("x"), state)
+    assert not adapters and slot_of(model, 0) == slot_of(model, 1)

@@ -1,0 +1,50 @@
+"""The arrays behind a model's adapter slots, which are written in place."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxattn import _undo
+from jaxattn.nn import Linear, LoraSlots
+
+
+def slot_shapes(linear: Linear, slots: int, rank: int) -> list[tuple[int, ...]]:
+    """Those of `LoraSlots.down` and `up`, after any axis of stacked layers."""
+    *stack, inputs, outputs = linear.kernel.shape
+    return [(*stack, slots, rank, size) for size in (inputs, outputs)]
+
+
+@_undo.uninterrupted
+def write_slot(linears: Sequence[Linear], slot: int, halves: Sequence[np.ndarray]) -> None:
+    """Consumes the projections' slots. `halves` has the down and the up weights of each in turn."""
+    loras = [linear.lora for linear in linears if linear.lora is not None]
+    arrays = [half[...] for lora in loras for half in (lora.down, lora.up)]
+    old, written = _read(arrays, np.int32(slot)), list[jax.Array]()
+
+    def install(arrays: list[jax.Array]) -> None:
+        for linear, down, up in zip(linears, arrays[::2], arrays[1::2], strict=True):
+            linear.lora = LoraSlots(down, up)
+
+    def take_back() -> None:
+        if written:
+            install(_write(written, np.int32(slot), old))
+
+    _undo.record(take_back)
+    written += _write(arrays, np.int32(slot), halves)
+    install(written)
+
+
+@jax.jit
+def _read(arrays: list[jax.Array], slot: Any) -> list[jax.Array]:
+    return [array[..., slot, :, :] for array in arrays]
+
+
+@functools.partial(jax.jit, donate_argnums=0)
+def _write(arrays: list[jax.Array], slot: Any, halves: Sequence[Any]) -> list[jax.Array]:
+    return [
+        array.at[..., slot, :, :].set(new.reshape(array.shape[:-3] + array.shape[-2:]))
+        for array, new in zip(arrays, halves, strict=True)
+    ]
