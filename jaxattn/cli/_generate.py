@@ -3,9 +3,9 @@
 import argparse
 import contextlib
 import dataclasses
-import functools
 import re
 import sys
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -16,8 +16,9 @@ import jaxattn as ja
 from jaxattn.cli._generate_flags import KV_DTYPES, add_flags, sampling_options
 from jaxattn.cli._monitor import Monitor
 from jaxattn.cli._output import as_json, as_text
-from jaxattn.cli._prompts import as_chat, read_prompts
+from jaxattn.cli._prompts import as_chat, as_plain, read_prompts
 from jaxattn.cli._status import Status
+from jaxattn.cli._text import TextStream
 
 
 def register(subparsers: Any) -> None:
@@ -36,7 +37,8 @@ def run(args: argparse.Namespace) -> int:
         texts = args.prompts or read_prompts(args.prompts_file)
     status = Status()
     try:
-        summary = _generate(args, texts, status)
+        with _warnings_as_lines(args, status):
+            summary = _generate(args, texts, status)
     finally:
         status.clear()
     print(summary, file=sys.stderr)
@@ -61,11 +63,13 @@ def _generate(args: argparse.Namespace, texts: list[str], status: Status) -> str
         adapter = args.model if args.adapter is None and checkpoint.has_adapter else args.adapter
         status.update("Loading the tokenizer")
         tokenizer = checkpoint.load_tokenizer()
+    end_tokens = set(checkpoint.end_tokens)
     if args.chat or args.system is not None:
+        end_tokens |= {tokenizer.eos_token_id} - {None}  # A turn ends with it.
         with _blame("--chat"):
             prompts = [as_chat(tokenizer, text, args.system) for text in texts]
     else:
-        prompts = [tokenizer.encode(text, verbose=False) for text in texts]
+        prompts = [as_plain(tokenizer, text) for text in texts]
     with _spelled_as_flags("max_new_tokens", "max_cache_tokens"):
         spec = engine.size_cache(
             checkpoint.config,
@@ -97,7 +101,7 @@ def _generate(args: argparse.Namespace, texts: list[str], status: Status) -> str
     served = engine.Engine(
         model,
         spec,
-        end_tokens=checkpoint.end_tokens,
+        end_tokens=end_tokens,
         start_token=checkpoint.start_token,
         adapters=adapter and models.Adapters.holding(model, {adapter: adapter}),
         backend=args.backend,
@@ -110,14 +114,15 @@ def _generate(args: argparse.Namespace, texts: list[str], status: Status) -> str
         )
     requests = [served.add(prompt, sampling, adapter=adapter) for prompt in prompts]
     tokens = monitor.tokens(served, requests)
-    decode = functools.partial(
-        tokenizer.decode, skip_special_tokens=True, clean_up_tokenization_spaces=False
-    )
+
+    def streams(index: int) -> TextStream:
+        return TextStream(tokenizer, prompts[index] if checkpoint.start_token is None else [])
+
     if args.json:
         logprobs = [sample.logprobs for request in requests for sample in request.samples]
-        pieces = as_json(tokens, decode, args.n, logprobs if args.logprobs else None)
+        pieces = as_json(tokens, streams, args.n, logprobs if args.logprobs else None)
     else:
-        pieces = as_text(tokens, decode, texts, args.n)
+        pieces = as_text(tokens, streams, texts, args.n)
     for piece in pieces:
         status.output(piece)
     return monitor.summary(served, requests)
@@ -138,6 +143,20 @@ def _trace_step(model: Any, spec: ja.CacheSpec, backend: str) -> None:
     jax.eval_shape(
         lambda model, *args: model(*args, backend=backend), model, meta.positions, cache, meta
     )
+
+
+@contextlib.contextmanager
+def _warnings_as_lines(args: argparse.Namespace, status: Status) -> Iterator[None]:
+    def show(message: Warning | str, *_: object, **__: object) -> None:
+        status.clear()
+        print("jaxattn: warning:", *str(message).split(), file=sys.stderr)
+
+    with warnings.catch_warnings():
+        warnings.showwarning = show
+        warnings.filterwarnings("always", ".* is not applied")
+        if any(getattr(args, name) is not None for name in ("temperature", "top_k", "top_p")):
+            warnings.filterwarnings("ignore", ".* has do_sample=")
+        yield
 
 
 @contextlib.contextmanager

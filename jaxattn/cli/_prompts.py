@@ -66,6 +66,19 @@ def _from_json(line: str, where: str) -> str:
         raise ValueError(f'{where}: {reason}. Write "text" or {{"prompt": "text"}}.') from None
 
 
+def as_plain(tokenizer: Any, prompt: str) -> list[int]:
+    """A text's tokens, with the tokenizer's start and end tokens unless the text has them."""
+    own = tokenizer.encode(prompt, add_special_tokens=False, verbose=False)
+    marked = tokenizer(prompt, return_special_tokens_mask=True, verbose=False)
+    ids, added = marked["input_ids"], marked["special_tokens_mask"]
+    start = added.index(0) if 0 in added else 0
+    before, after = ids[:start], ids[start + len(own) :]
+    if ids != before + own + after:
+        return ids
+    has_start, has_end = own[: len(before)] == before, own[len(own) - len(after) :] == after
+    return before * (not has_start) + own + after * (not has_end)
+
+
 def as_chat(tokenizer: Any, prompt: str, system: str | None) -> list[int]:
     """The tokens of a user's turn in the model's chat template, ready for the reply."""
     if not tokenizer.chat_template:
@@ -75,7 +88,10 @@ def as_chat(tokenizer: Any, prompt: str, system: str | None) -> list[int]:
     try:
         text = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
     except Exception as error:  # A template may raise anything, as Gemma's does for a system turn.
-        raise ValueError(f"the model's chat template failed: {error}") from error
+        raise ValueError(
+            f"the model's chat template, from chat_template.jinja or "
+            f"tokenizer_config.json, failed: {error}"
+        ) from error
     if system is not None and system.strip() not in text:
         raise ValueError("the model's chat template drops the system prompt. Leave out --system.")
     return tokenizer.encode(text, add_special_tokens=False, verbose=False)

@@ -1,7 +1,6 @@
 """A Hugging Face checkpoint: its config, tokenizer and weights."""
 
 import contextlib
-import json
 import os
 from collections.abc import Callable
 from typing import Any
@@ -11,31 +10,28 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from jaxattn.models._architecture import Architecture
-from jaxattn.models._errors import IS_AN_ADAPTER, CheckpointError, import_extra
+from jaxattn.models._errors import IS_AN_ADAPTER, CheckpointError
 from jaxattn.models._files import ADAPTER_CONFIG, Files
+from jaxattn.models._generation import warn_of_unapplied
 from jaxattn.models._hf_decoder import DECODERS
 from jaxattn.models._hf_t5 import T5_ARCHITECTURE
 from jaxattn.models._settings import Settings
 from jaxattn.models._t5 import T5Config
 from jaxattn.models._tensors import open_tensors
+from jaxattn.models._tokenizer import load_tokenizer
 from jaxattn.models._weights import fill
 
 # By config.json's model_type.
 _ARCHITECTURES: dict[str, Architecture] = {**DECODERS, "t5": T5_ARCHITECTURE}
 # Settings that no architecture implements.
 _NOT_IMPLEMENTED = ("per_layer_config", "quantization_config", "quantization", "auto_map")
-_VOCABULARIES = "tokenizer.json", "tokenizer.model", "spiece.model", "vocab.json"
-# What transformers may read for a tokenizer.
-_TOKENIZER_JSON = (
-    *("tokenizer_config.json", "tokenizer.json", "vocab.json"),
-    *("special_tokens_map.json", "added_tokens.json", "config.json"),
-)
 
 
 class Checkpoint:
     """A model in a folder or on the Hugging Face Hub. Opening it reads only its configs.
 
-    Nothing is unpickled, and no code from the checkpoint runs.
+    Nothing is unpickled, and no code from the checkpoint runs. Of generation_config.json only the
+    start and end tokens are used. Any other setting that would change the tokens gives a warning.
 
     Attributes:
         config: The model's sizes and options.
@@ -62,6 +58,7 @@ class Checkpoint:
         self.end_tokens = _end_tokens(
             generation if generation.has("eos_token_id") else self._settings
         )
+        warn_of_unapplied(generation if generation.values else self._settings)
         self.start_token = None
         if isinstance(self.config, T5Config):
             self.start_token = _start_token([generation, self._settings], self.config.vocab_size)
@@ -103,53 +100,7 @@ class Checkpoint:
 
     def load_tokenizer(self) -> Any:
         """The checkpoint's transformers tokenizer."""
-        transformers = import_extra("transformers")
-        source = self._files.source
-        # Given no vocabulary, transformers builds an empty tokenizer rather than fail.
-        if not any(map(self._files.find, _VOCABULARIES)):
-            raise CheckpointError(
-                f"{source} has no tokenizer.json. Save the tokenizer there with save_pretrained."
-            )
-        # What selects the tokenizer's class. Given these, transformers does not read config.json,
-        # which it does less leniently.
-        config = transformers.AutoConfig.for_model(
-            self._settings.get("model_type"),
-            name_or_path=source,
-            tokenizer_class=self._settings.get("tokenizer_class"),
-        )
-        try:
-            tokenizer = transformers.AutoTokenizer.from_pretrained(
-                source, revision=self._files.revision, config=config, trust_remote_code=False
-            )
-        except Exception as error:  # The tokenizers library raises plain Exception.
-            cause = _tokenizer_fault(self._files, error)
-            raise CheckpointError(f"The tokenizer of {source} does not load: {cause}") from error
-        # Older versions give a byte-level tokenizer that is labelled as Llama's the wrong rules.
-        old = tuple(map(int, transformers.__version__.split(".")[:2])) < (5, 22)
-        if old and tokenizer.encode("a b") == tokenizer.encode("ab"):
-            raise CheckpointError(
-                f"With transformers {transformers.__version__}, the tokenizer of {source} drops "
-                "whitespace. Run: pip install 'transformers>=5.22,<5.28'"
-            )
-        return tokenizer
-
-
-def _tokenizer_fault(files: Files, error: Exception) -> str:
-    """transformers' errors name no file, and advise options and packages that would not help."""
-    if "trust_remote_code" in str(error):
-        return "tokenizer_config.json has an auto_map, and a checkpoint's code is never run."
-    for name in _TOKENIZER_JSON:
-        if path := files.find(name):
-            files.read_json(name)  # Raises, if it is damaged.
-            if (encoding := json.detect_encoding(path.read_bytes())) != "utf-8":
-                return f"{name} is in {encoding}. Save it as UTF-8 with no byte-order mark."
-    cause = f"{type(error).__name__}: {str(error).rstrip('.')}."
-    if files.find("tokenizer.json"):
-        return cause
-    return (
-        f"{cause} There is no tokenizer.json. A .model file needs `pip install sentencepiece "
-        "protobuf`, and a vocab.json needs its merges.txt."
-    )
+        return load_tokenizer(self._files, self._settings)
 
 
 def _find_architecture(settings: Settings) -> Architecture:

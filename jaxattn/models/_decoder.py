@@ -1,6 +1,7 @@
 """One decoder for Llama, Mistral, Ministral, Qwen2, Qwen3 and Gemma 2."""
 
 import functools
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -21,6 +22,17 @@ def _norm(config: DecoderConfig, dtype: DTypeLike) -> RMSNorm:
     return RMSNorm(
         config.features, eps=config.norm_eps, zero_centered=config.zero_centered_norms, dtype=dtype
     )
+
+
+def _traits(layers: Sequence[ja.LayerSpec], longest: int) -> dict[str, list[object]]:
+    """What of a cache's layers a model's result depends on. A mesh may have split the heads."""
+    return {
+        "windows": [min(x.window or longest, longest) for x in layers],
+        "chunks": [x.chunk if x.chunk and x.chunk < longest else None for x in layers],
+        "kinds": ["cross" if x.cross else "latent" if x.latent else "self" for x in layers],
+        "head sizes": [(x.head_dim, x.v_dim or x.head_dim) for x in layers],
+        "extra planes": [len(x.extra) for x in layers],
+    }
 
 
 class GatedMLP(nnx.Module):
@@ -163,19 +175,19 @@ class Decoder(nnx.Module):
         return self._logits(self.norm(x)), cache
 
     def _check_cache(self, cache: ja.KVCache) -> None:
-        """The windows come from the cache alone, so other ones would give other logits."""
+        """The masks come from the cache alone, so other ones would give other logits."""
         if not isinstance(cache, ja.KVCache):
             raise TypeError(f"cache must be a ja.KVCache, got {type(cache).__name__}.")
-        longest = cache.spec.max_seq_len
         given, needed = (
-            [min(layer.window or longest, longest) for layer in layers[: self.config.layers]]
+            _traits(layers[: self.config.layers], cache.spec.max_seq_len)
             for layers in (cache.spec.layers, self.config.layer_specs)
         )
-        if given != needed:
-            raise ValueError(
-                f"cache has layers with windows of {given}, but the model needs {needed}. "
-                "Make its CacheSpec with layers=model.config.layer_specs."
-            )
+        for name in given:
+            if given[name] != needed[name]:
+                raise ValueError(
+                    f"cache has layers with {name} of {given[name]}, but the model needs "
+                    f"{needed[name]}. Make its CacheSpec with layers=model.config.layer_specs."
+                )
 
     def _checked_slots(self, adapter_slots: jax.Array, shape: tuple[int, ...]) -> jax.Array:
         if not self.slot_count:

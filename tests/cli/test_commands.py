@@ -8,13 +8,19 @@ import signal
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
 import jaxattn as ja
 from jaxattn import engine
 from jaxattn.cli import main
 from jaxattn.models import Checkpoint
-from tests.models.checkpoints import write_byte_tokenizer, write_tiny
+from tests.models.checkpoints import (
+    tiny_tensors,
+    write_byte_tokenizer,
+    write_llama_2_tokenizer,
+    write_tiny,
+)
 from tests.models.test_adapters import write_adapter
 
 # A child must not compete with this process for a GPU's memory.
@@ -201,3 +207,17 @@ def test_a_gpu_plugin_that_cannot_start_prints_no_traceback(tmp_path):
     done = subprocess.run(command, env=environment, capture_output=True, text=True, check=True)
     assert "mosaic" in done.stdout and "did not start" in done.stderr
     assert "Traceback" not in done.stderr
+
+
+def test_a_chat_ends_at_the_tokenizer_s_end_token_and_dropped_settings_are_named(run, tmp_path):
+    tensors = tiny_tensors()
+    tensors["model.embed_tokens.weight"][:, 0] = 1e3  # So that the head's first column decides.
+    tensors["lm_head.weight"][:, 0] = 100 * (np.arange(256) == 2)
+    folder = write_llama_2_tokenizer(write_tiny(tmp_path, tensors, eos_token_id=0))
+    (folder / "chat_template.jinja").write_text("{{ messages[0].content }}")
+    (folder / "generation_config.json").write_text('{"repetition_penalty": 2, "do_sample": true}')
+    argv = "generate", "--model", str(folder), "--json", "--backend", "reference", "--chat", "a"
+    status, out, err = run(*argv, "--max-new-tokens", "3", "--temperature", "0")
+    assert (status, json.loads(out)["tokens"]) == (0, [2])
+    [warning] = [line for line in err.splitlines() if "warning" in line]
+    assert warning.startswith("jaxattn: warning: generation_config.json has repetition_penalty=2")

@@ -3,40 +3,81 @@
 import io
 import json
 import sys
+import types
+
+import pytest
 
 from jaxattn.cli._output import as_json, as_text
 from jaxattn.cli._status import Status
+from jaxattn.cli._text import TextStream
+from jaxattn.models import Checkpoint
+from tests.models.checkpoints import write_llama_2_tokenizer, write_tiny
 
-INTERLEAVED = [(1, 120, False), (0, 97, False), (1, 121, True), (2, 49, False), (0, 98, True)]
-
-
-def decode(ids):
-    return bytes(ids).decode(errors="replace")
-
-
-def one_prompt(data):
-    return [(0, byte, i == len(data) - 1) for i, byte in enumerate(data)]
+A, B, C, SPACE_B, SPACE_C = 4, 5, 6, 8, 9
+INTERLEAVED = [(1, C, False), (0, A, False), (1, A, True), (2, 49, False), (0, B, True)]
 
 
-def test_characters_split_across_tokens_are_held_back():
-    pieces = as_text(one_prompt("aé日🙂".encode()), decode, ["prompt"])
+@pytest.fixture(scope="module")
+def tokenizer(tmp_path_factory):
+    folder = write_llama_2_tokenizer(write_tiny(tmp_path_factory.mktemp("llama")))
+    return Checkpoint(folder).load_tokenizer()
+
+
+def after(tokenizer, prompt):
+    return lambda index: TextStream(tokenizer, tokenizer.encode(prompt))
+
+
+def one_prompt(ids):
+    return [(0, token, i == len(ids) - 1) for i, token in enumerate(ids)]
+
+
+def test_characters_split_across_tokens_are_held_back(tokenizer):
+    pieces = as_text(one_prompt("aé日🙂".encode()), after(tokenizer, "a"), ["prompt"])
     assert list(pieces) == ["a", "é", "日", "🙂\n"]
 
 
-def test_a_character_that_is_cut_off_still_shows():
-    assert "".join(as_text(one_prompt(b"a\xe6\x97"), decode, ["prompt"])) == "a\ufffd\n"
+@pytest.mark.parametrize(
+    ("prompt", "ids", "text"),
+    [
+        ("a", [SPACE_B, SPACE_C], " b c"),
+        ("a", [SPACE_B, 2], " b"),
+        ("a", [1, SPACE_B], " b"),
+        ("a 日", [*"本".encode(), SPACE_B], "本 b"),
+        ("a\ufffd", [SPACE_B, C], " bc"),
+        ("a", [B, 0xE6], "b\ufffd"),  # A character that is cut off still shows.
+        ("a 日", [0xE6, SPACE_B, SPACE_C], "\ufffd b c"),
+    ],
+)
+def test_text_is_what_the_tokens_add_to_the_prompt(tokenizer, prompt, ids, text):
+    streams = after(tokenizer, prompt)
+    assert "".join(as_text(one_prompt(ids), streams, [prompt])) == text + "\n"
+    assert json.loads(*as_json(one_prompt(ids), streams)) == {"tokens": ids, "text": text}
 
 
-def test_several_prompts_stream_in_order_under_headings():
-    pieces = as_text(INTERLEAVED, decode, ["one", "two\nlines", "x" * 61])
+def test_a_tokenizer_with_no_stream_decoder_gives_its_text_at_the_end(tokenizer):
+    plain = types.SimpleNamespace(encode=tokenizer.encode, decode=tokenizer.decode)
+    assert [*as_text(one_prompt([SPACE_B, SPACE_C]), after(plain, "a"), ["a"])] == [" b c\n"]
+
+
+def test_no_token_is_decoded_again_and_again(tokenizer, monkeypatch):
+    decode, counts = tokenizer.decode, []
+    monkeypatch.setattr(
+        tokenizer, "decode", lambda ids, **o: counts.append(len(ids)) or decode(ids, **o)
+    )
+    assert "".join(as_text(one_prompt([SPACE_B] * 500), after(tokenizer, "a"), ["a"]))[:4] == " b b"
+    assert sum(counts) < 10
+
+
+def test_several_prompts_stream_in_order_under_headings(tokenizer):
+    pieces = as_text(INTERLEAVED, after(tokenizer, "a"), ["one", "two\nlines", "x" * 61])
     third = f"==> 3: {'x' * 57}... <=="
-    assert "".join(pieces) == f"==> 1: one <==\nab\n\n==> 2: two lines <==\nxy\n\n{third}\n1"
+    assert "".join(pieces) == f"==> 1: one <==\nab\n\n==> 2: two lines <==\nca\n\n{third}\n1"
 
 
-def test_json_lines_come_in_order():
-    assert [json.loads(line) for line in as_json(INTERLEAVED, decode)] == [
-        {"tokens": [97, 98], "text": "ab"},
-        {"tokens": [120, 121], "text": "xy"},
+def test_json_lines_come_in_order(tokenizer):
+    assert [json.loads(line) for line in as_json(INTERLEAVED, after(tokenizer, "a"))] == [
+        {"tokens": [A, B], "text": "ab"},
+        {"tokens": [C, A], "text": "ca"},
     ]
 
 

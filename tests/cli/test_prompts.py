@@ -1,10 +1,11 @@
 """Prompt files as people save them, and chat templates."""
 
 import pytest
+import tokenizers
 
-from jaxattn.cli._prompts import as_chat, read_prompts
+from jaxattn.cli._prompts import as_chat, as_plain, read_prompts
 from jaxattn.models import Checkpoint
-from tests.models.checkpoints import write_byte_tokenizer, write_tiny
+from tests.models.checkpoints import write_byte_tokenizer, write_llama_2_tokenizer, write_tiny
 
 PROMPTS = ["Café\u2028au lait: ", '  {"a": 1}']
 FILES = {
@@ -52,3 +53,21 @@ def test_chat_templates(tmp_path):
         tokenizer.chat_template = template
         with pytest.raises(ValueError, match=message):
             as_chat(tokenizer, "hi", "Be")
+
+
+def test_a_start_or_end_token_in_the_text_is_not_added_again(tmp_path):
+    tokenizer = Checkpoint(write_llama_2_tokenizer(write_tiny(tmp_path))).load_tokenizer()
+    assert as_plain(tokenizer, "a") == as_plain(tokenizer, "<s>a") == [1, 7]
+    assert as_plain(tokenizer, "a<s>") == [1, 7, 1]
+    ending = tokenizers.processors.TemplateProcessing("$A </s>", special_tokens=[("</s>", 2)])
+    tokenizer.backend_tokenizer.post_processor = ending
+    assert as_plain(tokenizer, "a") == as_plain(tokenizer, "a</s>") == [7, 2]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+def test_a_chat_template_as_editors_save_it(tmp_path, encoding, newline):
+    folder = write_llama_2_tokenizer(write_tiny(tmp_path))
+    template = "{{ bos_token }}{{ messages[0].content }}\nb\n"
+    (folder / "chat_template.jinja").write_text(template, encoding, newline=newline)
+    assert as_chat(Checkpoint(folder).load_tokenizer(), "a", None) == [1, 7, 10, 5]

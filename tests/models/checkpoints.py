@@ -66,3 +66,26 @@ def write_byte_tokenizer(folder):
     tokenizer.save(str(folder / "tokenizer.json"))
     (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "PreTrainedTokenizerFast"}')
     return folder
+
+
+def write_llama_2_tokenizer(folder):
+    """Spaces are "▁", a first one is dropped, and other characters fall back to their bytes."""
+    import tokenizers
+    from tokenizers import decoders, normalizers
+
+    pieces = ["<unk>", "<s>", "</s>", "▁", *"abc", "▁a", "▁b", "▁c"]
+    vocabulary = {piece: i for i, piece in enumerate(pieces)}
+    vocabulary |= {f"<0x{byte:02X}>": byte for byte in range(len(pieces), 256)}
+    merges = [("▁", letter) for letter in "abc"]
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, merges, byte_fallback=True))
+    tokenizer.add_special_tokens(pieces[:3])
+    spaces = normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")
+    tokenizer.normalizer = normalizers.Sequence([*spaces])
+    steps = decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()
+    tokenizer.decoder = decoders.Sequence([*steps, decoders.Strip(" ", 1, 0)])
+    template = tokenizers.processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
+    tokenizer.post_processor = template
+    tokenizer.save(str(folder / "tokenizer.json"))
+    config = {"tokenizer_class": "PreTrainedTokenizerFast", "bos_token": "<s>", "eos_token": "</s>"}
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))
+    return folder

@@ -350,3 +350,37 @@ def test_missing_extra_is_named(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "safetensors", None)
     with pytest.raises(ImportError, match=r"pip install .\.\[models\]"):
         checkpoint.load_model()
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("tokenizer.json", b"{}"),
+        ("tokenizer.json", b'{"model": {"type": "BPE", "vocab": 3}, "added_tokens": []}'),
+        ("tokenizer_config.json", b'{"added_tokens_decoder": [1]}'),
+        ("special_tokens_map.json", b'{"bos_token": 3}'),
+        ("chat_template.jinja", "é".encode("cp1252")),
+        ("chat_template.jinja", "{{ x }}".encode("utf-16")),
+        ("chat_template.jinja", "{{ x }}".encode("utf-16-le")),
+    ],
+)
+def test_a_bad_tokenizer_file_is_named(tmp_path, name, content):
+    (write_byte_tokenizer(write_tiny(tmp_path)) / name).write_bytes(content)
+    with pytest.raises(CheckpointError, match=name):
+        Checkpoint(tmp_path).load_tokenizer()
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"repetition_penalty": 1.1, "num_beams": 1}, "repetition_penalty=1.1, which is not"),
+        ({"num_beams": 4, "min_p": 0.1}, r"num_beams=4.*Sampling\(n=\)"),
+        ({"do_sample": True, "top_p": 0.9, "top_k": 0}, r"Sampling\(temperature=1.0, top_p=0.9\)"),
+    ],
+)
+@pytest.mark.parametrize("file", ["generation_config.json", "config.json"])
+def test_generation_settings_that_are_not_applied_warn(tmp_path, settings, message, file):
+    (write_tiny(tmp_path) / file).write_text(json.dumps(TINY | settings))
+    with pytest.warns(UserWarning, match=f"^{file} has .*{message}") as caught:
+        Checkpoint(tmp_path)
+    assert len(caught) == 1

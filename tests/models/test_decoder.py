@@ -8,7 +8,9 @@ import jax
 import numpy as np
 import pytest
 
+import jaxattn as ja
 from jaxattn.models import Checkpoint
+from tests.models.checkpoints import write_tiny
 from tests.models.oracle import load, random_model, torch, transformers
 from tests.models.stepping import LENGTHS, spec_for, through_fixed_batch, through_manager
 
@@ -157,3 +159,16 @@ def test_a_cache_with_other_windows_is_refused(saved):
     spec = spec_for(dataclasses.replace(model.config, windows=None).layer_specs)
     with pytest.raises(ValueError, match=r"needs \[5, 5, 5\].*layer_specs"):
         through_manager(model, spec, sequences)
+
+
+@pytest.mark.parametrize(
+    ("change", "trait"),
+    [({"chunk": 8}, "chunks"), ({"latent": True}, "kinds"), ({"v_dim": 4}, "head sizes")],
+)
+def test_a_cache_with_one_layer_of_another_kind_is_refused(tmp_path, change, trait):
+    model = Checkpoint(write_tiny(tmp_path)).abstract_model()
+    first, second = model.config.layer_specs
+    layers = [first, dataclasses.replace(second, **change)]
+    cache = ja.KVCache.create(ja.CacheSpec(layers, max_seq_len=32, dtype="float32"), batch=1)
+    with pytest.raises(ValueError, match=f"layers with {trait} of"):
+        model(np.int32([[1]]), cache, ja.metadata(cache, [0], [[True]]))

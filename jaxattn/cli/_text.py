@@ -1,0 +1,51 @@
+"""Turns a sample's tokens into text as they come."""
+
+from typing import Any
+
+_REPLACEMENT = "\ufffd"
+
+
+class TextStream:
+    """The text that new tokens add to a prompt's, without special tokens.
+
+    What a token reads as depends on those before it: a first one loses its leading space, and a
+    character may take several. So the tokenizers library's stream decoder is given the prompt.
+    """
+
+    def __init__(self, tokenizer: Any, prompt: list[int]) -> None:
+        self._tokenizer, self._backend = tokenizer, getattr(tokenizer, "backend_tokenizer", None)
+        self._held: list[int] = []  # Those that have given no text yet.
+        # The decoder would take a prompt that ends so for an unfinished character, and repeat it.
+        end = len(prompt)
+        while end and self._decode(prompt[max(end - 8, 0) : end]).endswith(_REPLACEMENT):
+            end -= 1
+        self._start(prompt[:end])
+
+    def add(self, token: int) -> str:
+        self._held.append(token)
+        if self._backend is None:  # A tokenizer that is written in Python has no stream decoder.
+            return ""
+        try:
+            text = self._stream.step(self._backend, token)
+        except Exception:  # Stray bytes have spoilt a character that is printed already.
+            text = self._decode(self._held)
+            self._start([] if text.endswith(_REPLACEMENT) else [token])
+        if text:
+            self._held = []
+        return text or ""
+
+    def finish(self) -> str:
+        """What is left, such as a character that was cut off."""
+        if self._backend is not None:
+            return self._decode(self._held)
+        before, whole = map(self._decode, (self._context, self._context + self._held))
+        return whole[len(before) :] if whole.startswith(before) else self._decode(self._held)
+
+    def _start(self, context: list[int]) -> None:
+        from tokenizers.decoders import DecodeStream
+
+        self._context, self._stream = context, DecodeStream(context, skip_special_tokens=True)
+
+    def _decode(self, ids: list[int]) -> str:
+        options = {"skip_special_tokens": True, "clean_up_tokenization_spaces": False}
+        return self._tokenizer.decode(ids, **options)
