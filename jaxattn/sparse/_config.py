@@ -7,6 +7,7 @@ from typing import Any, ClassVar, TypeVar
 
 from jaxattn.sparse import _fields
 from jaxattn.sparse._params import Params
+from jaxattn.sparse._unread import warn_of_unread
 
 SECTION = "sparse_attention_config"
 
@@ -49,7 +50,7 @@ def from_dict(options: Mapping[str, Any]) -> Config:
     """The config of `options["algorithm"]`, with the other entries as its fields.
 
     `options` may also be all of TensorRT-LLM's, of which only `sparse_attention_config` is read.
-    Whatever is wrong in it is a `ValueError`.
+    Other settings that would change the result give a warning. Whatever is wrong is a `ValueError`.
     """
     if not isinstance(options, Mapping):
         raise TypeError(
@@ -69,9 +70,11 @@ def from_dict(options: Mapping[str, Any]) -> Config:
     if strays := [key for key in names if key in beside]:
         raise ValueError(f"{strays[0]} is beside {SECTION}. Indent it, so that it is inside.")
     try:
-        return _REGISTERED[name](**fields)
+        config = _REGISTERED[name](**fields)
     except TypeError as error:
         raise ValueError(str(error)) from error
+    warn_of_unread(beside)
+    return config
 
 
 def _no_algorithm(given: Mapping[str, Any]) -> str:

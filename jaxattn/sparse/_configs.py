@@ -15,6 +15,8 @@ from jaxattn.sparse._skip_softmax import SkipSoftmaxParams
 from jaxattn.sparse._streaming import StreamingParams
 
 _FORMULA = "a * exp(b * target_sparsity)"
+_MOST_LAYERS = 2**16
+_OFFLOAD_SIZES = "gpu_cache_factor", "host_history_size"
 
 
 def _set(config: Any, check: Callable[..., Any], *names: str, **options: Any) -> None:
@@ -23,6 +25,13 @@ def _set(config: Any, check: Callable[..., Any], *names: str, **options: Any) ->
         value = getattr(config, name)
         value = getattr(type(config), name) if value is None else value
         object.__setattr__(config, name, None if value is None else check(name, value, **options))
+
+
+def _refuse(config: Any, **reasons: str) -> None:
+    """Raises for each of these flags that is set."""
+    for name, reason in reasons.items():
+        if getattr(config, name):
+            raise ValueError(f"{name} cannot be set here, as {reason}.")
 
 
 @register
@@ -75,7 +84,7 @@ class DSAConfig(Config):
     """DeepSeek Sparse Attention: a trained indexer chooses each token's keys, in latent layers.
 
     The default sizes are DeepSeek-V3.2's. The fields after `indexer_rope_interleave` pick among
-    TensorRT-LLM's kernels, and have no effect.
+    TensorRT-LLM's kernels, and have no effect. Those of its offloading and MTP must be off.
 
     Attributes:
         index_n_heads, index_head_dim: The sizes of the model's indexer.
@@ -100,6 +109,14 @@ class DSAConfig(Config):
     use_cute_dsl_topk: bool = False
     use_cute_dsl_paged_mqa_logits: bool = False
     enable_heuristic_topk: bool = False
+    use_self_sampling_topk: bool = True
+    use_gvr_emission: bool = False
+    gvr_deterministic_topk: bool = False
+    index_share_for_mtp_iteration: bool = False
+    enable_kv_cache_offload: bool = False
+    kv_cache_offload_config: Mapping[str, Any] | None = dataclasses.field(
+        default=None, compare=False
+    )
 
     def __post_init__(self) -> None:
         _set(self, _fields.whole, "index_n_heads", "index_head_dim", "index_topk")
@@ -108,11 +125,15 @@ class DSAConfig(Config):
         _set(self, _fields.whole, "q_split_threshold", least=-_checks.MAX_SEQ_LEN)
         _set(self, _fields.one_of, "indexer_k_dtype", choices=("fp8",))
         _set(self, _checks.flag, *(f.name for f in dataclasses.fields(self) if f.type is bool))
-        if self.indexer_rope_interleave:
-            raise ValueError(
-                "indexer_rope_interleave cannot be set here, as the model does the rotating. Leave "
-                "it out, and give jaxattn.nn.Indexer a Rope(interleaved=True)."
-            )
+        _set(self, _fields.mapping, "kv_cache_offload_config", keys=_OFFLOAD_SIZES)
+        _refuse(
+            self,
+            indexer_rope_interleave="the model does the rotating. Leave it out, and give "
+            "jaxattn.nn.Indexer a Rope(interleaved=True)",
+            index_share_for_mtp_iteration="every step chooses its own keys. Leave it out",
+            enable_kv_cache_offload="a running sequence's pages stay on the device. Leave it out; "
+            "CacheManager(host_bytes=) takes those of the others",
+        )
 
     def lower(self) -> Params:
         return DSAParams(
@@ -148,8 +169,10 @@ class SkipSoftmaxConfig(Config):
             where a phase that is left out skips nothing.
         target_sparsity: In the same forms. It is used only if there is no factor.
         calibration: `{"prefill": {"a": ..., "b": ...}, "decode": ...}`, which turns a target into
-            the factor `a * exp(b * target_sparsity)`.
+            the factor `a * exp(b * target_sparsity)`. One curve, alone or as "coefficients", serves
+            both phases.
         dense_layers: Layers that skip nothing.
+        uses_spcompress: Must be false.
     """
 
     algorithm: ClassVar[str] = "skip_softmax"
@@ -158,12 +181,15 @@ class SkipSoftmaxConfig(Config):
     target_sparsity: float | Mapping[str, float | None] | Phases | None = None
     calibration: Mapping[str, Any] | Phases | None = None
     dense_layers: Sequence[int] = ()
+    uses_spcompress: bool = False
 
     def __post_init__(self) -> None:
         _set(self, _phases, "threshold_scale_factor")
         _set(self, _phases, "target_sparsity", most=1)
         _set(self, _curves, "calibration")
         _set(self, _layers, "dense_layers")
+        _set(self, _checks.flag, "uses_spcompress")
+        _refuse(self, uses_spcompress="no backend compresses the weights. Leave it out")
         self.lower()
 
     def lower(self) -> Params:
@@ -231,7 +257,15 @@ def _curves(name: str, value: Any) -> Phases:
             f"{name}.formula can only be {_FORMULA!r}. For another, work out "
             "threshold_scale_factor and set that."
         )
-    return _by_phase(name, value, _curve, "formula")
+    if not isinstance(value, Mapping) or not value.keys() & {*Curve._fields, "coefficients"}:
+        return _by_phase(name, value, _curve, "formula")
+    if value.keys() & {*Phases._fields}:
+        raise ValueError(f"{name} has a curve for both phases, and one for a phase. Keep one kind.")
+    curve = {key: each for key, each in value.items() if key != "formula"}
+    if "coefficients" in curve:
+        _fields.mapping(name, value, ("formula", "coefficients"))
+        name, curve = f"{name}.coefficients", curve["coefficients"]
+    return Phases(*[_curve(name, curve)] * 2)
 
 
 def _curve(name: str, value: Any) -> Curve:
@@ -244,4 +278,6 @@ def _curve(name: str, value: Any) -> Curve:
 def _layers(name: str, value: Any) -> tuple[int, ...]:
     if not isinstance(value, list | tuple | range | set):
         raise TypeError(f"{name} must be a list of layer numbers, got {value!r}.")
+    if len(value) > _MOST_LAYERS:
+        raise ValueError(f"{name} lists {len(value)} layers, past the limit of {_MOST_LAYERS}.")
     return tuple(sorted({_fields.whole(f"Each of {name}", x, least=0) for x in value}))

@@ -4,9 +4,11 @@ import codecs
 import json
 import os
 import re
+import warnings
 from typing import Any
 
 from jaxattn.sparse._config import SECTION, Config, from_dict
+from jaxattn.sparse._unread import SECTIONS
 
 _MOST_BYTES = 2**20
 _MOST_NODES = 10_000  # After aliases, which can make a small file endless.
@@ -114,7 +116,13 @@ def _yaml(text: str) -> Any:
     reader = _Nodes()
     top = reader.entries(documents[0])
     wanted = {SECTION} if SECTION in top else top if "algorithm" in top else ()
-    return {key: reader.value(node) if key in wanted else None for key, node in top.items()}
+    options = {key: reader.value(node) if key in wanted else None for key, node in top.items()}
+    for key in SECTIONS.intersection(top).difference(wanted):
+        try:
+            options[key] = _Nodes().value(top[key])
+        except (ValueError, RecursionError) as error:  # It is read only to warn of it.
+            warnings.warn(f"{key} is not applied, and was not understood: {error}", stacklevel=4)
+    return options
 
 
 class _Nodes:

@@ -20,7 +20,8 @@ class SkipSoftmaxParams(Params):
 
     Attributes:
         prefill: The factor for a sequence with several new tokens, as in an encoder. `None` is off.
-        decode: The factor for a sequence with one.
+        decode: The factor for a sequence with one, or with a tree of drafts. One with fewer keys
+            than this skips nothing.
         dense_layers: Layers that skip nothing.
     """
 
@@ -39,7 +40,11 @@ class SkipSoftmaxParams(Params):
 
     def attend(self, call: Call) -> Partial:
         prefill, decode = (math.log(f) if f else -math.inf for f in (self.prefill, self.decode))
-        factor = jnp.where(call.batch.spans.tokens > 1, jnp.float32(prefill), jnp.float32(decode))
+        decoding, drafts = call.batch.spans.tokens <= 1, call.sight.drafts
+        if drafts is not None:
+            decoding = call.batch.spans.tokens <= drafts.shape[-1]
         length = jnp.maximum(call.batch.kv_lens, 1).astype(jnp.float32)
+        factor = jnp.where(length < (self.decode or 0), -jnp.inf, jnp.float32(decode))
+        factor = jnp.where(decoding, factor, jnp.float32(prefill))
         # A block that raises some row's largest logit is never slight.
         return call.dense(skip_below=jnp.minimum(factor - jnp.log(length), 0))

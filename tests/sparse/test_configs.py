@@ -207,3 +207,57 @@ def test_a_registered_config_loads_like_the_others(monkeypatch):
         ja.sparse.from_dict({"algorithm": "recent", "key": 3})
     with pytest.raises(ValueError, match=r"missing .* 'keys'"):
         ja.sparse.from_dict({"algorithm": "recent"})
+
+
+def test_tensorrt_llm_s_own_defaults_load():
+    """Every field of its 1.4.0rc4 reference, which has all those of 1.3."""
+    dsa = dict.fromkeys(["seq_len_threshold", "index_n_heads", "index_head_dim", "index_topk"])
+    dsa |= dict.fromkeys(["indexer_max_chunk_size", "index_share_for_mtp_iteration"])
+    on = "skip_indexer_for_short_seqs", "use_cute_dsl_paged_mqa_logits", "use_self_sampling_topk"
+    off = "use_cute_dsl_topk", "indexer_rope_interleave", "enable_heuristic_topk"
+    off += "use_gvr_emission", "gvr_deterministic_topk", "enable_kv_cache_offload"
+    dsa |= dict.fromkeys(on, True) | dict.fromkeys(off, False) | {"q_split_threshold": 8192}
+    dsa["kv_cache_offload_config"] = {"gpu_cache_factor": 2.0, "host_history_size": None}
+    config = ja.sparse.load(json.dumps({"algorithm": "dsa", "indexer_k_dtype": "fp8"} | dsa))
+    assert hash(config) and config.lower() == DSAConfig(indexer_k_dtype="fp8").lower()
+    assert (
+        ja.sparse.from_dict(FIELDS | {"target_sparsity": None, "uses_spcompress": False}) == WANTED
+    )
+
+
+@pytest.mark.parametrize(
+    ("fields", "name"),
+    [
+        (FIELDS, "uses_spcompress"),
+        ({"algorithm": "dsa"}, "index_share_for_mtp_iteration"),
+        ({"algorithm": "dsa"}, "enable_kv_cache_offload"),
+    ],
+)
+def test_what_we_lack_is_refused_when_it_is_on(fields, name):
+    with pytest.raises(ValueError, match=f"{name} cannot be set"):
+        ja.sparse.from_dict(fields | {name: True})
+
+
+@pytest.mark.parametrize("curve", [{"a": 2, "b": 3}, {"coefficients": {"a": 2, "b": 3}}])
+def test_one_curve_serves_both_phases(curve):
+    calibration = {"formula": CURVES["formula"]} | curve
+    params = SkipSoftmaxConfig(target_sparsity=0.5, calibration=calibration).lower()
+    assert params.prefill == params.decode == 2 * math.exp(1.5)
+    with pytest.raises(ValueError, match="Keep one kind"):
+        SkipSoftmaxConfig(target_sparsity=0.5, calibration=CURVES | curve)
+
+
+@pytest.mark.parametrize(
+    ("setting", "message"),
+    [
+        ("{dtype: fp8}", r"kv_cache_config.dtype='fp8' is not applied.*kv_dtype"),
+        ("{dtype: auto, max_attention_window: [512]}", r"max_attention_window=\[512\].*window="),
+        ("{sink_token_length: 4}", r"sink_token_length=4 .*streaming"),
+        ("!odd {}", r"kv_cache_config is not applied"),
+    ],
+)
+def test_settings_beside_ours_that_change_the_result_warn(tmp_path, setting, message):
+    path = saved(tmp_path, YAML.replace("{enable_block_reuse: false}", setting))
+    with pytest.warns(UserWarning, match=message) as caught:
+        assert ja.sparse.load(path) == WANTED
+    assert len(caught) == 1

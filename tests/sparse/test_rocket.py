@@ -12,6 +12,7 @@ import jaxattn as ja
 from jaxattn.cache import _compaction
 from jaxattn.sparse import _bounds, _rocket
 from jaxattn.testing import compile_for
+from tests.interrupts import Persistent
 from tests.sparse.rocket_rules import NUMBERS, rocket
 from tests.sparse.served import Served, attention, step, text
 from tests.support import fresh_trace, mesh_of, needs_compiler
@@ -342,3 +343,14 @@ def test_what_cannot_work_is_refused_by_name():
         ja.attend(cache, meta, x, x, x, layer=0, bias=ja.Alibi.standard(2))
     with pytest.raises(ValueError, match=r"room for 16.*LayerSpec\(heads=\)"):
         ja.attend(cache, meta, np.zeros((4, 34, 8), np.float32), x, x, layer=0)
+
+
+@pytest.mark.parametrize("every", [53, pytest.param(3, marks=pytest.mark.exhaustive)])
+def test_a_compaction_that_is_interrupted_leaves_the_prompt_and_its_state(every):
+    """With no page to spare, the kept keys overwrite the prompt's own."""
+    served = prefilled(spec_for(max_tokens=64), host_pages=16)
+    served.manager = Persistent(served.manager, every=every)
+    served.manager.suspend("a")
+    served.manager.resume("a")
+    served.decode("a", steps=2)
+    assert served.manager.tries["prepare"] > 500 / every

@@ -109,3 +109,16 @@ def test_it_compiles_with_no_spills(gpu, features):
     for kernel in compile_kernels(gpu, *features, sparse=SkipSoftmaxParams(1.0, 1.0)).values():
         assert (kernel.spill_bytes, kernel.serialized) == (0, False)
         assert "BAR.RED" in kernel.sass
+
+
+@pytest.mark.parametrize("backend", ["xla", "mosaic"])
+def test_drafts_use_the_decode_factor_and_a_shorter_decode_skips_nothing(backend):
+    """Each sequence has a tree of two drafts, but the last, which is a prompt."""
+    case = dataclasses.replace(BATCH, seqs=((2, 1400), (2, 480), (1, 480), (3, 1400)), q_gain=0.1)
+    given, mask = conformance.inputs(case, "bfloat16"), ja.Tree.from_parents([-1, 0])
+    given.q[..., 0], given.k_pages[..., 0] = 8, 0
+    given.k_pages[given.page_table[:, 0], :, 0, 0] = 4
+    _, lse = attend(given, SkipSoftmaxParams(None, 500.0), backend, mask=mask)
+    lost = conformance.attention(given, mask=ja.Causal())[1][:8] - lse[:8]
+    assert (lost[:2] > 0.02).all()
+    np.testing.assert_allclose(lost[2:], 0, atol=1e-4)
