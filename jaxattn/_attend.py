@@ -131,6 +131,7 @@ def attend(
     new, meta = _checked_new(cache, k, v, extra), _bounded(meta, max_q_len)
     meta = meta if mask is None else _with_mask(meta, mask)
     _check_array(cache, "q", q)
+    _check_rows(meta, "q", q)
     (heads, dim), inputs = q.shape[-2:], dict(sparse_inputs or {})
     for name, x in inputs.items():
         if getattr(x, "shape", ())[: meta.positions.ndim] != meta.positions.shape:
@@ -164,9 +165,9 @@ def attend(
     placement = cache.placement.following(q, meta.positions)
     jobs = tuple(_stack_job(cache, meta, placement, i, heads, options, backend) for i in indices)
     arrays = _run.no_gradient((q, new, inputs, options))
+    with_lse = _checks.flag("return_lse", return_lse)
     with explaining_no_gpu():
-        out, lse, planes = _layer.attend(placement, jobs, cache, meta, layer, *arrays)
-    result = (out, lse) if _checks.flag("return_lse", return_lse) else out
+        result, planes = _layer.attend(placement, jobs, with_lse, cache, meta, layer, *arrays)
     return result, dataclasses.replace(cache, planes=planes)
 
 
@@ -265,6 +266,19 @@ def _check_array(cache: KVCache, name: str, x: Any, *, any_dtype: bool = False) 
         _checks.same_dtype(name, x, "the cache", cache.spec.dtype)
 
 
+def _check_rows(meta: AttentionMetadata, name: str, x: jax.Array) -> None:
+    """Comes before the other checks, which take the last two axes for the heads and their size."""
+    lead = meta.positions.shape
+    if x.shape[:-2] == lead:
+        return
+    swapped = (*x.shape[:-3], x.shape[-2]) == lead
+    fix = f"Its heads seem to come first: pass {name}.swapaxes(-3, -2)."
+    raise ValueError(
+        f"{name} has shape {tuple(x.shape)} but must be ({', '.join(map(str, lead))}, heads, dim): "
+        f"meta's tokens, padding included.{f' {fix}' * swapped}"
+    )
+
+
 def _checked_new(cache: KVCache, k: Any, v: Any, extra: Any) -> New | None:
     if k is None:
         if v is not None:
@@ -292,6 +306,7 @@ def _check_new(cache: KVCache, meta: AttentionMetadata, new: New, index: int) ->
     if not stack.latent and new.v is None:
         raise ValueError("k and v go together. Pass both, or None for both to only read.")
     why = "meta's tokens, and the LayerSpec's"
+    _check_rows(meta, "k", new.k)
 
     def heads_of(role: str, x: jax.Array) -> int:
         """A plane that has a head on several devices takes it once, or once for each."""

@@ -79,7 +79,10 @@ class Pages:
         return None
 
     def ids(self, seq: jax.Array, columns: jax.Array) -> jax.Array:
-        """Indices into `k` and `v`. Those of unused columns may be anything, even out of range."""
+        """Indices into `k` and `v`. Those of unused columns may be anything, even past the end."""
+        return jnp.maximum(self._entries(seq, columns), 0)  # A negative index would wrap around.
+
+    def _entries(self, seq: jax.Array, columns: jax.Array) -> jax.Array:
         return self.table.at[self.rows[seq], columns].get(mode="clip") + self.offset
 
     def append(
@@ -93,7 +96,7 @@ class Pages:
         pages, _, page_size, _ = self.k.shape
         seq, position, real = batch.locate(len(jax.tree.leaves((k, extra))[0]))
         column, slot = jnp.divmod(position, page_size)
-        page = self.ids(seq, column)
+        page = self._entries(seq, column)
         writes = real & (position >= 0) & (column < self.table.shape[1]) & (page >= 0)
         page = jnp.where(writes, page, pages)  # Dropped, where a negative index would wrap around.
 

@@ -38,7 +38,7 @@ def over_pages(
     tokens, heads, size = problem.tokens, problem.kv_heads, problem.page_size
     columns = _distinct(columns, columns < ((batch.kv_lens + size - 1) // size)[:, None, None])
     seq, head = jnp.indices((problem.seqs, heads), jnp.int32)
-    ids = jnp.clip(pages.ids(seq[..., None], columns), 0, pages.k.shape[0] - 1)
+    ids = jnp.minimum(pages.ids(seq[..., None], columns), pages.k.shape[0] - 1)
     table = (ids * heads + head[..., None]).reshape(seq.size, -1)
     starts = heads * batch.q_starts[seq] + head * batch.spans.tokens[seq]
 

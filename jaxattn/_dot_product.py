@@ -83,7 +83,8 @@ def dot_product_attention(
     options = Options.checked(
         heads, dim, **given, bias=bias if by_rule else None, batch_invariant=batch_invariant
     )
-    dense = None if by_rule else _dense_bias(bias, mask, (rows, heads, width, k.shape[1]))
+    with jax.debug_infs(False):  # A hidden key's bias is -inf.
+        dense = None if by_rule else _dense_bias(bias, mask, (rows, heads, width, k.shape[1]))
     reach = _reach(local_window_size, _checks.flag("is_causal", is_causal))
 
     rule: Mask | None = None
@@ -97,14 +98,16 @@ def dot_product_attention(
     seqs = rows // placement.shards(placement.batch_axis)
     job = job_for(backend, rule, marked, sparse, placement, q, v, seqs=seqs, max_q_len=width)
     arrays = _run.no_gradient((q, k, v, options, dense))
+    with_lse = _checks.flag("return_residual", return_residual)
     with explaining_no_gpu():
-        out, lse = _batched(placement, job, reach, *arrays, lengths)
-    out, lse = (out[0], lse[0]) if unbatched else (out, lse)
-    return (out, lse) if _checks.flag("return_residual", return_residual) else out
+        result = _batched(placement, job, reach, with_lse, *arrays, lengths)
+    return jax.tree.map(lambda x: x[0], result) if unbatched else result
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
-def _batched(placement: Placement, job: _run.Job, reach: tuple[int, int], *arrays: Any) -> Partial:
+@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
+def _batched(
+    placement: Placement, job: _run.Job, reach: tuple[int, int], with_lse: bool, *arrays: Any
+) -> Any:
     def shard(q: jax.Array, k: Any, v: Any, options: Options, dense: Any, lengths: Any) -> Partial:
         (rows, width), keys = q.shape[:2], k.shape[1]
         row, position = (x.ravel() for x in jnp.indices((rows, width), jnp.int32))
@@ -140,7 +143,7 @@ def _batched(placement: Placement, job: _run.Job, reach: tuple[int, int], *array
         axis if n > 1 else None for axis, n in zip((batch_axis, head_axis), sizes, strict=True)
     )
     specs = new, new, new, options.specs(head_axis), P(*split), P(batch_axis)
-    return placement.map(shard, specs, new)(*arrays)
+    return _run.wanted(placement.map(shard, specs, new)(*arrays), with_lse)
 
 
 def _with_dense(options: Options, dense: jax.Array, rows: jax.Array | None) -> Options:
@@ -155,7 +158,7 @@ def _lengths(name: str, given: Any, rows: int, most: int) -> jax.Array | None:
         return None
     lengths = _checks.indices(name, given, "batch")
     _checks.same_shape(name, lengths, (rows,), "one for each row of the batch")
-    if _checks.known(lengths) and not 0 <= lengths.min() <= lengths.max() <= most:
+    if _checks.known(lengths) and not all(0 <= n <= most for n in np.asarray(lengths).tolist()):
         raise ValueError(f"{name} must lie in [0, {most}], got {lengths}.")
     return lengths
 

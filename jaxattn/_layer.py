@@ -79,10 +79,11 @@ def plan(placement: Placement, work: StackJob, cache: KVCache, meta: AttentionMe
     return placement.map(shard, (_cache_specs(placement, cache), rows), rows)(cache, meta)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def attend(
     placement: Placement,
     jobs: tuple[StackJob, ...],
+    with_lse: bool,
     cache: KVCache,
     meta: AttentionMetadata,
     layer: jax.Array,
@@ -90,7 +91,7 @@ def attend(
     new: New | None,
     inputs: dict[str, jax.Array],
     options: Options,
-) -> tuple[jax.Array, jax.Array, Planes]:
+) -> tuple[Any, Planes]:
     new_specs, own_heads = _splitting(placement, meta, new)
 
     def shard(
@@ -137,7 +138,8 @@ def attend(
     run = placement.map(shard, specs, (by_head, by_head, own.planes))
     out, lse, planes = run(cache, meta, layer, q, new, inputs, options)
     like_q = spec_of(q)
-    return placement.reshard(like_q, out), placement.reshard(P(*like_q[:-1]), lse), planes
+    out, lse = placement.reshard(like_q, out), placement.reshard(P(*like_q[:-1]), lse)
+    return _run.wanted((out, lse), with_lse), planes
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))

@@ -154,16 +154,15 @@ def paged_attention(
         kv_dtype=k_pages.dtype if isinstance(k_pages, Quantized) else None,
         latent=v_pages is None,
     )
+    with_lse = _checks.flag("return_lse", return_lse)
     if tokens == 0:
         out = jnp.zeros((0, heads, job.problem.v_dim), q.dtype)
-        lse = jnp.zeros((0, heads), jnp.float32)
-    else:
-        if is_checked() and _checks.known(table, *batch):
-            _checked_reads(batch, Pages.of(planes[0], None, table), job, mask, chosen)
-        arrays = _run.no_gradient((q, planes, options))
-        with explaining_no_gpu():
-            out, lse = _attend(placement, job, *arrays, mask, table, batch, chosen)
-    return (out, lse) if _checks.flag("return_lse", return_lse) else out
+        return _run.wanted((out, jnp.zeros((0, heads), jnp.float32)), with_lse)
+    if is_checked() and _checks.known(table, *batch):
+        _checked_reads(batch, Pages.of(planes[0], None, table), job, mask, chosen)
+    arrays = _run.no_gradient((q, planes, options))
+    with explaining_no_gpu():
+        return _attend(placement, job, with_lse, *arrays, mask, table, batch, chosen)
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -178,8 +177,8 @@ def _append(placement: Placement, *arrays: Any) -> tuple[Any, Any]:
     return placement.map(shard, (heads, heads, pool, P(), P()), pool)(*arrays)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _attend(placement: Placement, job: _run.Job, *arrays: Any) -> tuple[jax.Array, jax.Array]:
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _attend(placement: Placement, job: _run.Job, with_lse: bool, *arrays: Any) -> Any:
     def shard(
         q: jax.Array,
         planes: Any,
@@ -202,7 +201,7 @@ def _attend(placement: Placement, job: _run.Job, *arrays: Any) -> tuple[jax.Arra
     heads, pool = P(None, placement.head_axis), _pool_specs(placement, arrays[1])
     chosen = heads if isinstance(arrays[-1], ChosenPages) else P()
     specs = heads, pool, arrays[2].specs(placement.head_axis), P(), P(), P(), chosen
-    return placement.map(shard, specs, heads)(*arrays)
+    return _run.wanted(placement.map(shard, specs, heads)(*arrays), with_lse)
 
 
 def _pool_specs(placement: Placement, planes: Any) -> Any:

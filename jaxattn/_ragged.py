@@ -73,14 +73,13 @@ def ragged_attention(
 
     placement = placement_of(q, k)._replace(batch_axis=None)
     job = job_for(backend, mask, options, sparse, placement, q, v, seqs=seqs, max_q_len=bound)
-    arrays = _run.no_gradient((q, k, v, options))
+    arrays, with_lse = _run.no_gradient((q, k, v, options)), _checks.flag("return_lse", return_lse)
     with explaining_no_gpu():
-        out, lse = _ragged(placement, job, *arrays, mask, q_starts, kv_starts)
-    return (out, lse) if _checks.flag("return_lse", return_lse) else out
+        return _ragged(placement, job, with_lse, *arrays, mask, q_starts, kv_starts)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _ragged(placement: Placement, job: _run.Job, *arrays: Any) -> Partial:
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _ragged(placement: Placement, job: _run.Job, with_lse: bool, *arrays: Any) -> Any:
     def shard(
         q: jax.Array, k: Any, v: Any, options: Options, mask: Mask, q_starts: Any, kv_starts: Any
     ) -> Partial:
@@ -102,4 +101,4 @@ def _ragged(placement: Placement, job: _run.Job, *arrays: Any) -> Partial:
 
     heads = P(None, placement.head_axis)
     specs = heads, heads, heads, arrays[3].specs(placement.head_axis), P(), P(), P()
-    return placement.map(shard, specs, heads)(*arrays)
+    return _run.wanted(placement.map(shard, specs, heads)(*arrays), with_lse)

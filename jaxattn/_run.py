@@ -113,6 +113,14 @@ def _check_sparse(sparse: Params, mask: Mask | None, options: Options) -> None:
         raise Unsupported(f"{name} cannot go with {type(sparse).__name__}. Drop one of them.")
 
 
+def wanted(result: Partial, with_lse: bool) -> Any:
+    """What a public function returns. Choose it inside `jit`.
+
+    A padding row's LSE is -inf, which `jax.debug_infs` would report to a caller who never asked.
+    """
+    return tuple(result) if with_lse else result[0]
+
+
 def poison(x: jax.Array, rows: jax.Array) -> jax.Array:
     """NaN in the given leading rows: how a traced call reports input that it cannot refuse."""
     return jnp.where(rows.reshape(rows.shape + (1,) * (x.ndim - rows.ndim)), jnp.nan, x)

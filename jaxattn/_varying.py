@@ -9,6 +9,8 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
@@ -24,6 +26,7 @@ batching.defvectorized(_unmark)
 
 def varying_as_its_arguments(fn: Callable[..., Any]) -> Callable[..., Any]:
     def wrapped(*args: Any) -> Any:
+        args = jax.tree.map(_as_jax, args)
         axes = frozenset().union(*map(_varies_along, jax.tree.leaves(args)))
         if not axes:
             return fn(*args)
@@ -32,6 +35,11 @@ def varying_as_its_arguments(fn: Callable[..., Any]) -> Callable[..., Any]:
         return jax.tree.map(mark, result)
 
     return wrapped
+
+
+def _as_jax(x: Any) -> Any:
+    """With `jit` off, as when `jax.debug_nans` looks for the cause, NumPy arrays get this far."""
+    return jnp.asarray(x) if isinstance(x, np.ndarray | np.generic) else x
 
 
 def _varies_along(x: Any) -> frozenset[str]:

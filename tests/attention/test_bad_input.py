@@ -21,6 +21,9 @@ def arguments(**changes):
     } | changes
 
 
+NUMBERED = np.arange(1, 5).repeat(2 * 16 * 64).reshape(4, 2, 16, 64).astype(jnp.bfloat16)
+
+
 def ones(*shape, dtype=jnp.bfloat16):
     return np.ones(shape, dtype)
 
@@ -123,10 +126,52 @@ def test_passing_max_q_len_inside_jit_gives_nan(backend):
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-def test_wild_lengths_inside_jit_stay_inside_the_arrays(backend):
-    """The interpreter fails on any access outside a buffer; pages of ones can only give 0 or 1."""
+def test_wild_lengths_and_page_ids_inside_jit_read_the_nearest_page(backend):
+    """Each page's values are its number. The interpreter fails on any access outside a buffer."""
     given = arguments(kv_lens=np.int32([2**31 - 1, -5]), q_starts=np.int32([-9, 2**30, 3]))
+    given["v_pages"] = NUMBERED
     given["page_table"] = np.int32([[-1, 2**31 - 1], [7, 7]])
     with able_to_run(backend):
         out = jax.jit(lambda given: ja.paged_attention(**given, backend=backend))(given)
-        assert np.isin(np.asarray(out, np.float32), (0, 1)).all()
+        of_last_page = np.arange(12, 17)  # The five tokens are the last of 32.
+        wanted = (16 * 1 + of_last_page * 4) / (16 + of_last_page)
+        np.testing.assert_allclose(np.asarray(out, np.float32)[:, 0, 0], wanted, atol=0.016)
+
+
+@pytest.mark.parametrize(
+    "sparse",
+    [ja.sparse.ChosenKeys(np.zeros((5, 1), int)), ja.sparse.ChosenPages(np.zeros((2, 2, 1), int))],
+    ids=["keys", "pages"],
+)
+def test_a_wild_page_id_reads_the_nearest_page_when_it_is_chosen(sparse):
+    given = arguments(v_pages=NUMBERED, page_table=np.int32([[-1, 1], [9, 1]]))
+    out = ja.paged_attention(**given, sparse=sparse, backend="reference")
+    np.testing.assert_array_equal(out[:, 0, 0], [1, 1, 1, 1, 4])
+
+
+def test_lengths_that_jit_closes_over_are_checked_as_they_stand():
+    x, lengths = jnp.ones((2, 4, 1, 8)), jnp.array([4, 2])
+
+    def attend(lengths):
+        options = {"query_seq_lengths": lengths, "key_value_seq_lengths": lengths}
+        return jax.jit(lambda x: ja.dot_product_attention(x, x, x, **options, backend="reference"))
+
+    np.testing.assert_array_equal(attend(lengths)(x)[:, :, 0, 0], [[1, 1, 1, 1], [1, 1, 0, 0]])
+    with pytest.raises(ValueError, match="must lie in"):
+        attend(lengths + 1)(x)
+
+
+def test_debug_infs_reports_only_what_the_caller_gets():
+    x, given = jnp.ones((1, 4, 1, 8)), arguments(q_starts=np.int32([0, 2, 3]))
+    cache = ja.KVCache.create(
+        ja.CacheSpec([ja.LayerSpec(1, 8)], max_seq_len=16, dtype="float32"), batch=1
+    )
+    mask, options = np.tri(4, k=-1, dtype=bool), {"backend": "reference"}
+    with jax.debug_infs(True):
+        out = ja.dot_product_attention(x, x, x, mask=mask, **options)
+        np.testing.assert_allclose(out[0, :, 0, 0], [0, 1, 1, 1], rtol=1e-6)
+        ja.paged_attention(**given, **options)
+        ja.ragged_attention(x[0], x[0], x[0], [0, 3], **options)
+        ja.attend(cache, ja.metadata(cache, [0], mask[3:]), x, x, x, layer=0, **options)
+        with pytest.raises(FloatingPointError):
+            ja.ragged_attention(x[0], x[0], np.full((4, 1, 8), np.inf, "f"), [0, 3], **options)
