@@ -16,22 +16,32 @@ MODULES = [
     for path in FILES
 ]
 
-# Each module gets its own process, forked before any of this project has been imported.
+# Each module gets its own process, forked before any of its siblings has been imported. One that
+# its package imports anyway has no other way to come first.
 IMPORT_EACH = """
 import importlib, os, sys, traceback, warnings
 import chex, flax.nnx, jax
 warnings.simplefilter("ignore", DeprecationWarning)  # Forking: no thread has started yet.
 sys.dont_write_bytecode, sys.pycache_prefix = False, sys.argv[1]  # So each file compiles once.
-for name in sys.argv[2:]:
-    if not os.fork():
-        try:
-            importlib.import_module(name)
-            assert not jax._src.xla_bridge.backends_are_initialized(), "it starts a device"
+
+def import_children(package):
+    for name in (name for name in sys.argv[2:] if name.rpartition(".")[0] == package):
+        if name in sys.modules:
             print(name, flush=True)
-        except BaseException:
-            traceback.print_exc()
-        os._exit(0)
-    os.wait()
+            import_children(name)
+        elif not os.fork():
+            try:
+                importlib.import_module(name)
+                assert not jax._src.xla_bridge.backends_are_initialized(), "it starts a device"
+                print(name, flush=True)
+                import_children(name)
+            except BaseException:
+                traceback.print_exc()
+            os._exit(0)
+        else:
+            os.wait()
+
+import_children("")
 """
 
 
@@ -42,7 +52,7 @@ def python(code, *args):
 
 def test_every_module_imports_first_and_starts_no_device(tmp_path):
     done = python(IMPORT_EACH, str(tmp_path), "jaxattn.no_such_module", *MODULES)
-    assert done.stdout.split() == MODULES, done.stderr
+    assert sorted(done.stdout.split()) == sorted(MODULES), done.stderr
 
 
 def test_importing_jaxattn_loads_nothing_heavy():

@@ -15,6 +15,7 @@ import jaxattn as ja
 import pallas_kernels
 from jaxattn.sparse._skip_softmax import SkipSoftmaxParams
 from jaxattn.testing import (
+    GPUS,
     DeadlockError,
     KernelError,
     OutOfBoundsError,
@@ -187,16 +188,20 @@ def check_vote(gpu):
     k[table[0], 0, 0, 0] = k[table[300 // 16], 0, 300 % 16, 1] = q[7, 1, 1] = 10
     out, lse = conformance.attention(given, mask=ja.Causal())
 
-    def run(**conditions):
-        with run_ptx(gpu, sms=1, **conditions) as recording:
+    def run(device):
+        with device as recording:
             sparse = SkipSoftmaxParams(2.0, None)
             got = ja.paged_attention(*given, sparse=sparse, return_lse=True, backend="mosaic")
-        assert_reached(recording, "any_row")
-        return np.abs(np.asarray(got[0], float) - out).max(), lse - np.asarray(got[1])
+        return np.abs(np.asarray(got[0], float) - out).max(), lse - np.asarray(got[1]), recording
 
-    error, lost = run()
-    assert error < 0.02 and 1e-3 < lost.max() < 0.01 and lost.min() > -1e-4
-    assert run(edit=replacing(r"bar\.red\.or", "bar.red.and"))[0] > 0.3
+    error, lost, recording = run(run_ptx(gpu, sms=1))
+    assert_reached(recording, "any_row")
+    assert error < 0.02 and lost.max() < 0.01 and lost.min() > -1e-4
+    # How many blocks go depends on how the GPU splits the keys. A block of 64 weighs 2.4e-4.
+    interpreted = run(interpret_gpu(GPUS[gpu].arch, sms=1))[1]
+    assert np.median(interpreted) > 2 * 2.4e-4
+    np.testing.assert_allclose(lost, interpreted, atol=2e-5)
+    assert run(run_ptx(gpu, sms=1, edit=replacing(r"bar\.red\.or", "bar.red.and")))[0] > 0.3
 
 
 def check_every_code(gpu, kv_dtype):

@@ -6,6 +6,7 @@ The calls are found in the source, so a new one is covered as soon as it is writ
 import ast
 import contextlib
 import dataclasses
+import os
 import pathlib
 import sys
 
@@ -13,13 +14,14 @@ import pytest
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 import pallas_kernels
-from jaxattn.testing import KernelError, RaceError, conformance, interpret_gpu
+from jaxattn.testing import DeadlockError, RaceError, conformance, interpret_gpu
 from pallas_kernels.config import Config, Registers, Tuning
 from pallas_kernels.tuning import override_tuning
 from tests.support import fresh_trace, needs_interpreter
 
 pytestmark = needs_interpreter
 
+KERNELS = pathlib.Path(pallas_kernels.__file__).parent
 SYNCHRONISING = (
     "barrier_arrive",
     "barrier_wait",
@@ -42,13 +44,13 @@ SCENES += [("sm_90a", conformance.Case("mla", ((1, 70),) * 7, max_q_len=1).using
 
 
 def calls():
-    for path in sorted(pathlib.Path(pallas_kernels.__file__).parent.glob("*.py")):
+    for path in sorted(KERNELS.rglob("*.py")):
         for top in ast.parse(path.read_text()).body:
             if getattr(top, "name", None) == "Turns":  # It only paces the warpgroups.
                 continue
             for node in ast.walk(top):
                 if isinstance(node, ast.Call) and getattr(node.func, "attr", "") in SYNCHRONISING:
-                    yield path.name, node.lineno, node.func.attr
+                    yield str(path.relative_to(KERNELS)), node.lineno, node.func.attr
 
 
 def run(arch, case, tuning=None):
@@ -63,7 +65,7 @@ def changed(monkeypatch, name, change, *, where):
 
     def patched(*args, **options):
         caller = sys._getframe(1)
-        here = where(pathlib.Path(caller.f_code.co_filename).name, caller.f_lineno)
+        here = where(os.path.relpath(caller.f_code.co_filename, KERNELS), caller.f_lineno)
         return (change(original) if here else original)(*args, **options)
 
     with monkeypatch.context() as patch, fresh_trace(object()):
@@ -87,7 +89,7 @@ def test_the_scenes_pass_as_they_stand():
 @pytest.mark.parametrize(("file", "line", "name"), list(calls()))
 def test_each_one_is_needed(monkeypatch, file, line, name):
     at_site = changed(monkeypatch, name, removed, where=lambda *site: site == (file, line))
-    with at_site, pytest.raises(KernelError):
+    with at_site, pytest.raises((RaceError, DeadlockError)):  # A timeout would prove nothing.
         for scene in SCENES[3:] if name == "wait_gmem_to_smem" else SCENES:
             run(*scene)
 

@@ -132,10 +132,8 @@ def test_stateless_pages_on_an_auto_axis_are_not_gathered():
 
 
 @needs_compiler
-@pytest.mark.parametrize(
-    ("kind", "kv_heads"),
-    [(AxisType.Explicit, 8), pytest.param(AxisType.Auto, 2, marks=pytest.mark.exhaustive)],
-)
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(("kind", "kv_heads"), [(AxisType.Explicit, 8), (AxisType.Auto, 2)])
 def test_eight_h100s_need_no_collective_and_copy_no_pool(kind, kv_heads):
     mesh = AbstractMesh((8,), ("model",), (kind,))
     spec = ja.CacheSpec([ja.LayerSpec(kv_heads, 128)] * 8, max_seq_len=8192, max_tokens=2_000_000)

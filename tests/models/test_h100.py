@@ -67,6 +67,7 @@ def test_the_step_holds_the_kernel_and_copies_no_pages(phase, scan_layers):
     assert not copies_pages(report)
 
 
+@pytest.mark.exhaustive
 def test_the_check_sees_a_copy_of_one_layer():
     config, _ = setting()
 

@@ -56,6 +56,7 @@ def test_greedy_tokens_equal_the_recorded_ones(checkpoint, prompts, capsys):
     assert generate(capsys, "--dtype", "float32", "--backend", "xla") == RECORDED
 
 
+@pytest.mark.exhaustive
 def test_the_recorded_tokens_are_those_of_transformers():
     torch = pytest.importorskip("torch")
     import transformers
@@ -95,6 +96,7 @@ def prefill_and_decode_logits(model, prompts, backend):
     return results
 
 
+@pytest.mark.exhaustive
 def test_interpreted_mosaic_is_as_close_to_float32_as_xla(checkpoint, prompts):
     pytest.importorskip("jax", minversion="0.12")
     prompts = [prompts[1][:21], prompts[2]]

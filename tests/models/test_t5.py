@@ -131,6 +131,7 @@ def test_a_setting_is_refused_by_name(tmp_path, setting):
 
 
 @pytest.mark.optimised
+@pytest.mark.exhaustive
 def test_flan_t5_gives_the_same_greedy_tokens(capsys):
     prompts = [
         "translate English to German: The house is wonderful, and the garden is full of roses.",
