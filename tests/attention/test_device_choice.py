@@ -15,7 +15,7 @@ from jax.sharding import AxisType
 import jaxattn as ja
 from jaxattn.backends import _pass, _registry
 from jaxattn.testing import GPUS, conformance
-from jaxattn.testing._compile_worker import target_devices
+from jaxattn.testing._topology import target_devices
 from pallas_kernels import Target, target
 from tests.support import case, fresh_trace, needs_compiler
 

@@ -7,7 +7,7 @@ import jax
 import pytest
 
 from jaxattn.testing import GPUS, conformance, timing
-from jaxattn.testing._compile_worker import target_devices
+from jaxattn.testing._topology import target_devices
 from pallas_kernels import assume_arch, ptxas
 from tests.support import case, fake_ptxas, fresh_trace, needs_compiler
 

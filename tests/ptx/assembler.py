@@ -21,7 +21,7 @@ from jax._src.interpreters import mlir
 from jax._src.lib import xla_client
 
 from jaxattn.testing import GPUS, CompileError, _toolkit
-from jaxattn.testing._compile_worker import target_devices
+from jaxattn.testing._topology import target_devices
 
 _DUMPS = {f"MOSAIC_GPU_DUMP_{what}": "1" for what in ("PTX", "PTXAS", "HOST_LLVM")}
 

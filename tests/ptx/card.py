@@ -13,9 +13,9 @@ import numpy as np
 from jax._src.pallas import mpmd
 
 from jaxattn.testing import GPUS, KernelError, Recording
-from jaxattn.testing._compile_worker import target_devices
 from jaxattn.testing._interpret import recorded
 from jaxattn.testing._simulator.lowering import Runner, run_kernels_with
+from jaxattn.testing._topology import target_devices
 from pallas_kernels import assume_arch
 from tests.ptx import assembler, host, machine
 from tests.ptx.memory import Buffer, GlobalMemory
