@@ -21,8 +21,9 @@ class Offers:
         self._lag = min(4 * spec.page_size, min(windows) - 1)
 
     def note_growth(self, rows: np.ndarray) -> None:
-        _undo.keep_attributes(self)
-        self._grown, self._any_due = [*self._grown, rows], True
+        _undo.keep_end(self._grown)
+        self._grown.append(rows)
+        self._any_due = True
 
     def schedule(self, row: int) -> None:
         """Call it when a row gets another sequence, or what is known of its tokens changes."""

@@ -19,11 +19,19 @@ class TextStream:
         end = len(prompt)
         while end and self._decode(prompt[max(end - 8, 0) : end]).endswith(_REPLACEMENT):
             end -= 1
-        self._start(prompt[:end])
+        # Its last whole characters are all that matters, and a sample should not cost its length.
+        for size in ((16 << power) + more for power in range(28) for more in range(4)):
+            tail = prompt[max(end - size, 0) : end]
+            if size >= end or self._decode(tail)[:1] not in ("", _REPLACEMENT):
+                break
+        self._start(tail)
 
     def add(self, token: int) -> str:
         self._held.append(token)
         if self._backend is None:  # A tokenizer that is written in Python has no stream decoder.
+            return ""
+        if self._backend.decode([token], True) != self._backend.decode([token], False):
+            self._held.pop()  # It is special. The decoder would keep each, and read them all again.
             return ""
         try:
             text = self._stream.step(self._backend, token)

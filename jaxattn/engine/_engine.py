@@ -18,7 +18,16 @@ import jaxattn as ja
 from jaxattn import _undo
 from jaxattn.engine._compilation import use_compilation_cache
 from jaxattn.engine._model import Model, weights_of
-from jaxattn.engine._requests import Finish, Reader, Request, Sample, Token, add_token
+from jaxattn.engine._requests import (
+    Finish,
+    Reader,
+    Request,
+    Sample,
+    Token,
+    add_token,
+    check_finished,
+    check_request,
+)
 from jaxattn.engine._runner import Runner, describe, is_deleted
 from jaxattn.engine._sampling import Sampling, noise_key, token_set, whole
 from jaxattn.engine._scheduler import Scheduler, Sequence, Step
@@ -157,7 +166,7 @@ class Engine:
 
     def cancel(self, request: Request) -> None:
         """Ends a request at the next step. It keeps the tokens that it has."""
-        _check_request("cancel", request)
+        check_request("cancel", request)
         if request in self._requests:
             self._inbox.append((request, False))
 
@@ -180,31 +189,23 @@ class Engine:
 
     def stream(self, request: Request) -> Iterator[Token]:
         """Yields a request's tokens from its first, taking steps if no other thread does."""
-        _check_request("stream", request)
+        check_request("stream", request)
         if request not in self._requests and not request.done:
             raise ValueError("request belongs to another Engine. Stream it from that one.")
         reader = Reader(request)
-        while True:
-            done = request.done
+        while not request.done:
             yield from reader.new_tokens()
-            if done:
-                break
-            if self._lock.acquire(timeout=0.005):
-                try:
-                    if not request.done:
-                        self.step()
-                finally:
-                    self._lock.release()
-        if any(sample.finish == "error" for sample in request.samples):
-            raise RuntimeError(
-                "The request failed: a step raised, or the model's logits were NaN or infinite. "
-                "For the latter, check the weights, or use a wider dtype."
-            )
+            self._work_for(request)
+        yield from reader.new_tokens()
+        check_finished([request])
 
     def generate(
         self, prompts: Iterable[Iterable[int]], sampling: Sampling = _GREEDY, **options: Any
     ) -> list[Request]:
-        """Adds each prompt, with `add`'s `options`, and runs until all are done."""
+        """Adds each prompt, with `add`'s `options`, and runs until all are done.
+
+        If one fails, the others still finish, and the `RuntimeError` has them all as `requests`.
+        """
         given, requests = list(prompts), list[Request]()
 
         @_undo.atomic
@@ -215,10 +216,12 @@ class Engine:
         try:
             add_all()
             for request in requests:
-                collections.deque(self.stream(request), maxlen=0)
+                while not request.done:
+                    self._work_for(request)
         finally:
             for request in requests:
                 self.cancel(request)
+        check_finished(requests)
         return requests
 
     def set_weights(self, weights: Any) -> None:
@@ -276,6 +279,15 @@ class Engine:
             preemptions = earlier + self._scheduler.preemptions
             return Stats(pools, prompt, reused, new, preemptions)  # type: ignore[call-arg]
 
+    def _work_for(self, request: Request) -> None:
+        """Takes a step, or waits briefly for the thread that is taking one."""
+        if self._lock.acquire(timeout=0.005):
+            try:
+                if not request.done:
+                    self.step()
+            finally:
+                self._lock.release()
+
     def _live_cache(self) -> ja.KVCache:
         self._runner.cache = self._runner.cache or self._new_cache(self.spec)
         return self._runner.cache
@@ -315,37 +327,43 @@ class Engine:
             if not new:
                 self._end(request, "cancelled")
             elif request in self._requests:
-                self._schedule(request)
+                self._schedule(request, range(request.sampling.n))
             self._inbox.popleft()
 
-    def _schedule(self, request: Request, max_reuse: int | None = None) -> None:
+    def _schedule(
+        self, request: Request, numbers: Iterable[int], max_reuse: int | None = None
+    ) -> None:
+        """Starts samples that have the same tokens so far."""
         prompt = np.array([*self._start] or request.prompt)
         key = noise_key(request.sampling.seed or 0, request.prompt)
-        limit, size = len(prompt) + request.sampling.max_new_tokens, len(prompt)
+        limit = len(prompt) + request.sampling.max_new_tokens
         samples = [
-            Sequence(request, number, key, prompt, limit, size, max_reuse=max_reuse)
-            for number in range(request.sampling.n)
+            Sequence(request, n, key, prompt, limit, len(prompt) + len(request.samples[n].tokens))
+            for n in numbers
         ]
-        self._requests[request] = dict.fromkeys(samples)
+        for seq in samples:
+            seq.max_reuse, self._requests[request][seq] = max_reuse, None
         self._scheduler.add(samples)
 
     def _collect(self, chosen: list[tuple[int, Sequence]], results: Any) -> list[Token]:
         ids, logprobs = (array.tolist() for array in results)
-        tokens = []
+        tokens, poisoned = [], False  # Whether bad pages may be on offer, among the others.
         for row, seq in chosen:
             request = seq.request
             if seq not in self._requests.get(request, ()):  # It ended while this step ran.
                 continue
             if math.isnan(logprobs[row]):
+                poisoned |= not self._scheduler.holds(seq)
                 self._fail(seq)
                 continue
             if request.first_token_seconds is None:
                 request.first_token_seconds = time.perf_counter() - request.added_at
                 self._totals.update(prompt=len(request.prompt), reused=request.reused_tokens or 0)
-                if seq.max_reuse == 0:  # So the fault was in the pages that it had reused.
-                    self._scheduler.manager.drop_reusable()
-                    for other in self._requests[request]:
-                        other.max_reuse = None
+            if seq.max_reuse == 0:  # So the fault was in the pages that it had reused.
+                poisoned = True
+                for other in self._requests[request]:
+                    other.max_reuse = None
+            seq.unproven = False
             self._totals["new"] += 1
             self._scheduler.tell(seq, ids[row])
             finish = add_token(request, seq.number, ids[row], logprobs[row])
@@ -356,6 +374,8 @@ class Engine:
                 self._scheduler.remove(seq)
                 request.samples[seq.number].finish = finish
                 del self._requests[request][seq]
+        if poisoned:
+            self._scheduler.manager.drop_reusable()
         return tokens
 
     def _fail(self, seq: Sequence) -> None:
@@ -363,16 +383,20 @@ class Engine:
 
         A page can be reused before its writer's logits are known, and they may never be.
         """
-        request = seq.request
-        if not self._scheduler.holds(seq):  # Its pages can no longer be told from the others.
-            self._scheduler.manager.drop_reusable()
-        for other in self._requests[request]:
-            self._scheduler.remove(other, reusable=False)
-        if request.reused_tokens and request.first_token_seconds is None and seq.max_reuse != 0:
-            request.reused_tokens = None
-            self._schedule(request, max_reuse=0)
-        else:
+        request, live = seq.request, self._requests[seq.request]
+        if not seq.unproven:
+            for other in live:
+                self._scheduler.remove(other, reusable=False)
             self._end(request, "error")
+            return
+        unstarted = [other for other in live if not request.samples[other.number].tokens]
+        again = unstarted if seq in unstarted else [seq]
+        for other in again:
+            self._scheduler.remove(other, reusable=False)
+            del live[other]
+        if request.first_token_seconds is None:
+            request.reused_tokens = None
+        self._schedule(request, [other.number for other in again], max_reuse=0)
 
     def _end(self, request: Request, finish: Finish) -> None:
         if request in self._requests:
@@ -411,11 +435,3 @@ class Engine:
         for request in list(self._requests):
             self._end(request, "cancelled" if request in cancelled else "error")
         self._read_inbox()
-
-
-def _check_request(method: str, request: Any) -> None:
-    if not isinstance(request, Request):
-        raise TypeError(
-            f"{method} takes the Request that add returned, for all its samples; got "
-            f"{type(request).__name__}."
-        )

@@ -105,3 +105,21 @@ class Reader:
             token, self._seen[number] = sample.tokens[index], index + 1
             last = finish_of(request.sampling, token, index + 1) is not None
             yield Token(request, number, token, sample.logprobs[index], last)
+
+
+def check_request(method: str, request: object) -> None:
+    if not isinstance(request, Request):
+        raise TypeError(
+            f"{method} takes the Request that add returned, for all its samples; got "
+            f"{type(request).__name__}."
+        )
+
+
+def check_finished(requests: list[Request]) -> None:
+    if any(sample.finish == "error" for request in requests for sample in request.samples):
+        error = RuntimeError(
+            "The request failed: a step raised, or the model's logits were NaN or infinite. For "
+            "the latter, check the weights, or use a wider dtype."
+        )
+        vars(error)["requests"] = requests
+        raise error

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import functools
 from typing import NamedTuple
 
 import numpy as np
@@ -23,6 +24,7 @@ class Sequence:
     size: int  # How many there are, with those still on the device.
     cached: int = 0
     max_reuse: int | None = None
+    unproven: bool = False  # It has reused pages, and has had no finite logits since.
     row: int | None = None  # Its place in its last step, if that chose a token for it.
     encoded: bool = True
     forks: list["Sequence"] = dataclasses.field(default_factory=list)  # Yet to start, reversed.
@@ -54,6 +56,8 @@ class Scheduler:
         self.waiting: collections.OrderedDict[Sequence, None] = collections.OrderedDict()
         self.running: dict[Sequence, None] = {}  # Oldest first.
         self.suspended: dict[Sequence, None] = {}  # They are also waiting.
+        # Their last step is running. They keep their pages if there is room, in case it fails.
+        self.finishing: dict[Sequence, None] = {}
         self.prefill_buckets = [n for n in spec.buckets if n >= min(16, spec.max_step_tokens)]
         self.preemptions = 0
         self._hosted = host_bytes > 0
@@ -66,7 +70,7 @@ class Scheduler:
         self.waiting.update(dict.fromkeys(samples))
 
     def holds(self, seq: Sequence) -> bool:
-        return seq in self.running or seq in self.suspended
+        return seq in self.running or seq in self.suspended or seq in self.finishing
 
     def tell(self, seq: Sequence, token: int) -> None:
         if self.holds(seq):
@@ -80,7 +84,8 @@ class Scheduler:
     def prepare(self, cache: ja.KVCache) -> tuple[ja.KVCache, Step | None]:
         """Consumes `cache`. Launch the step, an encoder's or a decoder's, before the next call."""
         for seq in [seq for seq in self.running if seq.size == seq.limit]:
-            self.remove(seq)
+            self.manager.suspend(seq)
+            self.finishing[seq], self._full = self.running.pop(seq), False
         self._fork()
         self._admit()
         budget, before = self.spec.max_step_tokens, len(self.running)
@@ -88,6 +93,8 @@ class Scheduler:
             try:
                 return self._encoder_step(cache) or self._decoder_step(cache, budget)
             except ja.CacheFull:
+                if self._release_finishing():
+                    continue
                 if not self._give_way() and not (budget := budget // 2):
                     raise
                 # Each try takes time for every sequence, so of very many, several go at once.
@@ -108,7 +115,8 @@ class Scheduler:
                 self._start(seq)
             for each in [seq] if promised else [*self.running, seq]:
                 promised.update(dict(enumerate(self._owed(each))))
-            if self.running and not self._fits(seq, resumed, promised):
+            fits = functools.partial(self._fits, seq, resumed, promised)
+            if self.running and not (fits() or (self._release_finishing() and fits())):
                 self._full = True
                 if not resumed:
                     self.manager.release(seq)
@@ -132,6 +140,7 @@ class Scheduler:
             adapter=request.adapter and request.adapter.key,
             salt=request.salt,
         )
+        seq.unproven = seq.cached > 0
 
     def _owed(self, seq: Sequence) -> list[int]:
         """Each pool's pages to read what it has or, if none may be computed again, to finish."""
@@ -164,7 +173,7 @@ class Scheduler:
             forks, seq.forks = seq.forks, []
             while forks and len(self.running) < self.spec.max_seqs:
                 self.manager.fork(seq, fork := forks.pop())
-                fork.cached, self.running[fork] = seq.cached, None
+                fork.cached, fork.unproven, self.running[fork] = seq.cached, seq.unproven, None
             if forks:  # They will find the prompt among the reusable pages.
                 self._put_back(first := forks.pop())
                 first.forks = forks
@@ -233,8 +242,14 @@ class Scheduler:
         self.waiting[seq] = None
         self.waiting.move_to_end(seq, last=False)
 
+    def _release_finishing(self) -> bool:
+        finishing = [*self.finishing]
+        for seq in finishing:
+            self._release(seq)
+        return bool(finishing)
+
     def _release(self, seq: Sequence, reusable: bool = True) -> None:
-        for holders in self.running, self.suspended:
+        for holders in self.running, self.suspended, self.finishing:
             if seq in holders:
                 del holders[seq]
                 self.manager.release(seq, reusable=reusable)

@@ -20,21 +20,24 @@ def slot_shapes(linear: Linear, slots: int, rank: int) -> list[tuple[int, ...]]:
 @_undo.uninterrupted
 def write_slot(linears: Sequence[Linear], slot: int, halves: Sequence[np.ndarray]) -> None:
     """Consumes the projections' slots. `halves` has the down and the up weights of each in turn."""
-    loras = [linear.lora for linear in linears if linear.lora is not None]
-    arrays = [half[...] for lora in loras for half in (lora.down, lora.up)]
-    old, written = _read(arrays, np.int32(slot)), list[jax.Array]()
+
+    def installed() -> list[jax.Array]:
+        loras = (linear.lora for linear in linears if linear.lora is not None)
+        return [half[...] for lora in loras for half in (lora.down, lora.up)]
 
     def install(arrays: list[jax.Array]) -> None:
         for linear, down, up in zip(linears, arrays[::2], arrays[1::2], strict=True):
             linear.lora = LoraSlots(down, up)
 
     def take_back() -> None:
-        if written:
-            install(_write(written, np.int32(slot), old))
+        if written:  # A later write of the same call may have consumed those.
+            install(_write(installed() if done else written, np.int32(slot), old))
 
+    old, written, done = _read(installed(), np.int32(slot)), list[jax.Array](), False
     _undo.record(take_back)
-    written += _write(arrays, np.int32(slot), halves)
+    written += _write(installed(), np.int32(slot), halves)
     install(written)
+    done = True
 
 
 @jax.jit

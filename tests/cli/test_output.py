@@ -66,6 +66,9 @@ def test_no_token_is_decoded_again_and_again(tokenizer, monkeypatch):
     )
     assert "".join(as_text(one_prompt([SPACE_B] * 500), after(tokenizer, "a"), ["a"]))[:4] == " b b"
     assert sum(counts) < 10
+    streams = after(tokenizer, "日" * 500 + "<s>" * 20)
+    assert "".join(as_text(one_prompt([*"本".encode(), SPACE_B]), streams, ["a"])) == "本 b\n"
+    assert sum(counts) < 400
 
 
 def test_several_prompts_stream_in_order_under_headings(tokenizer):

@@ -67,10 +67,30 @@ def test_a_request_that_reused_such_pages_starts_again(overflowing, cancelled):
     assert served.generate([[*SHARED, 5]], FEW, salt=salt)[0].tokens == wanted
 
 
-def test_a_failed_request_leaves_the_prefix_that_it_found(overflowing):
+def test_a_sample_that_starts_later_than_the_others_starts_again_too(overflowing):
+    """The good request's prompt is read before the bad one's is offered, in the same step."""
+    served, short = overflowing[0], SHARED[:20]
+    wanted = served.generate([[*short, 5]], FEW, salt="short")[0].tokens
+    bad = served.add([*short, POISON], FEW, salt="later")
+    good = served.add([*short, 5], Sampling(max_new_tokens=3, n=4), salt="later")
+    served.step()
+    served.cancel(bad)
+    toy.finish(served)
+    assert [sample.tokens for sample in good.samples] == [wanted] * 4
+
+
+def test_generate_finishes_the_other_requests(overflowing):
+    served, wanted = overflowing
+    with pytest.raises(RuntimeError, match="NaN") as raised:
+        served.generate([[*SHARED, POISON], [*SHARED, 5]], FEW, salt="others")
+    assert [request.tokens for request in raised.value.requests] == [[], wanted]
+
+
+@pytest.mark.parametrize("new", [1, 3])
+def test_a_failed_request_leaves_the_prefix_that_it_found(overflowing, new):
     served, wanted = overflowing
     served.generate([[*SHARED, 5]], FEW, salt="found")
-    bad = served.add([*SHARED, POISON], FEW, salt="found")
+    bad = served.add([*SHARED, POISON], Sampling(max_new_tokens=new), salt="found")
     toy.finish(served)
     [good] = served.generate([[*SHARED, 5]], FEW, salt="found")
     assert (bad.samples[0].finish, good.tokens, good.reused_tokens) == ("error", wanted, 40)

@@ -262,3 +262,15 @@ def test_a_call_that_is_interrupted_has_changed_nothing(model, tmp_path, error, 
     attempt(lambda: adapters.unpin(adapter), state, 1)
     attempt(lambda: adapters.unload("x"), state)
     assert not adapters and slot_of(model, 0) == slot_of(model, 1)
+
+
+def test_holding_that_fails_at_its_last_adapter_leaves_the_model_as_it_was(
+    model, tmp_path, monkeypatch
+):
+    sources = {name: write_adapter(tmp_path / name, seed) for seed, name in enumerate("xy")}
+    keys = iter(["the first"])
+    with monkeypatch.context() as patch, pytest.raises(StopIteration):
+        patch.setattr("jaxattn.models._adapters._key", lambda _: next(keys))
+        Adapters.holding(model, sources)
+    assert (model.slot_count, slot_of(model, 0)) == (0, [])
+    assert [*Adapters.holding(model, sources)] == ["x", "y"]
