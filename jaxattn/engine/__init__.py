@@ -5,7 +5,8 @@ from jaxattn import _versions
 _versions.check_flax()
 
 from jaxattn.engine._compilation import use_compilation_cache
-from jaxattn.engine._engine import Engine, Stats
+from jaxattn.engine._engine import Engine
+from jaxattn.engine._ledger import Stats
 from jaxattn.engine._model import Model
 from jaxattn.engine._requests import Request, Sample, Token
 from jaxattn.engine._sampling import Sampling
