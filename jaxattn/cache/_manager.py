@@ -394,7 +394,9 @@ class CacheManager:
         check_managed(cache, self.spec)
         arrays = [*cache.tables, *(array for own in cache.planes for array in own.values())]
         if (types := [(array.shape, array.dtype) for array in arrays]) != self._types:
-            check_cache(cache)
+            # Scalars may stand in for the pages, where only metadata is wanted to compile with.
+            if any(shape for shape, _ in types[len(cache.tables) :]):
+                check_cache(cache)
             self._types = types
         if self._pools[0].host_pages and not cache.tables[0].is_fully_addressable:
             raise Unsupported("A host tier needs its cache in one process. Leave host_bytes out.")

@@ -20,17 +20,21 @@ TRANSFORMS = {"eager": lambda fn: fn, "jit": lambda fn: jax.jit(chex.assert_max_
 
 
 def matrix():
-    """Each case in each dtype, eager and jitted by turns. `make test` takes one dtype.
+    """Each case in a 16-bit dtype and in float32, eager and jitted by turns. `make test` takes one.
 
+    The two 16-bit dtypes take one path, so they alternate, and every third case has both.
     `reference` computes in float32 whatever it is given, so one dtype for each case is enough.
     """
     for backend in BACKENDS:
         dtypes = ["bfloat16", "float16"] + ["float32"] * (backend != "mosaic")
         for index, one in enumerate(conformance.CASES):
+            first = dtypes[index % len(dtypes)]
+            narrow = dtypes[index % 2] if first == "float32" else first
             for turn, dtype in enumerate(dtypes):
                 transform = [*TRANSFORMS][(index // len(dtypes) + turn) % 2]
-                quick = turn == index % len(dtypes)
-                if backend == "reference" and not quick:
+                quick = dtype == first
+                repeats = dtype not in (narrow, "float32") and index % 3
+                if not quick and (backend == "reference" or repeats):
                     continue
                 marks = [] if quick and (backend != "reference" or index % 2) else [EXHAUSTIVE]
                 marks += [pytest.mark.optimised] * (backend == "xla" and quick)
