@@ -31,11 +31,13 @@ def interrupted_at(index, *, error=KeyboardInterrupt):
     """
     points, raised = itertools.count(), []
 
-    def watch(frame, event, _):
+    def watch(frame, event, built_in):
         if event == "call":
             ours = _is_ours(frame) or _is_ours(frame.f_back)
         else:
             ours = event == "c_return" and error is KeyboardInterrupt and _is_ours(frame)
+            # Ctrl-C as a method gives up its lock is Ctrl-C after the method: its work is public.
+            ours = ours and not (built_in.__name__ == "__exit__" and "Lock" in repr(built_in))
         # Python ignores an error in a generator that is being discarded.
         if ours and not frame.f_code.co_flags & 0x20 and next(points) == index:
             sys.setprofile(None)

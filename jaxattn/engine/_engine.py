@@ -1,11 +1,10 @@
 """Takes requests, and keeps one step on the device while it prepares the next."""
 
-import contextlib
 import dataclasses
 import secrets
 import threading
 from collections.abc import Callable, Collection, Iterable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 from flax import nnx
@@ -29,6 +28,7 @@ from jaxattn.engine._scheduler import Sequence, Step
 from jaxattn.engine._sizing import capacity, checked_prompt
 from jaxattn.models import Adapters
 
+T = TypeVar("T")
 _GREEDY = Sampling()
 
 
@@ -124,17 +124,8 @@ class Engine:
 
         If this raises, even for Ctrl-C, every request ends with "error" and the cache starts anew.
         """
-        with self._lock, self._recovering():
-            self._ledger.read_inbox()
-            launched = None
-            while launched is None:
-                cache, step = self._ledger.scheduler.prepare(self._live_cache())
-                if step is None:
-                    break
-                if (results := self._runner.launch(cache, step)) is not None:
-                    launched = [(s.row, s) for s in step.counts if s.row is not None], results
-            earlier, self._in_flight = self._in_flight, launched
-            return [] if earlier is None else self._ledger.collect(*earlier)
+        with self._lock:
+            return self._recovering(self._step)
 
     def stream(self, request: Request) -> Iterator[Token]:
         """Yields a request's tokens from its first, taking steps if no other thread does."""
@@ -246,6 +237,18 @@ class Engine:
             request.adapter = self._adapters.pin(adapter)
         return request
 
+    def _step(self) -> list[Token]:
+        self._ledger.read_inbox()
+        launched = None
+        while launched is None:
+            cache, step = self._ledger.scheduler.prepare(self._live_cache())
+            if step is None:
+                break
+            if (results := self._runner.launch(cache, step)) is not None:
+                launched = [(s.row, s) for s in step.counts if s.row is not None], results
+        earlier, self._in_flight = self._in_flight, launched
+        return [] if earlier is None else self._ledger.collect(*earlier)
+
     def _work_for(self, request: Request) -> None:
         """Takes a step, or waits briefly for the thread that is taking one."""
         if self._lock.acquire(timeout=0.005):
@@ -284,14 +287,15 @@ class Engine:
                 "Finish or cancel them first."
             )
         if self._ledger.busy:
-            with self._recovering():
-                self._ledger.read_inbox()
+            self._recovering(self._ledger.read_inbox)
 
-    @contextlib.contextmanager
-    def _recovering(self) -> Iterator[None]:
-        """A step that was prepared and did not run would leave pages that pass for written."""
+    def _recovering(self, work: Callable[[], T]) -> T:
+        """A step that was prepared and did not run would leave pages that pass for written.
+
+        This is no `contextmanager`: Ctrl-C can abandon its generator, which then cleans up later.
+        """
         try:
-            yield
+            return work()
         except BaseException:
             self._start_anew()
             raise

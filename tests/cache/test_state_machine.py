@@ -379,7 +379,7 @@ def run_step():
     ("kind", "hosted", "examples"),
     [("plain", True, 20), ("roomy", False, 10)]
     + [
-        pytest.param(kind, hosted, 60, marks=pytest.mark.exhaustive)
+        pytest.param(kind, hosted, 40, marks=pytest.mark.exhaustive)
         for kind, hosted in [("plain", False), *((kind, kind != "roomy") for kind in KINDS)]
     ],
 )

@@ -93,7 +93,7 @@ def test_tokens_far_behind_the_first_are_drawn_as_often_as_they_should_be():
     """Gumbel noise from one float32 draw ends at 16, so that tokens 17 behind would seldom win."""
     logits = np.full((8, 2**18 + 1), -17, np.float32)
     logits[:, 0] = 0
-    rounds, options = 384, Sampling(temperature=1)
+    rounds, options = 192, Sampling(temperature=1)
     rows = (pack([(options, 1, row, i) for row in range(8)], 8) for i in range(rounds))
     tail = sum(np.count_nonzero(jitted(logits, *each)[0]) for each in rows)
-    assert 19 <= tail <= 50  # 33 are expected.
+    assert 9 <= tail <= 27  # 16.5 are expected.

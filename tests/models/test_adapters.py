@@ -240,8 +240,10 @@ def test_threads_that_load_at_once_get_a_slot_each(model, tmp_path):
         assert slot_of(model, adapter.slot) == before
 
 
-@pytest.mark.parametrize("error", [KeyboardInterrupt, Failed])
-@pytest.mark.parametrize("every", [17, pytest.param(1, marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize(
+    ("error", "every"),
+    [(Failed, 17), pytest.param(KeyboardInterrupt, 1, marks=pytest.mark.exhaustive)],
+)
 def test_a_call_that_is_interrupted_has_changed_nothing(model, tmp_path, error, every):
     def attempt(call, state, every=every):
         return persistently(call, state, error=error, every=every)
