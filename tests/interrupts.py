@@ -49,7 +49,10 @@ def interrupted_at(index, *, error=KeyboardInterrupt):
     try:
         sys.setprofile(watch)
         yield raised
-    except error as caught:
+    except BaseException as caught:
+        # JAX wraps in a ValueError whatever comes while it compares two pytrees' static fields.
+        if not isinstance(caught, error) and not isinstance(caught.__cause__, error):
+            raise
         raised.append(caught)
     finally:
         sys.setprofile(None)
