@@ -124,7 +124,8 @@ class Runner:
 
 
 def is_deleted(tree: Any) -> bool:
-    return any(isinstance(x, jax.Array) and x.is_deleted() for x in jax.tree.leaves(tree))
+    arrays = (x for x in jax.tree.leaves(tree) if isinstance(x, jax.Array))
+    return any(not isinstance(x, jax.core.Tracer) and x.is_deleted() for x in arrays)
 
 
 def _check_alive(name: str, weights: Any, fix: str) -> None:

@@ -198,7 +198,8 @@ def check_vote(gpu):
     assert_reached(recording, "any_row")
     assert error < 0.02 and lost.max() < 0.01 and lost.min() > -1e-4
     # How many blocks go depends on how the GPU splits the keys. A block of 64 weighs 2.4e-4.
-    interpreted = run(interpret_gpu(GPUS[gpu].arch, sms=1))[1]
+    with interpret_gpu(arch := GPUS[gpu].arch):
+        interpreted = run(pallas_kernels.assume_arch(arch, sms=1))[1]
     assert np.median(interpreted) > 2 * 2.4e-4
     np.testing.assert_allclose(lost, interpreted, atol=2e-5)
     assert run(run_ptx(gpu, sms=1, edit=replacing(r"bar\.red\.or", "bar.red.and")))[0] > 0.3
