@@ -73,25 +73,21 @@ LOOK_UPS = changed(
     head_dim=64,
     seqs=((12, 330), (5, 5)),
 )
+EVERY_PATH = [
+    (PREFILL, "bfloat16"),
+    (DECODE, "bfloat16"),
+    (INT8, "bfloat16"),
+    (FP8, "float16"),
+    (MLA, "bfloat16"),
+    (LOOK_UPS, "float16"),
+]
 PATHS = {
     "h100": [
-        (PREFILL, "bfloat16"),
-        (DECODE, "bfloat16"),
-        (INT8, "bfloat16"),
-        (FP8, "float16"),
-        (MLA, "bfloat16"),
-        (LOOK_UPS, "float16"),
+        *EVERY_PATH,
         # Rows that are narrower than a swizzle, and pages that are no power of two.
         (changed(PREFILL.using("alibi"), "head-80-page-24", head_dim=80, page_size=24), "bfloat16"),
     ],
-    "a100": [
-        (PREFILL, "bfloat16"),
-        (DECODE, "bfloat16"),
-        (INT8, "bfloat16"),
-        (FP8, "float16"),
-        (MLA, "bfloat16"),
-        (LOOK_UPS, "float16"),
-    ],
+    "a100": EVERY_PATH,
     "a10": [(BOTH, "float16")],
     "l4": [(BOTH.using("fp8"), "bfloat16")],  # The one card with fp8 and no TMA.
     "b200": [(BOTH, "bfloat16")],
