@@ -19,7 +19,8 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 RESOLVE := $(BIN)/uv pip compile pyproject.toml --quiet --upgrade --no-annotate --group build \
 	--custom-compile-command "make constraints"
 
-.PHONY: demo demo-ptx test test-kernels test-oldest test-newest test-install lint constraints
+.PHONY: demo demo-ptx test test-kernels test-matrix test-oldest test-newest test-install
+.PHONY: lint constraints
 
 demo: $(VENV)/demo.installed
 	$(BIN)/jaxattn generate --model $(MODEL) --max-new-tokens 40 "The capital of France is"
@@ -31,7 +32,10 @@ test: $(VENV)/test.installed
 	$(PYTEST) -m "not exhaustive"
 
 test-kernels: $(VENV)/test.installed
-	$(PYTEST) -m exhaustive
+	$(PYTEST) -m "exhaustive and not matrix"
+
+test-matrix: $(VENV)/test.installed
+	$(PYTEST) -m matrix
 
 test-oldest:
 	scripts/check-install.sh "$$(sh scripts/find-python.sh 11)" wheel oldest

@@ -6,6 +6,7 @@ import shutil
 # Before JAX starts. With no driver, its CUDA plugin would log a traceback in every process.
 if not shutil.which("nvidia-smi"):
     os.environ.setdefault("JAX_PLATFORMS", "cpu")
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # Its idle threads spin, beside other tests.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 import jax

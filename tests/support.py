@@ -19,6 +19,8 @@ FEATURE_PAIRS = [
     for pair in itertools.combinations(conformance.FEATURES, 2)
     if conformance.can_combine(*pair)
 ]
+EXHAUSTIVE = [pytest.mark.exhaustive]
+MATRIX = [*EXHAUSTIVE, pytest.mark.matrix]
 fresh_trace = jax.make_user_context(None)  # Under a new value, nothing comes from JAX's caches.
 
 needs_interpreter = pytest.mark.skipif(

@@ -9,7 +9,7 @@ from jax.sharding import PartitionSpec as P
 
 import jaxattn as ja
 from jaxattn.testing import GPUS, compile_for, conformance, interpret_gpu
-from tests.support import BACKENDS, able_to_run, mesh_of, needs_compiler, needs_interpreter
+from tests.support import BACKENDS, MATRIX, able_to_run, mesh_of, needs_compiler, needs_interpreter
 
 RNG = np.random.default_rng(0)
 B, T, S, HEADS = 2, 70, 150, 4
@@ -18,6 +18,8 @@ BIAS = RNG.standard_normal((HEADS, T, S), np.float32)
 LEFT_PADDED = np.where(np.arange(S) < 130, np.float32(-1e9), np.float32(0))
 LOWEST = np.finfo(np.float32).min
 LENGTHS = {"query_seq_lengths": np.int32([70, 31]), "key_value_seq_lengths": np.int32([77, 150])}
+EACH_GPU = ["h100", "a100"]
+EACH_GPU += [pytest.param(gpu, marks=MATRIX) for gpu in GPUS if gpu not in EACH_GPU]
 AS_IN_JAX = {
     "plain": (S, {}),
     "causal": (T, {"is_causal": True, "scale": 0.2}),
@@ -122,7 +124,7 @@ def test_bad_input(changes, error, message):
 
 @needs_interpreter
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("gpu", [gpu for gpu in GPUS if gpu != "h100"])
+@pytest.mark.parametrize("gpu", EACH_GPU[1:])
 def test_a_dense_bias_on_other_generations(gpu):
     given = [x.astype("float16") for x in arrays(S)]
     want = ja.dot_product_attention(*given, BIAS, MASK, backend="reference")
@@ -133,7 +135,7 @@ def test_a_dense_bias_on_other_generations(gpu):
 
 @needs_compiler
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("gpu", GPUS)
+@pytest.mark.parametrize("gpu", EACH_GPU)
 def test_a_dense_bias_compiles_and_no_score_matrix_is_built(gpu):
     x = jax.ShapeDtypeStruct((2, 32768, 8, 128), "bfloat16")
     mask = jax.ShapeDtypeStruct((2, 1, 1, 32768), bool)

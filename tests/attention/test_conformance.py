@@ -11,33 +11,38 @@ import pytest
 import jaxattn as ja
 from jaxattn.testing import conformance
 from pallas_kernels import assume_arch
-from tests.support import BACKENDS, able_to_run, case, check_last_pages_of_a_huge_pool
+from tests.support import (
+    BACKENDS,
+    EXHAUSTIVE,
+    MATRIX,
+    able_to_run,
+    case,
+    check_last_pages_of_a_huge_pool,
+)
 
 pytestmark = pytest.mark.strict
 
-EXHAUSTIVE = pytest.mark.exhaustive
 TRANSFORMS = {"eager": lambda fn: fn, "jit": lambda fn: jax.jit(chex.assert_max_traces(fn, n=1))}
 
 
 def matrix():
-    """Each case in a 16-bit dtype and in float32, eager and jitted by turns. `make test` takes one.
+    """Each case in each dtype, eager and jitted by turns. The cases take the dtypes by turns too.
 
-    The two 16-bit dtypes take one path, so they alternate, and every third case has both.
     `reference` computes in float32 whatever it is given, so one dtype for each case is enough.
     """
     for backend in BACKENDS:
         dtypes = ["bfloat16", "float16"] + ["float32"] * (backend != "mosaic")
         for index, one in enumerate(conformance.CASES):
-            first = dtypes[index % len(dtypes)]
-            narrow = dtypes[index % 2] if first == "float32" else first
             for turn, dtype in enumerate(dtypes):
                 transform = [*TRANSFORMS][(index // len(dtypes) + turn) % 2]
-                quick = dtype == first
-                repeats = dtype not in (narrow, "float32") and index % 3
-                if not quick and (backend == "reference" or repeats):
+                if turn == index % len(dtypes):
+                    quick = index % 4 == 1 if backend == "reference" else index % 5 != 4
+                    marks = [] if quick else EXHAUSTIVE
+                    marks = marks + [pytest.mark.optimised] * (backend == "xla")
+                elif backend == "reference":
                     continue
-                marks = [] if quick and (backend != "reference" or index % 2) else [EXHAUSTIVE]
-                marks += [pytest.mark.optimised] * (backend == "xla" and quick)
+                else:
+                    marks = MATRIX
                 name = "-".join((backend, one.name, dtype, transform))
                 yield pytest.param(backend, one, dtype, transform, id=name, marks=marks)
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import itertools
 
 import jax
 import jax.numpy as jnp
@@ -11,17 +12,36 @@ import pytest
 import jaxattn as ja
 from jaxattn.testing import conformance, interpret_gpu
 from pallas_kernels import assume_arch
-from tests.support import BACKENDS, FEATURE_PAIRS, able_to_run, case, needs_interpreter
+from tests.support import BACKENDS, FEATURE_PAIRS, MATRIX, able_to_run, case, needs_interpreter
 
 pytestmark = pytest.mark.strict
 
 
+def covering(size=4):
+    """A few sets of features, such that every pair that can be combined is in one of them."""
+    sets = [
+        features
+        for features in itertools.combinations(conformance.FEATURES, size)
+        if set(itertools.combinations(features, 2)) <= set(FEATURE_PAIRS)
+    ]
+    left = set(FEATURE_PAIRS)
+    while left:
+        best = max(sets, key=lambda each: len(left.intersection(itertools.combinations(each, 2))))
+        assert left.intersection(itertools.combinations(best, 2))
+        left -= set(itertools.combinations(best, 2))
+        yield best
+
+
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("backend", ["xla", "mosaic"])
-@pytest.mark.parametrize("pair", FEATURE_PAIRS, ids="+".join)
-def test_every_pair(backend, pair):
+@pytest.mark.parametrize(
+    "features",
+    [*covering(), *(pytest.param(pair, marks=MATRIX) for pair in FEATURE_PAIRS)],
+    ids="+".join,
+)
+def test_every_pair(backend, features):
     with able_to_run(backend):
-        conformance.check(conformance.BOTH_PHASES.using(*pair), backend=backend)
+        conformance.check(conformance.BOTH_PHASES.using(*features), backend=backend)
 
 
 @pytest.mark.parametrize(

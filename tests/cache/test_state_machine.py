@@ -24,7 +24,7 @@ from hypothesis.stateful import (
 
 import jaxattn as ja
 from tests.interrupts import interrupted_at, state_of
-from tests.support import fill_with_nan
+from tests.support import EXHAUSTIVE, MATRIX, fill_with_nan
 
 DIM, WINDOW, ROLLBACK, MAX_LEN, SINKS, BUDGET = 2, 5, 2, 40, 3, 6
 TAG = ja.PlaneSpec("tag", 1, DIM)
@@ -379,8 +379,9 @@ def run_step():
     ("kind", "hosted", "examples"),
     [("plain", True, 20), ("roomy", False, 10)]
     + [
-        pytest.param(kind, hosted, 40, marks=pytest.mark.exhaustive)
+        pytest.param(kind, hosted, 40, marks=MATRIX if again else EXHAUSTIVE)
         for kind, hosted in [("plain", False), *((kind, kind != "roomy") for kind in KINDS)]
+        for again in [kind in ("plain", "roomy")]
     ],
 )
 def test_against_a_dense_model(run_step, kind, hosted, examples):

@@ -12,19 +12,25 @@ from jaxattn.testing import conformance, interpret_gpu
 from pallas_kernels import assume_arch
 from pallas_kernels.config import Tuning
 from pallas_kernels.tuning import override_tuning
-from tests.support import case, needs_interpreter
+from tests.support import EXHAUSTIVE, MATRIX, case, needs_interpreter
 
 pytestmark = [needs_interpreter, pytest.mark.strict]
 
 
 def generations():
-    for arch in "sm_80", "sm_86", "sm_89", "sm_100a", "sm_120a":
-        for one in conformance.CASES:
-            # The others differ from sm_80 and sm_100a only in their tuning, and in having fp8.
+    """sm_80 and sm_100a share out the cases. The others differ from them in tuning, and in fp8."""
+    for turn, arch in enumerate(("sm_80", "sm_100a", "sm_86", "sm_89", "sm_120a")):
+        for index, one in enumerate(conformance.CASES):
             by_size = one.name in ("mixed", "decode", "head-256", "window-over-many-tiles")
-            if by_size or one.name.startswith("both+") or arch in ("sm_80", "sm_100a"):
-                marks = () if one.name == "mixed" and arch != "sm_86" else pytest.mark.exhaustive
-                yield pytest.param(arch, one, marks=marks, id=f"{arch}-{one}")
+            if one.name == "mixed":
+                marks = () if turn < 2 else EXHAUSTIVE
+            elif turn < 2:
+                marks = EXHAUSTIVE if index % 2 == turn else MATRIX
+            elif by_size or one.name.startswith("both+"):
+                marks = EXHAUSTIVE if one.name in ("head-256", "both+fp8") else MATRIX
+            else:
+                continue
+            yield pytest.param(arch, one, marks=marks, id=f"{arch}-{one}")
 
 
 @pytest.mark.parametrize(("arch", "one"), list(generations()))

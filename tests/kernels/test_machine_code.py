@@ -1,5 +1,6 @@
 """Every path through the kernel compiles, with no spills and inside the card's shared memory."""
 
+import itertools
 import re
 
 import jax
@@ -10,7 +11,7 @@ from bench.offline import compile_calls, compile_kernels, large_call
 from jaxattn.testing import GPUS, conformance
 from pallas_kernels import assume_arch
 from pallas_kernels.config import Tuning
-from tests.support import FEATURE_PAIRS, fresh_trace, needs_compiler
+from tests.support import FEATURE_PAIRS, MATRIX, fresh_trace, needs_compiler
 
 pytestmark = needs_compiler
 
@@ -56,7 +57,7 @@ def assert_fits(gpu, kernels):
         assert not re.search(r"FMUL\.FTZ .*1\.3292\d+e\+36", kernel.sass)
 
 
-@pytest.mark.parametrize("page_size", [16, pytest.param(64, marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize("page_size", [16, pytest.param(64, marks=MATRIX)])
 def test_hopper_main_loop(page_size):
     kernels = compile_kernels("h100", page_size=page_size)
     assert_fits("h100", kernels.values())
@@ -74,11 +75,12 @@ def test_every_generation(gpu):
 
 
 def in_groups(calls, size=8):
-    """`(gpu, features, options)`s as tests of a few at a time, which compile faster together."""
-    for gpu in GPUS:
-        own = [call[1:] for call in calls if call[0] == gpu]
+    """`(gpu, features, options, in CI)`s as tests of a few each, which compile faster together."""
+    for gpu, usual in itertools.product(GPUS, (True, False)):
+        own = [call[1:3] for call in calls if (call[0], call[3]) == (gpu, usual)]
         for start in range(0, len(own), size):
-            yield pytest.param(gpu, own[start : start + size], id=f"{gpu}-{start}")
+            name, marks = (f"{gpu}-{start}", ()) if usual else (f"{gpu}-more-{start}", MATRIX)
+            yield pytest.param(gpu, own[start : start + size], id=name, marks=marks)
 
 
 def assert_all_fit(gpu, calls):
@@ -92,7 +94,9 @@ def assert_all_fit(gpu, calls):
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize(("gpu", "calls"), [*in_groups([(g, (), o) for g, o in OTHER_SHAPES])])
+@pytest.mark.parametrize(
+    ("gpu", "calls"), [*in_groups([(g, (), o, True) for g, o in OTHER_SHAPES])]
+)
 def test_other_shapes(gpu, calls):
     assert_all_fit(gpu, calls)
 
@@ -128,13 +132,22 @@ def test_features_that_stand_for_others_do_have_their_kernels(monkeypatch):
 
 
 def combinations():
-    alone = {same_kernels([name]) for name in conformance.FEATURES}
+    """CI takes each feature on Hopper and on one other card. `OTHER_SHAPES` has models' pairs."""
+    alone = sorted({same_kernels([name]) for name in conformance.FEATURES})
+    others = itertools.cycle(gpu for gpu in GPUS if gpu != "h100")
+    second = {features: next(others) for features in alone} | {("latent",): "b200"}
     for gpu in GPUS:
         pairs = set(map(same_kernels, FEATURE_PAIRS)) if gpu == "h100" else set()
-        for features in sorted(alone | pairs):
+        for features in sorted({*alone, *pairs}):
             if "latent" not in features or gpu not in SMALL:
                 # Only in decode does a shared prefix have a kernel of its own.
-                yield gpu, features, DECODE if "cascade" in features else {}
+                options = DECODE if "cascade" in features else {}
+                yield (
+                    gpu,
+                    features,
+                    options,
+                    features in alone and gpu in ("h100", second[features]),
+                )
 
 
 @pytest.mark.exhaustive

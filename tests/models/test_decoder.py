@@ -13,6 +13,7 @@ from jaxattn.models import Checkpoint
 from tests.models.checkpoints import write_tiny
 from tests.models.oracle import load, random_model, torch, transformers
 from tests.models.stepping import LENGTHS, spec_for, through_fixed_batch, through_manager
+from tests.support import MATRIX
 
 FULL, SLIDING = "full_attention", "sliding_attention"
 VARIANTS = {
@@ -67,7 +68,7 @@ IN_A_FIXED_BATCH = {"llama", "ministral", "gemma2"}
 
 def matrix(usual):
     return [
-        pytest.param(name, scan, marks=() if usual(name, scan) else pytest.mark.exhaustive)
+        pytest.param(name, scan, marks=() if usual(name, scan) else MATRIX)
         for name in VARIANTS
         for scan in (True, False)
     ]

@@ -11,7 +11,7 @@ from bench.offline import compile_kernels
 from jaxattn.sparse._skip_softmax import SkipSoftmaxParams
 from jaxattn.testing import GPUS, conformance, interpret_gpu
 from pallas_kernels import assume_arch
-from tests.support import able_to_run, needs_compiler, needs_interpreter
+from tests.support import MATRIX, able_to_run, needs_compiler, needs_interpreter
 
 pytestmark = pytest.mark.strict
 
@@ -102,8 +102,9 @@ def test_it_applies_with_no_cache_and_not_in_batch_invariant_mode():
 @pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("gpu", "features"),
-    [(gpu, ()) for gpu in GPUS]
-    + [("h100", ("fp8", "window")), ("h100", ("latent",)), ("h100", ("relative_bias",))],
+    [pytest.param(gpu, (), marks=() if gpu in ("h100", "a100") else MATRIX) for gpu in GPUS]
+    + [("h100", ("fp8", "window"))]
+    + [pytest.param("h100", (name,), marks=MATRIX) for name in ("latent", "relative_bias")],
 )
 def test_it_compiles_with_no_spills(gpu, features):
     for kernel in compile_kernels(gpu, *features, sparse=SkipSoftmaxParams(1.0, 1.0)).values():
