@@ -1,19 +1,19 @@
 """Paged attention and KV caches for LLM inference in JAX."""
 
-from jaxattn import _versions  # noqa: F401
+from jaxattn._support import versions  # noqa: F401
 
 # isort: split
 from jaxattn import backends, sparse
-from jaxattn._attend import append, attend, plan, with_options
-from jaxattn._biases import Alibi, RelativeBias
-from jaxattn._checked import checked
-from jaxattn._dot_product import dot_product_attention
-from jaxattn._errors import CacheFull, Unsupported
-from jaxattn._masks import Cached, Causal, Full, ImageSpans, Tree
-from jaxattn._merge import merge_attention
-from jaxattn._paged import append_pages, paged_attention
-from jaxattn._quantized import Quantized
-from jaxattn._ragged import ragged_attention
+from jaxattn._core.biases import Alibi, RelativeBias
+from jaxattn._core.checked import checked
+from jaxattn._core.errors import CacheFull, Unsupported
+from jaxattn._core.formats import Quantized
+from jaxattn._core.masks import Cached, Causal, Full, ImageSpans, Tree
+from jaxattn._core.merge import merge_attention
+from jaxattn._ops.attend import append, attend, plan, with_options
+from jaxattn._ops.dot_product import dot_product_attention
+from jaxattn._ops.paged import append_pages, paged_attention
+from jaxattn._ops.ragged import ragged_attention
 from jaxattn.cache import (
     AttentionMetadata,
     CacheManager,

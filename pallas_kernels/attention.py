@@ -8,10 +8,10 @@ import jax.numpy as jnp
 from jax import lax
 
 from pallas_kernels import schedule
-from pallas_kernels._kernel import launch
-from pallas_kernels._operands import Operands, Paged
 from pallas_kernels.config import ROWS, Config
 from pallas_kernels.merge import Splits, find_splits, merge_splits, sink_share, take
+from pallas_kernels.paged._kernel import launch
+from pallas_kernels.paged._operands import Operands, Paged
 from pallas_kernels.schedule import Spans, Tiles, cdiv
 from pallas_kernels.scoring import Scoring
 from pallas_kernels.sight import Sight, Visibility

@@ -75,11 +75,11 @@ def private_uses(source):
     kinds |= {"spec": "CacheSpec", "pool": "Pool(Spec|Stats)"}
     for node in ast.walk(ast.parse(source)):
         if isinstance(node, ast.ImportFrom):
-            if re.match(r"pallas_kernels|jaxattn\.(_|cache|(backends|sparse)\.)", node.module):
+            private = r"pallas_kernels|jaxattn\.(_(?!support)|cache|(backends|sparse)\.)"
+            if re.match(private, node.module):
                 yield node.module
-            elif node.module == "jaxattn":  # These three know nothing of attention or caches.
-                names = {alias.name for alias in node.names} - {"_memory", "_undo", "_versions"}
-                yield from (name for name in names if name.startswith("_"))
+            elif node.module == "jaxattn":
+                yield from (alias.name for alias in node.names if alias.name.startswith("_"))
         elif isinstance(node, ast.Attribute):
             kind = kinds.get(ast.unparse(node.value).rpartition(".")[2])
             if kind and not re.search(rf"jaxattn\.{kind}(\.|\(.*)\b{node.attr}\b", pinned):
@@ -90,5 +90,5 @@ def test_layers_models_engine_and_examples_use_only_public_names():
     folders = "jaxattn/nn", "jaxattn/models", "jaxattn/engine", "examples"
     sources = (path.read_text() for name in folders for path in (api.ROOT / name).glob("*.py"))
     assert [*private_uses("\n".join(sources))] == []
-    sly = "from jaxattn._batch import Batch\nself.meta.padding, meta.positions, spec.page_size"
-    assert [*private_uses(sly)] == ["jaxattn._batch", "self.meta.padding"]
+    sly = "from jaxattn._core.batch import Batch\nself.meta.padding, meta.positions, spec.page_size"
+    assert [*private_uses(sly)] == ["jaxattn._core.batch", "self.meta.padding"]

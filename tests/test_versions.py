@@ -11,7 +11,7 @@ import jax
 import pytest
 from packaging.requirements import Requirement
 
-from jaxattn import _versions
+from jaxattn._support import versions
 
 ROOT = pathlib.Path(__file__).parent.parent
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
@@ -21,7 +21,7 @@ DECLARED = [
     for requirement in map(Requirement, group)
     if not requirement.extras  # Those of JAX go by the range of JAX itself.
 ]
-FIX = rf"\. Run: pip install jax=={_versions.TESTED_JAX} jaxlib==\S+ .*flax==\S+$"
+FIX = rf"\. Run: pip install jax=={versions.TESTED_JAX} jaxlib==\S+ .*flax==\S+$"
 
 
 def pinned(file, python):
@@ -47,9 +47,9 @@ def test_every_dependency_is_bounded_and_pinned_inside_its_bounds(python):
 
 def test_the_versions_that_errors_name_are_the_tested_ones():
     pins = pinned("constraints.txt", "{}.{}".format(*sys.version_info))
-    assert (pins["jax"], pins["flax"]) == (_versions.TESTED_JAX, _versions.TESTED_FLAX)
+    assert (pins["jax"], pins["flax"]) == (versions.TESTED_JAX, versions.TESTED_FLAX)
     oldest = pinned("constraints-oldest.txt", "3.11")["jax"]
-    assert oldest == ".".join(map(str, _versions.OLDEST_JAX))
+    assert oldest == ".".join(map(str, versions.OLDEST_JAX))
 
 
 def pretend_installed(folder, name, version):
@@ -92,18 +92,18 @@ def test_a_plugin_of_another_version_is_refused_if_jax_would_start_it(
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr(type(jax.config), "values", {"jax_platforms": platforms})
     if platforms == "cpu":
-        return _versions._check_jax()
+        return versions._check_jax()
     with pytest.raises(
         ImportError, match=rf"pjrt 0\.9\.2 does not work with jaxlib.*{FIX}"
     ) as error:
-        _versions._check_jax()
-    assert f"jax-cuda13-pjrt=={_versions.TESTED_JAX}" in str(error.value)
+        versions._check_jax()
+    assert f"jax-cuda13-pjrt=={versions.TESTED_JAX}" in str(error.value)
 
 
 def test_a_nightly_plugin_goes_with_its_jaxlib(monkeypatch):
-    versions = {"jaxlib": "0.12.3.dev20261201", "jax-cuda12-plugin": "0.12.3.dev20261202+cuda"}
-    monkeypatch.setattr(_versions, "installed", versions.get)
-    _versions.check_plugins()
-    versions["jaxlib"] = "0.12.3.1"
+    found = {"jaxlib": "0.12.3.dev20261201", "jax-cuda12-plugin": "0.12.3.dev20261202+cuda"}
+    monkeypatch.setattr(versions, "installed", found.get)
+    versions.check_plugins()
+    found["jaxlib"] = "0.12.3.1"
     with pytest.raises(ImportError):
-        _versions.check_plugins()
+        versions.check_plugins()

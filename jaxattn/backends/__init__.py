@@ -1,6 +1,6 @@
 """Backends compute attention. `register` adds your own."""
 
-from jaxattn._batch import Batch, Pages
+from jaxattn._core.batch import Batch, Pages
 from jaxattn.backends._base import FEATURES, Backend, Problem
 from jaxattn.backends._describe import describe
 from jaxattn.backends._registry import get, names, register, select, unregister

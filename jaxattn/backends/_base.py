@@ -7,9 +7,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxattn._batch import Batch, Pages
-from jaxattn._masks import Causal, Full
-from jaxattn._quantized import FP8, INT8
+from jaxattn._core.batch import Batch, Pages
+from jaxattn._core.formats import FP8, INT8
+from jaxattn._core.masks import Causal, Full
 from jaxattn.cache import PlaneSpec, PoolSpec
 from pallas_kernels import Target, current_target
 from pallas_kernels.scoring import BiasKind, Scoring

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 
-from jaxattn._errors import explaining_no_gpu
+from jaxattn._core.errors import explaining_no_gpu
 
 _deferred = Primitive("jaxattn_deferred")
 _deferred.multiple_results = True

@@ -8,9 +8,9 @@ from typing import Any
 import jax.numpy as jnp
 from jax.extend.backend import get_default_device
 
-from jaxattn import _checks
-from jaxattn._masks import Causal, Full
-from jaxattn._quantized import FP8, INT8
+from jaxattn._core import checks
+from jaxattn._core.formats import FP8, INT8
+from jaxattn._core.masks import Causal, Full
 from jaxattn.backends import _registry
 from jaxattn.backends._base import Problem
 from pallas_kernels.scoring import BiasKind
@@ -71,7 +71,7 @@ def _answers(columns: dict[str, tuple[str, Target | None]]) -> tuple[list[list[s
 def _variations() -> Iterator[tuple[str, dict[str, Any]]]:
     yield "prefill", {}
     yield "decode", {"tokens": 8, "max_q_len": 1}
-    for dtype in _checks.FLOAT_DTYPES:
+    for dtype in checks.FLOAT_DTYPES:
         yield str(dtype), {"dtype": dtype}
     yield "sliding window", {"mask": Causal(window=1024)}
     yield "full mask", {"mask": Full()}

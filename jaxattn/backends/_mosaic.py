@@ -5,8 +5,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxattn._batch import Batch, Pages
-from jaxattn._quantized import Quantized
+from jaxattn._core.batch import Batch, Pages
+from jaxattn._core.formats import Quantized
 from jaxattn.backends._base import FEATURES, Backend, Problem
 from jaxattn.backends._phases import Phases, count_sinks, put_rows
 from pallas_kernels.config import ROWS, Config

@@ -13,8 +13,8 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.backend import get_default_device
 
-from jaxattn._batch import Batch, Pages
-from jaxattn._errors import Unsupported
+from jaxattn._core.batch import Batch, Pages
+from jaxattn._core.errors import Unsupported
 from jaxattn.backends._base import Problem
 from jaxattn.backends._deferred import deferred
 from jaxattn.backends._phases import no_keys

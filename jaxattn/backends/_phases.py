@@ -9,7 +9,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxattn._batch import Batch
+from jaxattn._core.batch import Batch
 from jaxattn.backends._base import Problem
 from pallas_kernels.schedule import Spans, running_total
 

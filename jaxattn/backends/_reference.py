@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxattn._batch import Batch, Pages, read
-from jaxattn._quantized import Plane
+from jaxattn._core.batch import Batch, Pages, read
+from jaxattn._core.formats import Plane
 from jaxattn.backends._base import FEATURES, Backend, Problem
 from pallas_kernels.scoring import Scoring
 from pallas_kernels.sight import Sight

@@ -4,7 +4,7 @@ import dataclasses
 import difflib
 import warnings
 
-from jaxattn._errors import Unsupported
+from jaxattn._core.errors import Unsupported
 from jaxattn.backends._base import Backend, Problem
 from jaxattn.backends._mosaic import MosaicBackend
 from jaxattn.backends._reference import ReferenceBackend

@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 
-from jaxattn._batch import Batch, Pages
+from jaxattn._core.batch import Batch, Pages
 from jaxattn.backends import _xla_lanes, _xla_serial
 from jaxattn.backends._base import FEATURES, Backend, Problem
 from jaxattn.backends._phases import count_sinks

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxattn._batch import Batch
+from jaxattn._core.batch import Batch
 from jaxattn.backends._base import Problem
 from jaxattn.backends._phases import Phases, no_keys, put_rows
 from jaxattn.backends._xla_tile import WIDENS_BFLOAT16, Operands, Tiling, attend_tile, rows_of

@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxattn._batch import Pages, read
-from jaxattn._quantized import FP8, Plane, Quantized
+from jaxattn._core.batch import Pages, read
+from jaxattn._core.formats import FP8, Plane, Quantized
 from jaxattn.backends._base import Problem
 from pallas_kernels.merge import Partial, sink_share
 from pallas_kernels.schedule import Tiles

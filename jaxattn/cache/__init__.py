@@ -1,16 +1,16 @@
 """The KV cache: its description, its arrays, and the sources of a step's metadata."""
 
-from jaxattn._layer_spec import LayerSpec, PlaneSpec
+from jaxattn._core.layer_spec import LayerSpec, PlaneSpec
 from jaxattn.cache._ahead import advance
 from jaxattn.cache._fixed import encoder_metadata, metadata
 from jaxattn.cache._kv_cache import KVCache
-from jaxattn.cache._manager import CacheManager
+from jaxattn.cache._manager.manager import CacheManager
+from jaxattn.cache._manager.stats import CacheStats, PoolStats
 from jaxattn.cache._metadata import AttentionMetadata
 from jaxattn.cache._paths import keep_path
 from jaxattn.cache._pools import PoolSpec
 from jaxattn.cache._shards import DataShards
 from jaxattn.cache._spec import CacheSpec
-from jaxattn.cache._stats import CacheStats, PoolStats
 
 __all__ = [
     "AttentionMetadata",

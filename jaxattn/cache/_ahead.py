@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import PartitionSpec as P
 
-from jaxattn import _checks
-from jaxattn._mesh import Placement
+from jaxattn._core import checks
+from jaxattn._core.mesh import Placement
 from jaxattn.cache._draft import Draft
 from jaxattn.cache._fixed import lay_out
 from jaxattn.cache._metadata import AttentionMetadata, Prompts, Reservation
@@ -32,9 +32,9 @@ def advance(meta: AttentionMetadata, active: jax.Array | None = None) -> Attenti
     """
     reservation = _reservation(meta)
     if active is not None:
-        active = _checks.from_list(active)
-        _checks.array("active", active, "rows")
-        _checks.same_shape("active", active, meta.positions.shape, "one for each row of q")
+        active = checks.from_list(active)
+        checks.array("active", active, "rows")
+        checks.same_shape("active", active, meta.positions.shape, "one for each row of q")
         if active.dtype != bool:
             raise TypeError(f"active must be bool, got {active.dtype}. Pass active.astype(bool).")
     placement = Placement().following(meta.positions)
@@ -72,7 +72,7 @@ def reserved_metadata(
 def tokens_written(meta: AttentionMetadata, serial: int) -> list[int]:
     """For each row of the reservation with this serial number."""
     reservation = _reservation(meta)
-    if not _checks.known(*reservation):
+    if not checks.known(*reservation):
         raise TypeError("commit runs on the host. Return meta from the loop, and call it outside.")
     reservation = jax.device_get(reservation)
     if reservation.serial[0] != serial % 2**31:

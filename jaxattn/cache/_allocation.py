@@ -9,10 +9,10 @@ import numpy as np
 from jax.extend.backend import get_default_device
 from jax.sharding import PartitionSpec as P
 
-from jaxattn import _checks
-from jaxattn._memory import check_fits
-from jaxattn._mesh import Placement
-from jaxattn._quantized import FP8
+from jaxattn._core import checks
+from jaxattn._core.formats import FP8
+from jaxattn._core.mesh import Placement
+from jaxattn._support.memory import check_fits
 from jaxattn.cache._pools import PoolSpec
 from jaxattn.cache._spec import CacheSpec
 
@@ -103,7 +103,7 @@ def _check_batch_fits(spec: CacheSpec, batch: int) -> None:
 
 def _check_memory(spec: CacheSpec, batch: int | None, placement: Placement) -> None:
     """Refuses a cache that even a perfect split could not fit. A trace may be for other devices."""
-    if not _checks.known(jnp.zeros(())):
+    if not checks.known(jnp.zeros(())):
         return
     on_mesh = isinstance(placement.mesh, jax.sharding.Mesh) and placement.mesh.local_devices
     device = on_mesh[0] if on_mesh else get_default_device()

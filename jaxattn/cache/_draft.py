@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 import jax
 
-from jaxattn import _undo
+from jaxattn._support import undo
 from jaxattn.cache._kv_cache import KVCache
 
 Key = tuple[int, str]  # A stack's index, and a role.
@@ -15,7 +15,7 @@ class Draft:
     """Holds the newest of the arrays that each launch consumes and makes again.
 
     If the call is undone, the caller's cache is given them, so it is good for another try. Store a
-    launch's results in the statement that makes it, in an `_undo.uninterrupted` function.
+    launch's results in the statement that makes it, in an `undo.uninterrupted` function.
     """
 
     def __init__(self, cache: KVCache) -> None:
@@ -23,7 +23,7 @@ class Draft:
         self.placement = cache.placement.following(cache.tables[0])
         self.tables = cache.tables
         self.changed: Arrays = {}
-        _undo.record(self._give_back)
+        undo.record(self._give_back)
 
     def arrays(self, keys: Iterable[Key]) -> Arrays:
         planes = self.planes()

@@ -9,9 +9,9 @@ import numpy as np
 from jax import lax
 from jax.sharding import PartitionSpec as P
 
-from jaxattn import _checks
-from jaxattn._batch import Batch
-from jaxattn._mesh import Placement
+from jaxattn._core import checks
+from jaxattn._core.batch import Batch
+from jaxattn._core.mesh import Placement
 from jaxattn.cache._allocation import pages_per_row
 from jaxattn.cache._kv_cache import KVCache, check_cache
 from jaxattn.cache._metadata import AttentionMetadata, Padding
@@ -55,9 +55,9 @@ def metadata(
             f"valid has {width} tokens a row, but the window layers have room for "
             f"max_step_tokens={spec.max_step_tokens}. Raise it, or prefill in chunks."
         )
-    if _checks.known(cached_lens, valid):
+    if checks.known(cached_lens, valid):
         _check_lengths(spec, np.asarray(cached_lens), np.asarray(valid))
-    if encoder_lens is not None and _checks.known(encoder_lens, valid):
+    if encoder_lens is not None and checks.known(encoder_lens, valid):
         lengths = np.where(np.asarray(valid).any(axis=1), np.asarray(encoder_lens), 1)
         _check_encoder_lengths(spec, "encoder_lens", lengths, least=1)
     placement = cache.placement.following(valid, cache.tables[0])
@@ -74,7 +74,7 @@ def encoder_metadata(cache: KVCache, valid: jax.Array) -> AttentionMetadata:
     """
     valid = _checked_valid(cache, valid)
     _check_has_cross(cache.spec, "encoder_metadata")
-    if _checks.known(valid):
+    if checks.known(valid):
         _check_encoder_lengths(cache.spec, "valid", np.asarray(valid).sum(axis=1), least=0)
     placement = cache.placement.following(valid, cache.tables[0])
     return _describe(cache.spec, placement, True, np.zeros(len(valid), np.int32), valid, None)
@@ -87,17 +87,17 @@ def _checked_valid(cache: KVCache, valid: Any) -> Any:
             "cache was made for a CacheManager. Use manager.prepare, or make the cache with "
             "ja.KVCache.create(spec, batch=B)."
         )
-    _checks.array("valid", valid := _checks.from_list(valid), "batch, tokens")
+    checks.array("valid", valid := checks.from_list(valid), "batch, tokens")
     if valid.dtype != bool:
         raise TypeError(f"valid must be bool, got {valid.dtype}. Pass valid.astype(bool).")
-    shape = cache.batch, _checks.count("valid.shape[1]", valid.shape[1])
-    _checks.same_shape("valid", valid, shape, f"the cache was made with batch={cache.batch}")
+    shape = cache.batch, checks.count("valid.shape[1]", valid.shape[1])
+    checks.same_shape("valid", valid, shape, f"the cache was made with batch={cache.batch}")
     return valid
 
 
 def _per_row(cache: KVCache, name: str, lengths: Any) -> Any:
-    lengths, rows = _checks.indices(name, lengths, "batch"), cache.batch or 0
-    _checks.same_shape(name, lengths, (rows,), f"the cache was made with batch={rows}")
+    lengths, rows = checks.indices(name, lengths, "batch"), cache.batch or 0
+    checks.same_shape(name, lengths, (rows,), f"the cache was made with batch={rows}")
     return lengths
 
 

@@ -6,8 +6,8 @@ import weakref
 import jax
 from jax.sharding import Mesh
 
-from jaxattn import _checks
-from jaxattn._mesh import Placement
+from jaxattn._core import checks
+from jaxattn._core.mesh import Placement
 from jaxattn.cache._allocation import allocate
 from jaxattn.cache._shapes import check_shapes
 from jaxattn.cache._spec import CacheSpec
@@ -61,7 +61,7 @@ class KVCache:
         """
         if not isinstance(spec, CacheSpec):
             raise TypeError(f"spec must be a ja.CacheSpec, got {type(spec).__name__}.")
-        batch = None if batch is None else _checks.count("batch", batch)
+        batch = None if batch is None else checks.count("batch", batch)
         # A cache that is not split follows whichever mesh it is used under.
         if mesh is None and (head_axis or batch_axis):
             mesh = jax.sharding.get_abstract_mesh()  # type: ignore[assignment]

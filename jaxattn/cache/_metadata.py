@@ -9,10 +9,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxattn import _checks
-from jaxattn._batch import Batch
-from jaxattn._errors import Unsupported
-from jaxattn._masks import Causal, Mask
+from jaxattn._core import checks
+from jaxattn._core.batch import Batch
+from jaxattn._core.errors import Unsupported
+from jaxattn._core.masks import Causal, Mask
 from jaxattn.cache._kv_cache import KVCache, check_cache
 from jaxattn.cache._spec import CacheSpec
 
@@ -113,7 +113,7 @@ class AttentionMetadata:
         if not hasattr(values, "dtype"):
             values = np.asarray(values)
             if values.dtype == int or not values.size:
-                if np.abs(values).max(initial=0) > _checks.INT32_MAX:
+                if np.abs(values).max(initial=0) > checks.INT32_MAX:
                     raise ValueError("values has a number past int32. Pass a NumPy array.")
                 values = values.astype(np.int32)
         if not values.ndim or len(values) > self.padded_tokens:
@@ -132,7 +132,7 @@ class AttentionMetadata:
         """
         self._check_one_shard("pack")
         lead = self.positions.ndim
-        _checks.same_shape("x", x, (*self.positions.shape, *x.shape[lead:]), "meta's tokens")
+        checks.same_shape("x", x, (*self.positions.shape, *x.shape[lead:]), "meta's tokens")
         if self.padding is None:
             return x
         return jnp.asarray(x).reshape(-1, *x.shape[lead:])[self.padding.source]
@@ -140,7 +140,7 @@ class AttentionMetadata:
     def unpack(self, x: jax.Array) -> jax.Array:
         """Undoes `pack`."""
         self._check_one_shard("unpack")
-        _checks.same_shape("x", x, (self.padded_tokens, *x.shape[1:]), "meta's tokens, packed")
+        checks.same_shape("x", x, (self.padded_tokens, *x.shape[1:]), "meta's tokens, packed")
         if self.padding is None:
             return x
         return jnp.asarray(x)[self.padding.row].reshape(self.positions.shape + x.shape[1:])

@@ -10,11 +10,11 @@ import numpy as np
 from jax import lax
 from jax.sharding import PartitionSpec as P
 
-from jaxattn import _checks
-from jaxattn._batch import Batch
-from jaxattn._errors import Unsupported
-from jaxattn._mesh import Placement
-from jaxattn._quantized import FP8
+from jaxattn._core import checks
+from jaxattn._core.batch import Batch
+from jaxattn._core.errors import Unsupported
+from jaxattn._core.formats import FP8
+from jaxattn._core.mesh import Placement
 from jaxattn.cache._kv_cache import KVCache
 from jaxattn.cache._metadata import AttentionMetadata, check_step
 from jaxattn.cache._spec import CacheSpec
@@ -47,11 +47,11 @@ def keep_path(cache: KVCache, meta: AttentionMetadata, path: jax.Array) -> KVCac
             f"keep_path cannot go with {type(cache.spec.sparse).__name__}, whose pages do not have "
             "a row for each token. Draft a chain, and truncate what is rejected."
         )
-    path = _checks.indices("path", path, "seqs, n")
+    path = checks.indices("path", path, "seqs, n")
     seqs = len(meta.table_rows)
     if len(path) > seqs or (cache.batch is not None and len(path) < seqs):
         raise ValueError(f"path has {len(path)} rows, but meta has {seqs}. Pass one per sequence.")
-    if _checks.known(path, meta.batch.q_starts):
+    if checks.known(path, meta.batch.q_starts):
         _check_path(np.asarray(path), meta.batch)
     if not path.size:
         return cache

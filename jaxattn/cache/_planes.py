@@ -5,8 +5,8 @@ from typing import Any
 import jax
 from jax import lax
 
-from jaxattn._batch import Pages
-from jaxattn._quantized import INT8, Quantized
+from jaxattn._core.batch import Pages
+from jaxattn._core.formats import INT8, Quantized
 from jaxattn.cache._kv_cache import KVCache
 
 

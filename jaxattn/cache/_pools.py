@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING
 import jax.numpy as jnp
 import numpy as np
 
-from jaxattn._checks import MAX_SEQ_LEN
-from jaxattn._layer_spec import LayerSpec, PlaneSpec
+from jaxattn._core.checks import MAX_SEQ_LEN
+from jaxattn._core.layer_spec import LayerSpec, PlaneSpec
 from jaxattn.sparse import Keeps, Params, StateSpec
 
 if TYPE_CHECKING:

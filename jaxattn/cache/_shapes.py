@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import jax
 import numpy as np
 
-from jaxattn._quantized import FP8
+from jaxattn._core.formats import FP8
 from jaxattn.cache._allocation import pages_per_row
 
 if TYPE_CHECKING:

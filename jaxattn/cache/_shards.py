@@ -11,10 +11,11 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from jaxattn import _checks, _undo
-from jaxattn._mesh import Placement
+from jaxattn._core import checks
+from jaxattn._core.mesh import Placement
+from jaxattn._support import undo
 from jaxattn.cache._kv_cache import KVCache, check_cache
-from jaxattn.cache._manager import CacheManager
+from jaxattn.cache._manager.manager import CacheManager
 from jaxattn.cache._metadata import AttentionMetadata
 
 
@@ -55,14 +56,14 @@ class DataShards:
                 self._parts[index] = dataclasses.replace(part, placement=placement)
         self.local = tuple(self._parts)
 
-    @_undo.atomic
+    @undo.atomic
     def prepare(self, index: int, manager: CacheManager, new_tokens: Mapping[Any, int]) -> None:
         """`manager.prepare` for one shard, which may be idle. After `CacheFull`, try again."""
         if index not in self._parts or index in self._metas:
             waiting = [i for i in self.local if i not in self._metas]
             raise ValueError(f"index={index} is not among the local shards to prepare, {waiting}.")
-        _undo.keep(self._parts, index)
-        _undo.keep(self._metas, index)
+        undo.keep(self._parts, index)
+        undo.keep(self._metas, index)
         with jax.set_mesh(_slices(self._mesh, self._axis)[index]):
             self._parts[index], self._metas[index] = manager.prepare(self._parts[index], new_tokens)
 
@@ -112,7 +113,7 @@ class DataShards:
     def _agreed(self, name: str, given: int | None, needed: int) -> int:
         if given is None and len(self.local) < self._mesh.shape[self._axis]:
             raise ValueError(f"Other processes have shards too. Pass the same {name} in all.")
-        return needed if given is None else _checks.count(name, given, least=needed)
+        return needed if given is None else checks.count(name, given, least=needed)
 
 
 @functools.cache

@@ -10,10 +10,10 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from jaxattn import _checks
-from jaxattn._checks import MAX_SEQ_LEN
-from jaxattn._layer_spec import LayerSpec, normalise_counts
-from jaxattn._quantized import FP8, INT8
+from jaxattn._core import checks
+from jaxattn._core.checks import MAX_SEQ_LEN
+from jaxattn._core.formats import FP8, INT8
+from jaxattn._core.layer_spec import LayerSpec, normalise_counts
 from jaxattn.cache._pools import PoolSpec, Stack, pools_of, stacks_of, state_bytes, total_bytes
 from jaxattn.sparse import Config
 from jaxattn.sparse._config import checked_params
@@ -81,14 +81,14 @@ class CacheSpec:
         for name in "max_seq_len", "max_encoder_len":
             if (longest := getattr(self, name) or 0) > MAX_SEQ_LEN:
                 raise ValueError(f"{name}={longest} is past the limit of {MAX_SEQ_LEN}.")
-            if self.max_seqs * self.pages_for(longest) > _checks.INT32_MAX:
+            if self.max_seqs * self.pages_for(longest) > checks.INT32_MAX:
                 raise ValueError(
                     f"max_seqs={self.max_seqs} sequences of {name}={longest} need a page table of "
                     "more than 2**31 entries. Lower one of them, or raise page_size."
                 )
         if len({pool.prompt_budget for pool in self.pools} - {None}) > 1:
             raise ValueError("sparse must give all the layers that evict the same prompt_budget.")
-        if any(pool.pages * len(pool.layers) >= _checks.INT32_MAX for pool in self.pools):
+        if any(pool.pages * len(pool.layers) >= checks.INT32_MAX for pool in self.pools):
             raise ValueError("The cache would have more than 2**31 pages. Lower max_tokens.")
 
     def __str__(self) -> str:
@@ -190,7 +190,7 @@ def _checked_dtypes(dtype: Any, kv_dtype: Any) -> tuple[np.dtype, np.dtype | Non
             f"dtype must be float32, bfloat16 or float16, as q, k and v are; got "
             f"{jnp.dtype(dtype)}. To store 8 bits, pass kv_dtype=jnp.float8_e4m3fn or jnp.int8."
         )
-    dtype = _checks.float_dtype("dtype", dtype)
+    dtype = checks.float_dtype("dtype", dtype)
     with contextlib.suppress(TypeError):  # It names no dtype.
         if kv_dtype is None or jnp.dtype(kv_dtype) in (FP8, INT8):
             return dtype, None if kv_dtype is None else jnp.dtype(kv_dtype)

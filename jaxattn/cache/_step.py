@@ -13,9 +13,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import PartitionSpec as P
 
-from jaxattn import _checks, _undo
-from jaxattn._batch import Batch
-from jaxattn._mesh import Placement
+from jaxattn._core import checks
+from jaxattn._core.batch import Batch
+from jaxattn._core.mesh import Placement
+from jaxattn._support import undo
 from jaxattn.cache._draft import Draft
 from jaxattn.cache._metadata import AttentionMetadata, Prompts
 from jaxattn.cache._spec import CacheSpec
@@ -26,14 +27,14 @@ Arrays = tuple[jax.Array, ...]
 
 def bucket(buckets: Sequence[int], total: int, pad_to: int) -> int:
     """The smallest of `buckets` that holds both numbers of tokens."""
-    if _checks.count("pad_to", pad_to, least=0) > buckets[-1]:
+    if checks.count("pad_to", pad_to, least=0) > buckets[-1]:
         raise ValueError(f"pad_to={pad_to} is past the largest bucket. Pass at most {buckets[-1]}.")
-    if (size := buckets[bisect.bisect_left(buckets, max(total, pad_to))]) > _checks.MAX_SEQ_LEN:
-        raise ValueError(f"A step of {size} tokens is past the limit of {_checks.MAX_SEQ_LEN}.")
+    if (size := buckets[bisect.bisect_left(buckets, max(total, pad_to))]) > checks.MAX_SEQ_LEN:
+        raise ValueError(f"A step of {size} tokens is past the limit of {checks.MAX_SEQ_LEN}.")
     return size
 
 
-@_undo.uninterrupted
+@undo.uninterrupted
 def send_step(
     draft: Draft,
     table_rows: np.ndarray,
@@ -87,7 +88,7 @@ def send_step(
     )
 
 
-@_undo.uninterrupted
+@undo.uninterrupted
 def send_edits(draft: Draft, edits: Sequence[np.ndarray]) -> None:
     """Applies any number of edits to the tables, with one compilation."""
     for start in range(0, max(1, *(edit.shape[1] for edit in edits)), _EDITS_AT_ONCE):

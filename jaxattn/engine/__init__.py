@@ -1,8 +1,8 @@
 """A small engine: continuous batching over one paged cache, with sampling on the device."""
 
-from jaxattn import _versions
+from jaxattn._support import versions
 
-_versions.check_flax()
+versions.check_flax()
 
 from jaxattn.engine._compilation import use_compilation_cache
 from jaxattn.engine._engine import Engine

@@ -10,7 +10,7 @@ import jax
 from flax import nnx
 
 import jaxattn as ja
-from jaxattn import _undo
+from jaxattn._support import undo
 from jaxattn.engine._compilation import use_compilation_cache
 from jaxattn.engine._ledger import Ledger, Stats
 from jaxattn.engine._model import Model, weights_of
@@ -98,7 +98,7 @@ class Engine:
         """Whether `step` has anything left to do."""
         return self._ledger.busy
 
-    @_undo.atomic
+    @undo.atomic
     def add(
         self,
         prompt: Iterable[int],
@@ -148,7 +148,7 @@ class Engine:
         """
         given, requests = list(prompts), list[Request]()
 
-        @_undo.atomic
+        @undo.atomic
         def add_all() -> None:
             requests.extend(self._request(prompt, sampling, **options) for prompt in given)
             self._ledger.add(requests)
@@ -262,15 +262,15 @@ class Engine:
         self._runner.cache = self._runner.cache or self._new_cache(self.spec)
         return self._runner.cache
 
-    @_undo.atomic
+    @undo.atomic
     def _swap_weights(self, weights: Any) -> None:
         self._runner.set_weights(weights)
         self._ledger.scheduler.manager.drop_reusable()
 
-    @_undo.atomic
+    @undo.atomic
     def _prepare_empty(self, tokens: int, kind: str) -> tuple[ja.KVCache, ja.AttentionMetadata]:
         manager, cache = self._ledger.scheduler.manager, self._live_cache()
-        _undo.keep_attributes(self._runner)
+        undo.keep_attributes(self._runner)
         if kind == "encoder":
             manager.add(kind, [], encoder_tokens=[0])
             cache, meta = manager.prepare_encoder(cache, [kind], pad_to=tokens)
@@ -300,7 +300,7 @@ class Engine:
             self._start_anew()
             raise
 
-    @_undo.uninterrupted
+    @undo.uninterrupted
     def _start_anew(self) -> None:
         self._in_flight = None
         self._runner.forget()

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 import jaxattn as ja
-from jaxattn import _undo
+from jaxattn._support import undo
 from jaxattn.engine._requests import Finish, Request, Token, add_token
 from jaxattn.engine._sampling import noise_key
 from jaxattn.engine._scheduler import Scheduler, Sequence
@@ -56,7 +56,7 @@ class Ledger:
 
     def add(self, requests: list[Request]) -> None:
         for request in requests:
-            _undo.keep(self._requests, request)
+            undo.keep(self._requests, request)
             self._requests[request] = {}
         self._inbox += [(request, True) for request in requests]  # Last: a step may take them.
 
@@ -173,7 +173,7 @@ class Ledger:
                 self.scheduler.remove(seq)
             self._close(request, finish)
 
-    @_undo.atomic
+    @undo.atomic
     def _close(self, request: Request, finish: Finish) -> None:
         """If this is interrupted it is called again, and must not unpin twice."""
         if self._adapters is not None and request.adapter is not None:

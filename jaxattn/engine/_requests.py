@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple
 
-from jaxattn import _undo
+from jaxattn._support import undo
 from jaxattn.engine._sampling import Sampling
 from jaxattn.models import Adapter
 
@@ -79,12 +79,12 @@ def finish_of(sampling: Sampling, token: int, count: int) -> Finish | None:
     return "length" if count == sampling.max_new_tokens else None
 
 
-@_undo.atomic
+@undo.atomic
 def add_token(request: Request, number: int, token: int, logprob: float) -> Finish | None:
     """Gives a sample its next token. The caller sets the `finish` that this returns."""
     sample = request.samples[number]
     for items in sample.logprobs, sample.tokens, request._order:
-        _undo.keep_end(items)
+        undo.keep_end(items)
     sample.logprobs.append(logprob)
     sample.tokens.append(token)
     request._order.append(number)  # Last, for a thread that is streaming.

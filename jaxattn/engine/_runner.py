@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxattn as ja
-from jaxattn import _undo
+from jaxattn._support import undo
 from jaxattn.engine._model import Model
 from jaxattn.engine._sampling import Draw, choose, pack
 from jaxattn.engine._scheduler import Step
@@ -119,7 +119,7 @@ class Runner:
                 placed.append(jax.device_put(new, old.sharding))
             else:
                 placed.append(jnp.asarray(np.asarray(new) if getattr(new, "committed", 0) else new))
-        _undo.keep_attributes(self)
+        undo.keep_attributes(self)
         self.weights = placed
 
 

@@ -1,8 +1,8 @@
 """Real models on the paged cache, and their Hugging Face checkpoints."""
 
-from jaxattn import _versions
+from jaxattn._support import versions
 
-_versions.check_flax()
+versions.check_flax()
 
 from jaxattn.models._adapters import Adapter, Adapters
 from jaxattn.models._checkpoint import Checkpoint

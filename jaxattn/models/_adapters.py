@@ -16,7 +16,7 @@ from flax import nnx
 from jax.extend.backend import get_default_device
 from jax.typing import DTypeLike
 
-from jaxattn import _memory, _undo
+from jaxattn._support import memory, undo
 from jaxattn.models._config import DecoderConfig
 from jaxattn.models._decoder import Decoder
 from jaxattn.models._errors import CheckpointError
@@ -59,7 +59,7 @@ class Adapters(Mapping[str, Adapter]):
         model: As it was given.
     """
 
-    @_undo.atomic
+    @undo.atomic
     def __init__(
         self, model: Decoder, *, slots: int, max_rank: int, modules: Collection[str] | None = None
     ) -> None:
@@ -83,17 +83,17 @@ class Adapters(Mapping[str, Adapter]):
         ]
         shapes = [slot_shapes(linear, self.slots, self.max_rank) for linear in adapted]
         nbytes = jnp.dtype(model.dtype).itemsize * sum(math.prod(s) for two in shapes for s in two)
-        _memory.check_fits("The slots", nbytes, "Lower slots or max_rank.", get_default_device())
+        memory.check_fits("The slots", nbytes, "Lower slots or max_rank.", get_default_device())
         self._pins = [0] * self.slots
         for linear, two in zip(adapted, shapes, strict=True):
-            _undo.record(setattr, linear, "lora", None)
+            undo.record(setattr, linear, "lora", None)
             linear.lora = LoraSlots(*(jnp.zeros(shape, model.dtype) for shape in two))
-        _undo.record(setattr, model, "slot_count", 0)
+        undo.record(setattr, model, "slot_count", 0)
         model.slot_count = self.slots
         self._write(0, {})  # Compiles the writes.
 
     @classmethod
-    @_undo.atomic
+    @undo.atomic
     def holding(cls, model: Decoder, sources: Mapping[str, Source]) -> "Adapters":
         """Loads each of `sources` under its name, into slots that are just large enough."""
         if not sources:
@@ -143,7 +143,7 @@ class Adapters(Mapping[str, Adapter]):
         with self._lock:
             self._remove(name)
 
-    @_undo.atomic
+    @undo.atomic
     def pin(self, name: str) -> Adapter:
         """Marks an adapter as in use by one more request, until `unpin`."""
         with self._lock:
@@ -154,7 +154,7 @@ class Adapters(Mapping[str, Adapter]):
             self._add_pins(adapter.slot, 1)
             return adapter
 
-    @_undo.atomic
+    @undo.atomic
     def unpin(self, adapter: Adapter) -> None:
         with self._lock:
             self._add_pins(adapter.slot, -min(self._pins[adapter.slot], 1))
@@ -186,7 +186,7 @@ class Adapters(Mapping[str, Adapter]):
             with self._lock:
                 self._pins[slot] -= added
 
-        _undo.record(take_back)
+        undo.record(take_back)
         self._pins[slot], added = self._pins[slot] + count, count
 
     def _slot_for(self, name: str) -> int:
@@ -202,14 +202,14 @@ class Adapters(Mapping[str, Adapter]):
 
     # `_loaded` is replaced and never changed, so that it can be read with no lock.
 
-    @_undo.atomic
+    @undo.atomic
     def _place(self, name: str, updates: Mapping[str, Update], key: str) -> Adapter:
         adapter = Adapter(self._slot_for(name), key)
         self._write(adapter.slot, updates)
         self._loaded = self._loaded | {name: adapter}
         return adapter
 
-    @_undo.atomic
+    @undo.atomic
     def _remove(self, name: str) -> None:
         self._write(self[name].slot, {})
         self._loaded = {other: each for other, each in self._loaded.items() if other != name}
@@ -223,7 +223,7 @@ class Adapters(Mapping[str, Adapter]):
                 "cancel them first, or load under another name."
             )
         self._arrays = None
-        _undo.keep_attributes(self)
+        undo.keep_attributes(self)
         linears, halves = [], list[np.ndarray]()
         for names, linear in _projections(self.model).items():
             if linear.lora is None:

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxattn import _undo
+from jaxattn._support import undo
 from jaxattn.nn import Linear, LoraSlots
 
 
@@ -17,7 +17,7 @@ def slot_shapes(linear: Linear, slots: int, rank: int) -> list[tuple[int, ...]]:
     return [(*stack, slots, rank, size) for size in (inputs, outputs)]
 
 
-@_undo.uninterrupted
+@undo.uninterrupted
 def write_slot(linears: Sequence[Linear], slot: int, halves: Sequence[np.ndarray]) -> None:
     """Consumes the projections' slots. `halves` has the down and the up weights of each in turn."""
 
@@ -34,7 +34,7 @@ def write_slot(linears: Sequence[Linear], slot: int, halves: Sequence[np.ndarray
             install(_write(installed() if done else written, np.int32(slot), old))
 
     old, written, done = _read(installed(), np.int32(slot)), list[jax.Array](), False
-    _undo.record(take_back)
+    undo.record(take_back)
     written += _write(installed(), np.int32(slot), halves)
     install(written)
     done = True

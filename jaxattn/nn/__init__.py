@@ -1,8 +1,8 @@
 """Flax NNX layers that attend through a `KVCache`."""
 
-from jaxattn import _versions
+from jaxattn._support import versions
 
-_versions.check_flax()
+versions.check_flax()
 
 from jaxattn.nn._attention import Attention
 from jaxattn.nn._indexer import Indexer

@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
-from jaxattn import _checks
+from jaxattn._core import checks
 from jaxattn.sparse import _fields
 from jaxattn.sparse._config import Config, register
 from jaxattn.sparse._dsa import LARGEST_TILE, DSAParams
@@ -122,9 +122,9 @@ class DSAConfig(Config):
         _set(self, _fields.whole, "index_n_heads", "index_head_dim", "index_topk")
         _set(self, _fields.whole, "indexer_max_chunk_size")
         _set(self, _fields.whole, "seq_len_threshold", least=0)
-        _set(self, _fields.whole, "q_split_threshold", least=-_checks.MAX_SEQ_LEN)
+        _set(self, _fields.whole, "q_split_threshold", least=-checks.MAX_SEQ_LEN)
         _set(self, _fields.one_of, "indexer_k_dtype", choices=("fp8",))
-        _set(self, _checks.flag, *(f.name for f in dataclasses.fields(self) if f.type is bool))
+        _set(self, checks.flag, *(f.name for f in dataclasses.fields(self) if f.type is bool))
         _set(self, _fields.mapping, "kv_cache_offload_config", keys=_OFFLOAD_SIZES)
         _refuse(
             self,
@@ -188,7 +188,7 @@ class SkipSoftmaxConfig(Config):
         _set(self, _phases, "target_sparsity", most=1)
         _set(self, _curves, "calibration")
         _set(self, _layers, "dense_layers")
-        _set(self, _checks.flag, "uses_spcompress")
+        _set(self, checks.flag, "uses_spcompress")
         _refuse(self, uses_spcompress="no backend compresses the weights. Leave it out")
         self.lower()
 

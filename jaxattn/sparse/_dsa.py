@@ -14,9 +14,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxattn import _checks
-from jaxattn._batch import Pages
-from jaxattn._layer_spec import LayerSpec, PlaneSpec
+from jaxattn._core import checks
+from jaxattn._core.batch import Pages
+from jaxattn._core.layer_spec import LayerSpec, PlaneSpec
 from jaxattn.sparse._params import Call, Params
 from pallas_kernels.merge import Partial
 from pallas_kernels.schedule import bucket_of, cdiv, query_tiles, running_total
@@ -203,11 +203,11 @@ class DSAParams(Params):
         why = f"the config has index_n_heads={self.heads} and index_head_dim={self.dim}"
         for name, shape in zip(self.input_names, shapes, strict=True):
             x, label = call.inputs[name], f"sparse_inputs[{name!r}]"
-            _checks.same_shape(label, x, (len(call.q), *shape), why)
+            checks.same_shape(label, x, (len(call.q), *shape), why)
             if name == "index_weights":
-                _checks.float_dtype(label, x.dtype)
+                checks.float_dtype(label, x.dtype)
             else:
-                _checks.same_dtype(label, x, "q", call.q.dtype)
+                checks.same_dtype(label, x, "q", call.q.dtype)
 
 
 def _capacity(call: Call) -> int:

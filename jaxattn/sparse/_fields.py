@@ -7,7 +7,7 @@ import reprlib
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from jaxattn import _checks
+from jaxattn._core import checks
 
 
 def number(name: str, value: Any, *, least: float = 0, most: float = math.inf) -> float:
@@ -21,7 +21,7 @@ def number(name: str, value: Any, *, least: float = 0, most: float = math.inf) -
 
 
 def whole(name: str, value: Any, *, least: int = 1) -> int:
-    if number(name, value, least=least, most=_checks.MAX_SEQ_LEN) % 1:
+    if number(name, value, least=least, most=checks.MAX_SEQ_LEN) % 1:
         raise ValueError(f"{name} must be a whole number, got {value}.")
     return int(value)
 

@@ -7,8 +7,8 @@ from typing import Any, ClassVar, NamedTuple
 
 import jax
 
-from jaxattn._batch import Batch, Pages
-from jaxattn._layer_spec import LayerSpec, PlaneSpec
+from jaxattn._core.batch import Batch, Pages
+from jaxattn._core.layer_spec import LayerSpec, PlaneSpec
 from pallas_kernels.merge import Partial
 from pallas_kernels.sight import Sight
 

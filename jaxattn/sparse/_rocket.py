@@ -9,10 +9,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxattn._batch import Batch, Pages, read
-from jaxattn._errors import Unsupported
-from jaxattn._layer_spec import LayerSpec, PlaneSpec
-from jaxattn._quantized import Quantized
+from jaxattn._core.batch import Batch, Pages, read
+from jaxattn._core.errors import Unsupported
+from jaxattn._core.formats import Quantized
+from jaxattn._core.layer_spec import LayerSpec, PlaneSpec
 from jaxattn.sparse import _bounds
 from jaxattn.sparse._params import Call, Keeps, Params, StateSpec
 from pallas_kernels.merge import Partial

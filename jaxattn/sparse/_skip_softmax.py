@@ -6,7 +6,7 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from jaxattn._layer_spec import LayerSpec
+from jaxattn._core.layer_spec import LayerSpec
 from jaxattn.sparse._params import Call, Params
 from pallas_kernels.merge import Partial
 

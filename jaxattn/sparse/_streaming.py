@@ -4,8 +4,8 @@ import dataclasses
 
 import jax.numpy as jnp
 
-from jaxattn._checks import MAX_SEQ_LEN
-from jaxattn._errors import Unsupported
+from jaxattn._core.checks import MAX_SEQ_LEN
+from jaxattn._core.errors import Unsupported
 from jaxattn.sparse._params import Call, Keeps, Params
 from pallas_kernels.merge import Partial
 

@@ -6,7 +6,7 @@ import pathlib
 import sys
 from collections.abc import Mapping
 
-from jaxattn import _versions
+from jaxattn._support import versions
 from pallas_kernels import ptxas
 
 _INSTALL = "Install the `compile` extra (Linux only). In a clone: pip install '.[compile]'"
@@ -21,7 +21,7 @@ def find() -> dict[str, pathlib.Path]:
     for module in "cloudpickle", "jax_plugins":
         if importlib.util.find_spec(module) is None:
             raise ImportError(f"compile_for cannot import {module}. {_INSTALL}")
-    _versions.check_plugins()
+    versions.check_plugins()
     tools = {}
     for part in "bin/nvdisasm", "bin/ptxas", "nvvm":
         if not (found := ptxas.from_wheels(part)):

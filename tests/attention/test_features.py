@@ -134,7 +134,7 @@ def test_a_prefix_that_32_sequences_share_is_read_once():
 
 
 def test_cascade_keeps_long_prefixes_apart_from_a_short_common_one():
-    from jaxattn._cascade import shared_lengths
+    from jaxattn._ops.cascade import shared_lengths
 
     table = np.arange(7 * 40, dtype=np.int32).reshape(7, 40)
     table[:6, :2], table[:3, :30], table[3:6, 2:25] = table[0, :2], table[0, :30], table[3, 2:25]

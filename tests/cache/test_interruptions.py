@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import jaxattn as ja
-from jaxattn import _undo
-from jaxattn.cache._transfers import Transfers
+from jaxattn._support import undo
+from jaxattn.cache._manager.transfers import Transfers
 from tests.cache.toy import Toy, text
 from tests.interrupts import Failed, Persistent
 from tests.support import mesh_of
@@ -58,7 +58,7 @@ def test_every_method_wherever_it_is_interrupted(error, every):
 
 
 def test_a_change_that_is_not_recorded_is_noticed(monkeypatch):
-    monkeypatch.setattr(_undo, "keep_end", lambda *_: None)
+    monkeypatch.setattr(undo, "keep_end", lambda *_: None)
     with pytest.raises(AssertionError, match="changed the state"):
         busy_day(every=23)
 
@@ -116,7 +116,7 @@ def test_ctrl_c_is_held_back_for_the_program_s_own_handler():
     events = []
     before = signal.signal(signal.SIGINT, handler := lambda *_: events.append("handled"))
     try:
-        _undo.uninterrupted(lambda: (signal.raise_signal(signal.SIGINT), events.append("done")))()
+        undo.uninterrupted(lambda: (signal.raise_signal(signal.SIGINT), events.append("done")))()
         assert events == ["done", "handled"] and signal.getsignal(signal.SIGINT) is handler
     finally:
         signal.signal(signal.SIGINT, before)

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import jaxattn as ja
-from jaxattn.cache import _transfers
+from jaxattn.cache._manager.transfers import Transfers, _gather, _scatter
 from tests.cache.toy import Toy, text
 from tests.support import old_xla_copies
 
@@ -71,14 +71,14 @@ def test_five_window_layers_to_each_full_one_serve_16_sequences_of_32k():
 @pytest.fixture(params=["landed", "in flight"])
 def transfers(request, monkeypatch):
     """Whether a page has reached the host when it is wanted again depends on timing."""
-    land = _transfers.Transfers._land
+    land = Transfers._land
 
     def land_all(self):
         jax.block_until_ready([parcel for _, parcel in self._in_flight])
         land(self)
 
     chosen = land_all if request.param == "landed" else lambda self: None
-    monkeypatch.setattr(_transfers.Transfers, "_land", chosen)
+    monkeypatch.setattr(Transfers, "_land", chosen)
 
 
 @pytest.mark.usefixtures("transfers")
@@ -144,7 +144,7 @@ def test_moving_pages_does_not_copy_the_pool(dtype):
     parcel, pages = jax.ShapeDtypeStruct((4, 2, 2, 16, 64), dtype), jnp.arange(4)
     where = ja.KVCache.create(Toy().spec).placement, 4096
     for lowered in (
-        _transfers._gather.lower(*where, plane, pages),
-        _transfers._scatter.lower(*where, plane, pages, parcel),
+        _gather.lower(*where, plane, pages),
+        _scatter.lower(*where, plane, pages, parcel),
     ):
         assert lowered.compile().memory_analysis().temp_size_in_bytes < 2**20

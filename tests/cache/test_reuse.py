@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from jaxattn.cache._queue import EvictionQueue
+from jaxattn.cache._manager.queue import EvictionQueue
 from tests.cache.toy import Toy, text
 
 WINDOWS = pytest.mark.parametrize("windows", [(None,), (None, 40)], ids=str)

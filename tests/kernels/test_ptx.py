@@ -261,7 +261,7 @@ def test_every_inline_function_has_a_case():
 
 @EXHAUSTIVE
 def test_a_fault_in_inline_code_that_the_interpreter_takes_on_trust(monkeypatch):
-    from pallas_kernels import _inline
+    from pallas_kernels.paged import _inline
 
     in_order = _inline._elements
     monkeypatch.setattr(_inline, "_elements", lambda array: in_order(array)[::-1])

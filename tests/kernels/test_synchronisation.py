@@ -107,7 +107,7 @@ def test_counted_waits_are_as_weak_as_they_can_be(monkeypatch, name, weaker, sce
 
 
 def test_keys_released_while_their_matmul_runs_are_a_race(monkeypatch):
-    from pallas_kernels._pipeline import TmaPipeline
+    from pallas_kernels.paged._pipeline import TmaPipeline
 
     acquire, release = TmaPipeline.acquire, TmaPipeline.release
 

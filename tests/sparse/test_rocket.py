@@ -9,7 +9,7 @@ import pytest
 from jax.sharding import AxisType
 
 import jaxattn as ja
-from jaxattn.cache import _compaction
+from jaxattn.cache._manager.groups import compaction
 from jaxattn.sparse import _bounds, _rocket
 from jaxattn.testing import compile_for
 from tests.interrupts import Persistent
@@ -273,12 +273,12 @@ def test_the_defaults_hold_a_tenth_of_the_pages_after_32k():
 def test_warming_up_changes_no_page_and_leaves_no_compaction_to_compile():
     served = prefilled()
     served.cache = served.manager.warm_up(served.cache)
-    compiled = _compaction._compact._cache_size()
+    compiled = compaction._compact._cache_size()
     for seed, prompt in (1, 23), (2, 99):
         served.add("b", text(seed, 100), prompt)
         served.decode("a"), served.prefill("b"), served.decode("b")
         served.manager.release("b")
-    assert _compaction._compact._cache_size() == compiled
+    assert compaction._compact._cache_size() == compiled
 
 
 @needs_compiler

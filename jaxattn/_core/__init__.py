@@ -1,0 +1,1 @@
+"""The arrays, masks and checks that attention, backends and the cache all use."""

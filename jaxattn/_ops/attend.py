@@ -1,0 +1,352 @@
+"""Attention over a `KVCache`: `plan` once per step, `attend` once per layer."""
+
+import dataclasses
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxattn._core import checks
+from jaxattn._core.biases import Bias
+from jaxattn._core.errors import explaining_no_gpu
+from jaxattn._core.masks import Full, Mask, Tree, checked_mask
+from jaxattn._core.mesh import Placement
+from jaxattn._ops import dispatch
+from jaxattn._ops import layer as traced
+from jaxattn._ops.layer import New, StackJob
+from jaxattn._ops.options import Options, check_modes
+from jaxattn.cache import AttentionMetadata, KVCache
+from jaxattn.cache._metadata import check_step
+
+
+def with_options(
+    cache: KVCache,
+    meta: AttentionMetadata,
+    *,
+    mask: Mask | None = None,
+    max_q_len: int | None = None,
+    cascade: bool | None = None,
+    batch_invariant: bool | None = None,
+) -> AttentionMetadata:
+    """Sets options for every `attend` of this step, so that a model need not pass them on. Pure.
+
+    With a `Tree`, `meta.positions` become the drafts' depths. For a manager's step, the tree may
+    list just the step's sequences, in their order.
+    """
+    check_step(cache, meta)
+    modes = _modes(meta, cascade, batch_invariant)
+    check_modes(**modes)
+    meta = dataclasses.replace(_bounded(meta, max_q_len), **modes, plans=(), planned=())
+    if mask is None:
+        return meta
+    had_tree, meta = isinstance(meta.mask, Tree), _with_mask(meta, mask)
+    if had_tree or isinstance(mask, Tree):
+        placement = cache.placement.following(meta.positions)
+        meta = dataclasses.replace(meta, positions=traced.positions(placement, meta))
+    return meta
+
+
+def plan(
+    cache: KVCache,
+    meta: AttentionMetadata,
+    *,
+    heads: int,
+    soft_cap: float | None = None,
+    sinks: jax.Array | None = None,
+    bias: Bias | None = None,
+    backend: str = "auto",
+) -> AttentionMetadata:
+    """Does once the scheduling that every layer's `attend` would repeat. Pure, and optional.
+
+    Call it inside the step, before a `lax.scan` over layers: XLA shares the work between unrolled
+    layers by itself, but does not lift it out of a loop. `heads` is the number of query heads, and
+    of `sinks` and `bias` only the kind counts. An `attend` with other options makes its own plan.
+    """
+    check_step(cache, meta)
+    heads = checks.count("heads", heads)
+    kv_heads = [planes["key"].shape[1] for planes in cache.planes]
+    indices = [i for i, count in enumerate(kv_heads) if heads % count == 0]
+    if not indices:
+        checks.heads_divide(heads, kv_heads[0])
+    options = Options.checked(heads, 1, soft_cap=soft_cap, sinks=sinks, bias=bias, **_modes(meta))
+    placement = cache.placement.following(meta.positions)
+    for index in () if meta.encoding else indices:
+        own = dataclasses.replace(options, bias=None) if cache.spec.stacks[index].cross else options
+        work = _stack_job(cache, meta, placement, index, heads, own, backend)
+        if work.key not in meta.planned:
+            plans = (*meta.plans, traced.plan(placement, work, cache, meta))
+            meta = dataclasses.replace(meta, plans=plans, planned=(*meta.planned, work.key))
+    return meta
+
+
+def attend(
+    cache: KVCache,
+    meta: AttentionMetadata,
+    q: jax.Array,
+    k: jax.Array | None,
+    v: jax.Array | None,
+    *,
+    layer: int | jax.Array,
+    extra: Mapping[str, jax.Array] | None = None,
+    sparse_inputs: Mapping[str, jax.Array] | None = None,
+    mask: Mask | None = None,
+    scale: float | jax.Array | None = None,
+    soft_cap: float | None = None,
+    sinks: jax.Array | None = None,
+    bias: Bias | None = None,
+    v_dim: int | None = None,
+    max_q_len: int | None = None,
+    cascade: bool | None = None,
+    batch_invariant: bool | None = None,
+    return_lse: bool = False,
+    backend: str = "auto",
+) -> tuple[Any, KVCache]:
+    """Appends `k` and `v` to a layer's pages, then attends `q` to them. No length is advanced.
+
+    Args:
+        q: `[meta.padded_tokens, heads, dim]` or, for a fixed batch, `[B, T, heads, dim]`.
+        k: Like `q`, with the layer's KV heads. With `k=None, v=None` the layer is only read.
+        v: Like `k`, with the layer's `v_dim`. `None` for a latent layer.
+        layer: An index into `spec.layers`. It may be traced, as in a `lax.scan` over layers; then
+            one that is out of range, or has another shape, writes nothing and gives NaN.
+        extra: Like `k`, for each of the layer's extra planes, by role.
+        sparse_inputs: What the cache's sparse algorithm needs, by name, with rows like `q`'s.
+        mask: By default `meta.mask`, which is `Causal()` unless `with_options` set it. Window and
+            chunk come from the `LayerSpec`. A cross layer's queries see all its keys.
+        v_dim: The `LayerSpec` has it already. If it is given, it must agree.
+        max_q_len, cascade, batch_invariant: By default those of `meta`.
+
+    The other options are those of `paged_attention`.
+
+    Returns:
+        The output (with `return_lse`, the pair of it and the log-sum-exp), and the updated cache.
+    """
+    check_step(cache, meta)
+    if meta.encoding:
+        raise ValueError(
+            "meta is for an encoder step, which only writes. Use ja.ragged_attention for the "
+            "encoder, and ja.append for the cross layers."
+        )
+    new, meta = _checked_new(cache, k, v, extra), _bounded(meta, max_q_len)
+    meta = meta if mask is None else _with_mask(meta, mask)
+    _check_array(cache, "q", q)
+    _check_rows(meta, "q", q)
+    (heads, dim), inputs = q.shape[-2:], dict(sparse_inputs or {})
+    for name, x in inputs.items():
+        if getattr(x, "shape", ())[: meta.positions.ndim] != meta.positions.shape:
+            raise ValueError(
+                f"sparse_inputs[{name!r}] must be an array with a row for each of q's."
+            )
+
+    def check_stack(index: int) -> None:
+        stack = cache.spec.stacks[index]
+        _, kv_heads, _, head_dim = cache.planes[index]["key"].shape
+        why = "meta's tokens, and the LayerSpec's head_dim"
+        checks.same_shape("q", q, (*meta.positions.shape, heads, head_dim), why)
+        checks.heads_divide(heads, kv_heads)
+        if v_dim not in (None, stack.v_dim):
+            raise ValueError(f"v_dim={v_dim}, but the LayerSpec has {stack.v_dim}. Leave it out.")
+        if new is None and cache.spec.max_encoder_len:  # A traced layer may be a cross one.
+            traced.mask_for(stack, meta)  # It raises for window layers under a full mask.
+        if stack.cross and not (bias is None and isinstance(mask, Full | None)):
+            raise ValueError("A cross layer sees all its keys alike. Leave out mask and bias.")
+        if inputs.keys() != (names := set(stack.sparse.input_names if stack.sparse else ())):
+            raise ValueError(
+                f"sparse_inputs must have what this layer's algorithm needs, {sorted(names)}, and "
+                f"has {sorted(inputs)}. Pass those, or change CacheSpec(sparse=)."
+            )
+        if new is not None:
+            _check_new(cache, meta, new, index)
+
+    layer, indices = _stacks_for(cache, layer, check_stack)
+    given: Any = {"scale": scale, "soft_cap": soft_cap, "sinks": sinks, "bias": bias}
+    options = Options.checked(heads, dim, **given, **_modes(meta, cascade, batch_invariant))
+    placement = cache.placement.following(q, meta.positions)
+    jobs = tuple(_stack_job(cache, meta, placement, i, heads, options, backend) for i in indices)
+    arrays = dispatch.no_gradient((q, new, inputs, options))
+    with_lse = checks.flag("return_lse", return_lse)
+    with explaining_no_gpu():
+        result, planes = traced.attend(placement, jobs, with_lse, cache, meta, layer, *arrays)
+    return result, dataclasses.replace(cache, planes=planes)
+
+
+def append(
+    cache: KVCache,
+    meta: AttentionMetadata,
+    k: jax.Array,
+    v: jax.Array | None,
+    *,
+    layer: int | jax.Array,
+    extra: Mapping[str, jax.Array] | None = None,
+) -> KVCache:
+    """The writing half of `attend`. It is how an encoder step fills the cross layers."""
+    check_step(cache, meta)
+    if (new := _checked_new(cache, k, v, extra)) is None:
+        raise TypeError("k must be an array, got None.")
+    layer, indices = _stacks_for(cache, layer, functools.partial(_check_new, cache, meta, new))
+    if any(stack.sparse_planes or stack.state for stack in (cache.spec.stacks[i] for i in indices)):
+        raise ValueError("This layer's sparse algorithm writes planes too. Use ja.attend.")
+    placement = cache.placement.following(k, meta.positions)
+    planes = traced.append(placement, tuple(indices), cache, meta, layer, dispatch.no_gradient(new))
+    return dataclasses.replace(cache, planes=planes)
+
+
+def _modes(meta: AttentionMetadata, cascade: Any = None, batch_invariant: Any = None) -> Any:
+    return {
+        "cascade": meta.cascade if cascade is None else cascade,
+        "batch_invariant": meta.batch_invariant if batch_invariant is None else batch_invariant,
+    }
+
+
+def _bounded(meta: AttentionMetadata, max_q_len: Any) -> AttentionMetadata:
+    if max_q_len is None or (bound := checks.count("max_q_len", max_q_len)) >= meta.max_q_len:
+        return meta
+    if meta.batch.shards == 1:
+        checks.starts("meta", meta.batch.q_starts, tokens=meta.padded_tokens, max_q_len=bound)
+    return dataclasses.replace(meta, max_q_len=bound, promised=True)
+
+
+def _with_mask(meta: AttentionMetadata, mask: Any) -> AttentionMetadata:
+    seqs = len(meta.table_rows)
+    visible: Any = checks.from_list(mask.visible) if isinstance(mask, Tree) else None
+    if meta.positions.ndim == 1 and getattr(visible, "ndim", None) == 3:
+        listed, n, m = np.shape(visible)
+        unused = jnp.broadcast_to(jnp.tri(n, m, dtype=bool), (max(seqs - listed, 0), n, m))
+        mask = dataclasses.replace(mask, visible=jnp.concatenate([visible, unused]))
+    mask = checked_mask(mask, rows=meta.positions.shape, seqs=seqs)
+    if not isinstance(mask, Full) and (mask.window, mask.chunk) != (None, None):
+        raise ValueError(
+            "mask must not have a window or a chunk here. Set it in ja.LayerSpec(window=, chunk=)."
+        )
+    if jax.tree.leaves(mask):  # The plans are for other arrays.
+        meta = dataclasses.replace(meta, plans=(), planned=())
+    return dataclasses.replace(meta, mask=mask)
+
+
+def _stack_job(
+    cache: KVCache,
+    meta: AttentionMetadata,
+    placement: Placement,
+    index: int,
+    heads: int,
+    options: Options,
+    backend: str,
+) -> StackJob:
+    spec = cache.spec
+    stack, mask = spec.stacks[index], traced.mask_for(spec.stacks[index], meta)
+    # Inside a caller's `shard_map` the arrays are smaller than the spec says.
+    kv_heads = cache.planes[index]["key"].shape[1]
+    head_shards, row_shards = map(placement.shards, (placement.head_axis, placement.batch_axis))
+    job = dispatch.Job.of(
+        backend,
+        mask,
+        options,
+        stack.sparse,
+        tokens=meta.padded_tokens // row_shards,
+        seqs=len(meta.table_rows) // row_shards,
+        max_q_len=meta.max_q_len,
+        heads=heads // head_shards,
+        kv_heads=kv_heads // head_shards,
+        head_dim=stack.planes[0].dim,
+        v_dim=stack.v_dim,
+        page_size=spec.page_size,
+        dtype=spec.dtype,
+        kv_dtype=spec.kv_dtype,
+        latent=stack.latent,
+        pools=spec.pools,
+        extra=stack.extra,
+    )
+    return StackJob(index, job, key=(job, stack.pool, jax.tree.structure(mask)))
+
+
+def _check_array(cache: KVCache, name: str, x: Any, *, any_dtype: bool = False) -> None:
+    checks.array(name, x, f"{'tokens' if cache.batch is None else 'batch, tokens'}, heads, dim")
+    if not any_dtype:
+        checks.same_dtype(name, x, "the cache", cache.spec.dtype)
+
+
+def _check_rows(meta: AttentionMetadata, name: str, x: jax.Array) -> None:
+    """Comes before the other checks, which take the last two axes for the heads and their size."""
+    lead = meta.positions.shape
+    if x.shape[:-2] == lead:
+        return
+    swapped = (*x.shape[:-3], x.shape[-2]) == lead
+    fix = f"Its heads seem to come first: pass {name}.swapaxes(-3, -2)."
+    raise ValueError(
+        f"{name} has shape {tuple(x.shape)} but must be ({', '.join(map(str, lead))}, heads, dim): "
+        f"meta's tokens, padding included.{f' {fix}' * swapped}"
+    )
+
+
+def _checked_new(cache: KVCache, k: Any, v: Any, extra: Any) -> New | None:
+    if k is None:
+        if v is not None:
+            raise ValueError("k and v go together. Pass both, or None for both to only read.")
+        if extra:
+            raise ValueError("extra is written with k and v. Pass those too, or leave it out.")
+        return None
+    for name, x in [("k", k)] if v is None else [("k", k), ("v", v)]:
+        _check_array(cache, name, x)
+    for role, x in (extra or {}).items():
+        _check_array(cache, f"extra[{role!r}]", x, any_dtype=True)
+    return New(k, v, dict(extra or {}))
+
+
+def _check_new(cache: KVCache, meta: AttentionMetadata, new: New, index: int) -> None:
+    """Checks that a stack can take these arrays."""
+    stack, planes, lead = cache.spec.stacks[index], cache.planes[index], meta.positions.shape
+    if stack.cross != meta.encoding:
+        raise ValueError(
+            "An encoder step's meta writes the cross layers, with ja.append, and no other meta "
+            "does. To read a cross layer, pass k=None, v=None."
+        )
+    if stack.latent and new.v is not None:
+        raise ValueError("A latent layer's values are part of its keys. Pass v=None.")
+    if not stack.latent and new.v is None:
+        raise ValueError("k and v go together. Pass both, or None for both to only read.")
+    why = "meta's tokens, and the LayerSpec's"
+    _check_rows(meta, "k", new.k)
+
+    def heads_of(role: str, x: jax.Array) -> int:
+        """A plane that has a head on several devices takes it once, or once for each."""
+        stored = planes[role].shape[1]
+        distinct = min(stored, next(plane.heads for plane in stack.planes if plane.role == role))
+        return stored if x.shape[-2] == stored else distinct
+
+    kv_heads, dim = heads_of("key", new.k), planes["key"].shape[3]
+    checks.same_shape("k", new.k, (*lead, kv_heads, dim), f"{why} kv_heads and head_dim")
+    if new.v is not None:
+        checks.same_shape("v", new.v, (*lead, kv_heads, stack.v_dim), f"{why} kv_heads and v_dim")
+    if new.extra.keys() != (roles := {plane.role for plane in stack.extra}):
+        raise ValueError(f"extra must have the layer's roles {sorted(roles)}, got {[*new.extra]}.")
+    for role, x in new.extra.items():
+        name, heads, dim = f"extra[{role!r}]", heads_of(role, x), planes[role].shape[3]
+        checks.same_shape(name, x, (*lead, heads, dim), f"{why} PlaneSpec")
+        checks.same_dtype(name, x, "its plane", planes[role].dtype)
+
+
+def _stacks_for(cache: KVCache, layer: Any, check: Any) -> tuple[Any, list[int]]:
+    """The layer as an int32 scalar, and the stacks that it may be in and that pass `check`."""
+    if jnp.ndim(layer) != 0 or not jnp.issubdtype(jnp.result_type(layer), jnp.integer):
+        raise TypeError(f"layer must be one integer, got {layer!r}.")
+    indices = list(range(len(cache.spec.stacks)))
+    if checks.known(layer):
+        indices = [i for i in indices if int(layer) in cache.spec.stacks[i].layers]
+        if not indices:
+            last = len(cache.spec.layers) - 1
+            raise ValueError(f"layer={layer} is not in the cache. Its layers are 0 to {last}.")
+        layer = np.int32(layer)
+
+    fitting, errors = [], []
+    for index in indices:
+        try:
+            check(index)
+            fitting.append(index)
+        except (ValueError, TypeError) as error:
+            errors.append(error)
+    if not fitting:
+        raise errors[0]
+    return layer, fitting

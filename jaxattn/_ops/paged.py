@@ -1,0 +1,310 @@
+"""Stateless paged attention, for callers who have their own page allocator."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import PartitionSpec as P
+
+from jaxattn._core import checks
+from jaxattn._core.batch import Batch, Pages
+from jaxattn._core.biases import Bias
+from jaxattn._core.checked import check_batch, is_checked
+from jaxattn._core.errors import explaining_no_gpu
+from jaxattn._core.formats import Plane, Quantized, checked_pages
+from jaxattn._core.layer_spec import LayerSpec
+from jaxattn._core.masks import Causal, Mask, checked_mask
+from jaxattn._core.mesh import Placement, spec_of
+from jaxattn._ops import dispatch
+from jaxattn._ops.call import JobCall
+from jaxattn._ops.options import Options
+from jaxattn.sparse import ChosenKeys, ChosenPages, Params
+from jaxattn.sparse._config import checked_params
+
+_CAUSAL = Causal()
+
+
+def append_pages(
+    k: jax.Array,
+    v: jax.Array | None,
+    k_pages: Plane,
+    v_pages: Plane | None,
+    page_table: jax.Array,
+    kv_lens: jax.Array,
+    q_starts: jax.Array,
+    *,
+    head_axis: str | None = None,
+) -> tuple[Any, Any]:
+    """Writes each sequence's new keys and values at its last positions, and returns the pages.
+
+    `k` is `[tokens, kv_heads, dim]` and `v` is `[tokens, kv_heads, v_dim]`, or `None` with a latent
+    cache; the rest is as for `paged_attention`. Padding rows write nothing, nor does a token whose
+    table entry is negative or past the pool. Inside a `jit` that donates the pages, they are
+    updated in place.
+    """
+    planes, table, batch = _check_pages(k_pages, v_pages, page_table, kv_lens, q_starts)
+    if (v is None) != (v_pages is None):
+        raise ValueError("v and v_pages go together. Pass both, or None for a latent cache.")
+    for name, new, pages in [("k", k, planes[0]), ("v", v, planes[1])][: 1 if v is None else 2]:
+        checks.array(name, new, "tokens, kv_heads, dim")
+        shape = k.shape[0], pages.shape[1], pages.shape[3]
+        checks.same_shape(name, new, shape, f"the tokens of k, the heads and dim of {name}_pages")
+        _check_dtype(name, new, f"{name}_pages", pages)
+    _check_values(batch, table, k_pages, tokens=k.shape[0], max_q_len=k.shape[0])
+    if k.shape[0] == 0:
+        return planes
+    if is_checked() and checks.known(table, *batch):
+        _checked_writes(batch, Pages.of(planes[0], None, table), len(k))
+    return _append(_placement(planes[0], k, head_axis), k, v, planes, table, batch)
+
+
+def paged_attention(
+    q: jax.Array,
+    k_pages: Plane,
+    v_pages: Plane | None,
+    page_table: jax.Array,
+    kv_lens: jax.Array,
+    q_starts: jax.Array,
+    *,
+    mask: Mask = _CAUSAL,
+    scale: float | jax.Array | None = None,
+    soft_cap: float | None = None,
+    sinks: jax.Array | None = None,
+    bias: Bias | None = None,
+    sparse: Params | ChosenPages | ChosenKeys | None = None,
+    v_dim: int | None = None,
+    max_q_len: int | None = None,
+    cascade: bool = False,
+    batch_invariant: bool = False,
+    head_axis: str | None = None,
+    return_lse: bool = False,
+    backend: str = "auto",
+) -> Any:
+    """Attends each sequence's new tokens to its pages. Prefill and decode mix in any order.
+
+    Args:
+        q: `[tokens, heads, dim]`: the new tokens of all sequences, packed. Rows outside every
+            sequence are padding.
+        k_pages: `[pages, kv_heads, page_size, dim]`, with the new tokens' keys already in it. In
+            `q`'s dtype, or `Quantized`.
+        v_pages: `[pages, kv_heads, page_size, v_dim]`, or `None` for a latent cache (MLA).
+        page_table: int32 `[seqs, max_pages]`. Unused entries and slots may hold anything.
+        kv_lens: int32 `[seqs]`: cached plus new tokens.
+        q_starts: int32 `[seqs + 1]`: where each sequence starts in `q`.
+        mask: `Causal`, `Full`, `Cached`, `ImageSpans` or `Tree`.
+        scale: Multiplies `q · k`; `1 / sqrt(dim)` by default.
+        soft_cap: A static `c` that turns each logit `s` into `c * tanh(s / c)`, before the bias.
+        sinks: `[heads]`: one more logit for each row's denominator and log-sum-exp.
+        bias: `Alibi` or `RelativeBias`.
+        sparse: The pages or keys to read, or the params of an algorithm that stores nothing.
+        v_dim: With `v_pages=None`, a value is this many first channels of its key.
+        max_q_len: A static bound on one sequence's new tokens. Pass 1 for a pure decode step.
+            Inside `jit`, where it cannot be refused, a sequence that passes it gets NaN.
+        cascade: Read once the first pages that neighbouring rows of `page_table` share.
+        batch_invariant: Make a row's bits independent of its batch, and of how its sequence was
+            cut into steps. Long sequences are then not split among SMs.
+        head_axis: The Auto axis of the mesh that splits the pages' heads. An Explicit one is
+            found from their type.
+        return_lse: Also return each row's log-sum-exp.
+        backend: "auto", "reference", "xla", "mosaic", or a registered name.
+
+    Returns:
+        `[tokens, heads, v_dim]` in `q`'s dtype; with `return_lse`, also float32 `[tokens, heads]`,
+        in natural log. Padding, and a row that sees no key, give 0 and -inf.
+    """
+    planes, table, batch = _check_pages(k_pages, v_pages, page_table, kv_lens, q_starts)
+    checks.array("q", q, "tokens, heads, dim")
+    tokens, heads, _ = q.shape
+    _, kv_heads, page_size, dim = k_pages.shape
+    checks.same_shape("q", q, (tokens, heads, dim), "its dim is that of k_pages")
+    _check_dtype("q", q, "k_pages", k_pages)
+    checks.heads_divide(heads, kv_heads)
+    bound = tokens if max_q_len is None else min(checks.count("max_q_len", max_q_len), tokens)
+    mask = checked_mask(mask, rows=(tokens,), seqs=len(table))
+    options = Options.checked(
+        heads,
+        dim,
+        scale=scale,
+        soft_cap=soft_cap,
+        sinks=sinks,
+        bias=bias,
+        cascade=cascade,
+        batch_invariant=batch_invariant,
+    )
+    _check_values(batch, table, k_pages, tokens=tokens, max_q_len=bound)
+
+    params, chosen = _checked_sparse(sparse, LayerSpec(kv_heads, dim), cascade=cascade)
+
+    placement = _placement(planes[0], q, head_axis)
+    shards = placement.shards(placement.head_axis)
+    job = dispatch.Job.of(
+        backend,
+        mask,
+        options,
+        params,
+        tokens=tokens,
+        seqs=len(table),
+        max_q_len=bound,
+        heads=heads // shards,
+        kv_heads=kv_heads // shards,
+        head_dim=dim,
+        v_dim=_value_size(v_dim, dim, v_pages),
+        page_size=page_size,
+        dtype=jnp.dtype(q.dtype),
+        kv_dtype=k_pages.dtype if isinstance(k_pages, Quantized) else None,
+        latent=v_pages is None,
+    )
+    with_lse = checks.flag("return_lse", return_lse)
+    if tokens == 0:
+        out = jnp.zeros((0, heads, job.problem.v_dim), q.dtype)
+        return dispatch.wanted((out, jnp.zeros((0, heads), jnp.float32)), with_lse)
+    if is_checked() and checks.known(table, *batch):
+        _checked_reads(batch, Pages.of(planes[0], None, table), job, mask, chosen)
+    arrays = dispatch.no_gradient((q, planes, options))
+    with explaining_no_gpu():
+        return _attend(placement, job, with_lse, *arrays, mask, table, batch, chosen)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _append(placement: Placement, *arrays: Any) -> tuple[Any, Any]:
+    def shard(k: jax.Array, v: Any, planes: Any, table: Any, batch: Batch) -> tuple[Any, Any]:
+        pages = Pages.of(planes[0], planes[1], table)
+        batch = _checked_writes(batch, pages, len(k))
+        pages = pages.append(batch.clamped(tokens=len(k), max_len=checks.INT32_MAX), k, v)
+        return pages.k, pages.v
+
+    heads, pool = P(None, placement.head_axis), _pool_specs(placement, arrays[2])
+    return placement.map(shard, (heads, heads, pool, P(), P()), pool)(*arrays)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _attend(placement: Placement, job: dispatch.Job, with_lse: bool, *arrays: Any) -> Any:
+    def shard(
+        q: jax.Array,
+        planes: Any,
+        options: Options,
+        mask: Mask,
+        table: Any,
+        given: Batch,
+        chosen: Any,
+    ) -> tuple[jax.Array, jax.Array]:
+        pages = Pages.of(planes[0], planes[1], table)
+        given = _checked_reads(given, pages, job, mask, chosen)
+        batch = given.clamped(tokens=len(q), max_len=_table_tokens(table, pages.k))
+        call = JobCall.of(job, mask, batch, q, pages, options.scoring)
+        if isinstance(chosen, ChosenPages):
+            result = call.over_pages(chosen.columns)
+        else:
+            result = call.finish() if chosen is None else call.over_keys(chosen.indices)
+        return dispatch.poison_too_long(job.problem, batch, result)
+
+    heads, pool = P(None, placement.head_axis), _pool_specs(placement, arrays[1])
+    chosen = heads if isinstance(arrays[-1], ChosenPages) else P()
+    specs = heads, pool, arrays[2].specs(placement.head_axis), P(), P(), P(), chosen
+    return dispatch.wanted(placement.map(shard, specs, heads)(*arrays), with_lse)
+
+
+def _pool_specs(placement: Placement, planes: Any) -> Any:
+    """The heads are the second axis of pages, and the only one of an fp8 scale."""
+    return jax.tree.map(lambda x: P(*[None][: x.ndim - 1], placement.head_axis), planes)
+
+
+def _table_tokens(table: Any, k_pages: Any) -> int:
+    return min(table.shape[1] * k_pages.shape[2], checks.MAX_SEQ_LEN)
+
+
+def _placement(k_pages: Plane, new: jax.Array, head_axis: str | None) -> Placement:
+    """Splits the work by heads, along the axis that is named or that the pages' type shows."""
+    keys = jax.tree.leaves(k_pages)[0]
+    placement = Placement().following(keys, new)
+    names = () if placement.mesh is None else placement.mesh.axis_names
+    if head_axis is None:
+        return placement._replace(head_axis=(*spec_of(keys), None, None)[1] if names else None)
+    if head_axis not in names or keys.shape[1] % placement.shards(head_axis):
+        raise ValueError(
+            f"head_axis={head_axis!r} must be one of the mesh's axes {names}, and its size must "
+            f"divide the {keys.shape[1]} KV heads. Inside a shard_map, leave it out."
+        )
+    return placement._replace(head_axis=head_axis)
+
+
+def _checked_sparse(sparse: Any, layer: LayerSpec, *, cascade: bool) -> tuple[Params | None, Any]:
+    """An algorithm, or a ready list."""
+    if not isinstance(sparse, ChosenPages | ChosenKeys):
+        params = checked_params("sparse", sparse)
+        if params is not None and (params.planes(layer) or params.input_names):
+            raise ValueError(
+                f"{type(params).__name__} keeps planes of its own. Use ja.CacheSpec(sparse=) and "
+                "ja.attend, or choose for yourself and pass ja.sparse.ChosenPages."
+            )
+        return params, None
+    if cascade:
+        raise ValueError("cascade cannot go with sparse. Drop one of them.")
+    if isinstance(sparse, ChosenKeys):
+        return None, ChosenKeys(checks.indices("sparse.indices", sparse.indices, "tokens, n"))
+    return None, ChosenPages(checks.indices("sparse.columns", sparse.columns, "seqs, kv_heads, n"))
+
+
+def _value_size(v_dim: Any, head_dim: int, v_pages: Any) -> int:
+    if v_pages is not None:
+        if v_dim not in (None, v_pages.shape[3]):
+            raise ValueError(f"v_dim={v_dim}, but v_pages has {v_pages.shape[3]}. Leave it out.")
+        return v_pages.shape[3]
+    if v_dim is None or checks.count("v_dim", v_dim) > head_dim:
+        raise ValueError(
+            f"With v_pages=None, v_dim must say how many of the {head_dim} channels of k_pages "
+            f"are the value, such as v_dim=512; got {v_dim}."
+        )
+    return int(v_dim)
+
+
+def _check_dtype(name: str, new: Any, other: str, pages: Any) -> None:
+    if isinstance(pages, Quantized):
+        checks.float_dtype(name, new.dtype)
+    else:
+        checks.same_dtype(name, new, other, pages.dtype)
+
+
+def _check_pages(
+    k_pages: Any, v_pages: Any, page_table: Any, kv_lens: Any, q_starts: Any
+) -> tuple[tuple[Any, Any], jax.Array, Batch]:
+    k_pages = checked_pages("k_pages", k_pages)
+    if v_pages is not None:
+        v_pages = checked_pages("v_pages", v_pages)
+        if v_pages.dtype != k_pages.dtype:
+            raise TypeError(
+                f"v_pages has dtype {v_pages.dtype} but k_pages has dtype {k_pages.dtype}. Store "
+                "both in one."
+            )
+        shape = (*k_pages.shape[:3], v_pages.shape[3])
+        checks.same_shape("v_pages", v_pages, shape, "all but its last axis are those of k_pages")
+    table = checks.indices("page_table", page_table, "seqs, max_pages")
+    for name, array in ("k_pages", k_pages), ("v_pages", v_pages), ("page_table", table):
+        if array is not None and 0 in array.shape:
+            raise ValueError(f"{name} has shape {array.shape}. Give every axis at least 1 entry.")
+    batch = Batch(
+        checks.indices("kv_lens", kv_lens, "seqs"),
+        checks.indices("q_starts", q_starts, "seqs + 1"),
+    )
+    seqs = table.shape[0]
+    checks.same_shape("kv_lens", batch.kv_lens, (seqs,), "one per row of page_table")
+    checks.same_shape("q_starts", batch.q_starts, (seqs + 1,), "one more than rows of page_table")
+    return (k_pages, v_pages), table, batch
+
+
+def _check_values(batch: Batch, table: Any, k_pages: Any, *, tokens: int, max_q_len: int) -> None:
+    """Checks the lengths, unless they are traced."""
+    checks.lengths(batch.kv_lens, limit=_table_tokens(table, k_pages))
+    checks.starts("q_starts", batch.q_starts, tokens=tokens, max_q_len=max_q_len)
+
+
+def _checked_writes(batch: Batch, pages: Pages, tokens: int) -> Batch:
+    return check_batch(batch, pages, tokens=tokens, max_q_len=tokens, writes=True)
+
+
+def _checked_reads(batch: Batch, pages: Pages, job: dispatch.Job, mask: Mask, chosen: Any) -> Batch:
+    dense = chosen is None and job.sparse is None
+    first = mask.visibility.keys(batch.cached, batch.kv_lens)[0] if dense else None
+    sizes: Any = {"tokens": job.problem.tokens, "max_q_len": job.problem.max_q_len}
+    return check_batch(batch, pages, **sizes, reads_from=first)

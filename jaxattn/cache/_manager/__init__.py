@@ -1,0 +1,1 @@
+"""The host side of a managed cache. Nothing here enters a trace."""

@@ -1,0 +1,1 @@
+"""Each kind of pool that a `CacheManager` keeps, as a `GroupManager`."""

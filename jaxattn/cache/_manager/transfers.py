@@ -1,0 +1,237 @@
+"""Moves whole pages, with all their layers and planes: within the device, and to and from the host.
+
+It also moves the state that a sparse algorithm keeps in table rows. Nothing here waits for
+the device.
+"""
+
+import collections
+import dataclasses
+import functools
+import operator
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import PartitionSpec as P
+
+from jaxattn._core.mesh import Placement
+from jaxattn._support import undo
+from jaxattn.cache._draft import Arrays, Draft, Key
+from jaxattn.cache._manager.blocks import Moves
+from jaxattn.cache._spec import CacheSpec
+
+Parcel = dict[Key, Any]  # Some pages of a pool's arrays: [count, layers, heads, page_size, dim].
+_AT_ONCE = 64  # Pages in a parcel. This bounds its memory, and the shapes to compile.
+
+
+@dataclasses.dataclass
+class _Shelf:
+    """The arrays that have `size` entries for each layer: a pool's pages, or the rows' state."""
+
+    keys: list[Key]
+    size: int
+
+    def read(self, draft: Draft, entries: np.ndarray) -> Parcel:
+        return _gather(draft.placement, self.size, draft.arrays(self.keys), entries)
+
+    @undo.uninterrupted
+    def write(self, draft: Draft, entries: np.ndarray, parcel: Parcel) -> None:
+        """An entry of -1 is left out."""
+        arrays = draft.arrays(self.keys)
+        draft.changed |= _scatter(draft.placement, self.size, arrays, entries, parcel)
+
+
+class Transfers:
+    """Carries out one pool's `Moves`, and keeps its host tier.
+
+    What a call overwrites is kept until it returns. If it is undone, the next puts that back first.
+    """
+
+    def __init__(
+        self,
+        spec: CacheSpec,
+        pool: int,
+        host_pages: int,
+        just_freed: Callable[[np.ndarray], np.ndarray],
+    ) -> None:
+        self._pool, self._hosted, self._just_freed = spec.pools[pool], host_pages > 0, just_freed
+        self._host = {
+            (index, plane.role): np.zeros(
+                (host_pages, len(stack.layers), *plane.page_shape(spec.page_size)), plane.dtype
+            )
+            for index, stack in enumerate(spec.stacks)
+            if stack.pool == pool
+            for plane in stack.planes
+        }
+        self._pages = _Shelf([*self._host], self._pool.pages)
+        # Parcels on their way to the host, each with its slots; -1 for a slot written again since.
+        self._in_flight: list[tuple[np.ndarray, Parcel]] = []
+        self._to_put_back: collections.deque[tuple[np.ndarray, Parcel]] = collections.deque()
+
+    def catch_up(self, draft: Draft) -> None:
+        """Does what earlier calls left to do. It need not be undone, and may be repeated."""
+        while self._to_put_back:
+            self._pages.write(draft, *self._to_put_back[0])
+            self._to_put_back.popleft()
+        self._land()
+
+    def apply(self, draft: Draft, moves: Moves) -> None:
+        if not any(source.size for source, _ in moves):
+            return
+        arriving = self._fetch(*moves.restores)
+        for pages, slots in _in_parcels(*moves.offloads):
+            self._send(slots, self._keep(draft, pages))
+        targets = np.append(moves.restores[1], moves.copies[1])
+        self.protect(draft, np.setdiff1d(targets, moves.offloads[0]))
+        for pages, parcel in arriving:
+            self._pages.write(draft, pages, parcel)
+        for pages, targets in _in_parcels(*moves.copies):
+            parcel = self._pages.read(draft, _padded(pages, 0))
+            self._pages.write(draft, _padded(targets, -1), parcel)
+
+    def protect(self, draft: Draft, pages: np.ndarray) -> None:
+        """Call it before these pages are overwritten."""
+        for (some,) in _in_parcels(pages[self._just_freed(pages)]):
+            self._keep(draft, some)
+
+    def warm_up(self, draft: Draft) -> None:
+        """Moves a parcel of every size to nowhere."""
+        copied = max(draft.spec.max_seqs, draft.spec.pages_for(self._pool.prompt_budget or 0))
+        most = min(_AT_ONCE, self._pool.pages, self._pool.pages if self._hosted else copied)
+        for power in range((most - 1).bit_length() + 1):
+            first, nowhere = np.zeros(2**power, np.int32), np.full(2**power, -1, np.int32)
+            self._pages.write(draft, nowhere, self._pages.read(draft, first))
+            if self._hosted:
+                parcel = jax.tree.map(operator.itemgetter(first), self._host)
+                self._pages.write(draft, nowhere, parcel)
+
+    def _keep(self, draft: Draft, pages: np.ndarray) -> Parcel:
+        parcel = self._pages.read(draft, _padded(pages, 0))
+        undo.record(self._to_put_back.append, (_padded(pages, -1), parcel))
+        return parcel
+
+    def _send(self, slots: np.ndarray, parcel: Parcel) -> None:
+        for array in parcel.values():
+            array.copy_to_host_async()
+        older = [(np.where(np.isin(own, slots), -1, own), sent) for own, sent in self._in_flight]
+        undo.keep_attributes(self)
+        self._in_flight = [*older, (_padded(slots, -1), parcel)]
+
+    def _land(self) -> None:
+        while self._in_flight and _is_ready(self._in_flight[0][1]):
+            slots, parcel = self._in_flight[0]
+            for key, host in self._host.items():
+                copies = parcel[key].shape[2] // host.shape[2]  # Of a head on several devices.
+                host[slots[slots >= 0]] = np.asarray(parcel[key])[slots >= 0, :, ::copies]
+            del self._in_flight[0]
+
+    def _fetch(self, slots: np.ndarray, pages: np.ndarray) -> list[tuple[np.ndarray, Parcel]]:
+        """Parcels with these slots' content, each with the pages that it goes to."""
+        if not slots.size:
+            return []
+        parcels, page_of = [], dict(zip(slots.tolist(), pages.tolist(), strict=True))
+        for sent, parcel in self._in_flight:  # Still on the device, so there is no need to wait.
+            wanted = np.array([page_of.pop(slot, -1) for slot in sent.tolist()], np.int32)
+            if wanted.max() >= 0:
+                parcels.append((wanted, parcel))
+        for slots, pages in _in_parcels(*np.array([*page_of.items()], int).reshape(-1, 2).T):
+            parcel = jax.tree.map(operator.itemgetter(_padded(slots, 0)), self._host)
+            parcels.append((_padded(pages, -1), parcel))
+        return parcels
+
+
+@dataclasses.dataclass
+class Saved:
+    """One row's state, once `RowState.catch_up` has read it."""
+
+    parcel: Parcel | None = None
+
+
+class RowState:
+    """Copies the stacks' `state` out of rows and into rows, in the order in which it was asked."""
+
+    def __init__(self, spec: CacheSpec) -> None:
+        keys = [(i, state.role) for i, stack in enumerate(spec.stacks) for state in stack.state]
+        self._rows = _Shelf(keys, spec.max_seqs)
+        self._waiting: list[tuple[int, Saved]] = []  # An empty one is filled, a full one read.
+        self._in_flight: list[Saved] = []
+
+    def save(self, row: int, *, to_host: bool = False) -> Saved:
+        self.load(row, saved := Saved())
+        if to_host:
+            undo.keep_end(self._in_flight)
+            self._in_flight.append(saved)
+        return saved
+
+    def load(self, row: int, saved: Saved) -> None:
+        undo.keep_end(self._waiting)
+        self._waiting.append((row, saved))
+
+    def catch_up(self, draft: Draft) -> None:
+        """It need not be undone, and repeating it leaves the same in every row."""
+        for row, saved in self._waiting:
+            if saved.parcel is None:
+                saved.parcel = self._rows.read(draft, np.array([row], np.int32))
+            else:
+                self._rows.write(draft, np.array([row], np.int32), saved.parcel)
+        self._waiting.clear()
+        while self._in_flight and _is_ready((saved := self._in_flight[0]).parcel):
+            saved.parcel = jax.tree.map(np.array, self._in_flight.pop(0).parcel)
+
+    def warm_up(self, draft: Draft) -> None:
+        """Writes a row's state to nowhere, from the device and from the host."""
+        parcel = self._rows.read(draft, np.zeros(1, np.int32))
+        for source in parcel, jax.tree.map(np.array, parcel):
+            self._rows.write(draft, np.full(1, -1, np.int32), source)
+
+
+def _is_ready(parcel: Parcel | None) -> bool:
+    return all(array.is_ready() for array in jax.tree.leaves(parcel))
+
+
+def _in_parcels(*ids: np.ndarray) -> Iterator[list[np.ndarray]]:
+    for start in range(0, ids[0].size, _AT_ONCE):
+        yield [each[start : start + _AT_ONCE] for each in ids]
+
+
+def _padded(ids: np.ndarray, fill: int) -> np.ndarray:
+    """A new array whose size is a power of two, so that few shapes are compiled."""
+    padded = np.full(1 << (ids.size - 1).bit_length(), fill, np.int32)
+    padded[: ids.size] = ids
+    return padded
+
+
+def _in_every_layer(plane: jax.Array, pool_pages: int, pages: jax.Array) -> jax.Array:
+    """`[count, layers]` indices into a plane; past its end for a page of -1."""
+    starts = jnp.arange(0, len(plane), pool_pages, dtype=jnp.int32)
+    return jnp.where(pages[:, None] >= 0, pages[:, None] + starts[None], len(plane))
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _gather(placement: Placement, pool_pages: int, planes: Arrays, pages: jax.Array) -> Parcel:
+    def shard(planes: Arrays, pages: jax.Array) -> Parcel:
+        return jax.tree.map(lambda x: x[_in_every_layer(x, pool_pages, pages)], planes)
+
+    heads = placement.head_axis
+    return placement.map(shard, (P(None, heads), P()), P(None, None, heads))(planes, pages)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=2)
+def _scatter(
+    placement: Placement, pool_pages: int, planes: Arrays, pages: jax.Array, parcel: Parcel
+) -> Arrays:
+    def shard(planes: Arrays, pages: jax.Array, parcel: Parcel) -> Arrays:
+        def put(plane: jax.Array, new: jax.Array) -> jax.Array:
+            return plane.at[_in_every_layer(plane, pool_pages, pages)].set(new, mode="drop")
+
+        return jax.tree.map(put, planes, parcel)
+
+    def for_each_device(plane: jax.Array, new: jax.Array) -> jax.Array:
+        copies = plane.shape[1] // new.shape[2]
+        return new if copies == 1 else new.repeat(copies, axis=2)
+
+    parcel = jax.tree.map(for_each_device, planes, parcel)
+    pool, parcels = P(None, placement.head_axis), P(None, None, placement.head_axis)
+    return placement.map(shard, (pool, P(), parcels), pool)(planes, pages, parcel)

@@ -1,0 +1,1 @@
+"""The pieces of the paged attention kernel, which `pallas_kernels.attention` launches."""

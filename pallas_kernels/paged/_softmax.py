@@ -1,0 +1,49 @@
+"""The online softmax, on tiles in registers. Logits are in base 2."""
+
+import math
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from pallas_kernels.config import ROWS
+from pallas_kernels.paged._tiles import STRIP, Layout, by_row, full, strips
+
+
+class Softmax(NamedTuple):
+    """Each row's largest logit so far, and its sum of `2 ** (logit - peak)`.
+
+    The sum stays in eight parts until the end, so that threads need not exchange it at each step.
+    """
+
+    peak: jax.Array  # [rows]
+    totals: jax.Array  # [rows, 8]
+
+    @classmethod
+    def empty(cls, layout: Layout) -> "Softmax":
+        # The peak is finite, so a row that has seen no key gets weights of 0 and not NaN.
+        lowest = float(jnp.finfo(jnp.float32).min)
+        return cls(full((ROWS,), lowest, layout.reduce(1)), full((ROWS, STRIP), 0.0, layout))
+
+    def update(
+        self, logits: jax.Array, factor: jax.Array | None
+    ) -> tuple["Softmax", jax.Array, jax.Array]:
+        """The new state, the tile's weights, and the factor by which earlier weights shrink."""
+        peak = jnp.maximum(self.peak, row_peaks(logits, factor))
+        decay = jnp.exp2(self.peak - peak)
+        weights = jnp.exp2((logits if factor is None else logits * factor) - by_row(peak, logits))
+        totals = sum(strips(weights).values(), self.totals * by_row(decay, self.totals))
+        return Softmax(peak, totals), weights, decay
+
+    def finish(
+        self, acc: jax.Array, sinks: jax.Array | None, gain: jax.Array | float
+    ) -> tuple[jax.Array, jax.Array]:
+        """The output times `gain`, and the log-sum-exp in natural log, which leaves out sinks."""
+        total = self.totals.sum(axis=1)
+        whole = total if sinks is None else total + jnp.exp2(sinks - self.peak)
+        inverse = gain / jnp.where(total == 0.0, 1.0, whole)
+        return acc * by_row(inverse, acc), self.peak * math.log(2) + jnp.log(total)
+
+
+def row_peaks(logits: jax.Array, factor: jax.Array | None) -> jax.Array:
+    return logits.max(axis=1) if factor is None else logits.max(axis=1) * factor

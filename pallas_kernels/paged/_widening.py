@@ -1,0 +1,136 @@
+"""Turns 8-bit pages into the 16-bit tiles that the tensor cores multiply.
+
+With TMA a warpgroup of its own does it, between the loader and the consumers. Without, the one
+consumer does. fp8 converts exactly, and its scales are applied to the scores and the output. An
+int8 row is multiplied by its own scale here.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_kernels.config import Config
+from pallas_kernels.paged._inline import gather
+from pallas_kernels.paged._pipeline import Pipeline, Source, for_each_patch, zero_unused_rows
+from pallas_kernels.paged._tiles import (
+    Layout,
+    Ref,
+    changing_zero,
+    div,
+    rem,
+    swizzle_columns,
+    tiled_smem,
+)
+from pallas_kernels.paged._work import Item
+
+_THREADS = 128
+
+
+class Widening(Source):
+    def __init__(self, config: Config, narrow: Pipeline, scratch: dict[str, Any]) -> None:
+        self.config, self.narrow, self.scratch = config, narrow, scratch
+        self.stages = config.tuning.consumers  # Each of them may be at another step.
+
+    @classmethod
+    def scratch_types(cls, config: Config) -> dict[str, Any]:
+        if config.kv_dtype is None:
+            return {}
+        ring = config.tuning.consumers, config.tuning.keys
+        types: dict[str, Any] = {
+            "wide": [tiled_smem((*ring, n), config.dtype) for n in config.plane_dims]
+        }
+        if not config.fp8:
+            types["row_scales"] = plgpu.SMEM((_THREADS,), jnp.float32)
+        if config.target.has_tma:
+            for name, arrivals in ("widened", 1), ("spent", config.tuning.consumers):
+                barriers = plgpu.Barrier(
+                    num_arrivals=arrivals, num_barriers=config.tuning.consumers
+                )
+                types[name] = [barriers for _ in config.plane_dims]
+        return types
+
+    def convert(self, item: Item) -> None:
+        """The converting warpgroup's part of an item."""
+
+        @pl.loop(item.begin, item.end)
+        def one_step(step: jax.Array) -> None:
+            for role in range(len(self.config.plane_dims)):
+                self._hand_over(role, item, step)
+
+    def _hand_over(self, role: int, item: Item, step: jax.Array) -> None:
+        spent = self._barrier("spent", role, item, step)
+        pl.when(step + item.lead >= self.stages)(lambda: plgpu.barrier_wait(spent))
+        self._widen(role, item, step)  # Its release commits these stores too.
+        plgpu.barrier_arrive(self._barrier("widened", role, item, step))
+
+    def start(self, item: Item) -> None:
+        self.narrow.start(item)
+
+    def acquire(self, role: int, item: Item, step: jax.Array) -> Ref:
+        if self.config.target.has_tma:
+            plgpu.barrier_wait(self._barrier("widened", role, item, step))
+        else:
+            self._widen(role, item, step)
+        return self.tile(role, item, step)
+
+    def tile(self, role: int, item: Item, step: jax.Array) -> Ref:
+        lone = self.stages == 1 and self.config.has_many_descriptors
+        stage = changing_zero(step) if lone else rem(step + item.lead, self.stages)
+        return self.scratch["wide"][role].at[stage]
+
+    def release(self, role: int, item: Item, step: jax.Array) -> None:
+        if self.config.target.has_tma:
+            plgpu.barrier_arrive(self._barrier("spent", role, item, step))
+
+    def _barrier(self, name: str, role: int, item: Item, step: jax.Array) -> Ref:
+        return self.scratch[name][role].at[rem(step + item.lead, self.stages)]
+
+    def _widen(self, role: int, item: Item, step: jax.Array) -> None:
+        config, wide = self.config, self.tile(role, item, step)
+        if not config.fp8:
+            self.scratch["row_scales"][...] = self._row_scales(role, item, step)
+        narrow = self.narrow.acquire(role, item, step)
+
+        def widen(patch: Any, row: jax.Array, layout: Layout) -> None:
+            values = plgpu.load(narrow.at[patch], layout=layout, optimized=False)
+            if config.fp8:
+                values = _from_fp8(config, values)
+            else:  # Through bfloat16 is faster, but Mosaic's way there needs Hopper or newer.
+                values = values.astype("bfloat16" if config.target.has_tma else "int32")
+                values = values.astype("float32")
+                values *= gather(self.scratch["row_scales"], row, layout=layout)
+            wide[patch] = values.astype(config.dtype)
+
+        width = swizzle_columns(wide.shape[1])
+        # Each patch waits for its loads and at two barriers, so it is as large as registers allow.
+        roomy = config.target.has_tma and config.tuning.consumers == 1
+        height = min(config.tuning.keys, 128 if roomy else 64 if config.fp8 else 32)
+        for_each_patch(wide, wide.shape[1], (height, width), widen)
+        if role == len(config.plane_dims) - 1:
+            zero_unused_rows(config, wide, item, step, width)
+        self.narrow.release(role, item, step)
+
+    def _row_scales(self, role: int, item: Item, step: jax.Array) -> jax.Array:
+        """Each thread fetches one key's."""
+        pages, size, keys = self.narrow.pages, self.config.page_size, self.config.tuning.keys
+        layout = plgpu.Layout.WG_STRIDED((_THREADS,), vec_size=1)
+        thread = plgpu.broadcasted_iota(jnp.int32, (_THREADS,), 0, layout=layout)
+        key = step * keys + jnp.minimum(thread, keys - 1)
+        column = jnp.minimum(div(key, size), pages.table.shape[1] - 1)
+        listed = gather(pages.table, pages.rows[item.tile.seq], column, layout=layout)
+        page = self.narrow.in_pool(listed)
+        return gather(pages.scales[role], page, item.head, rem(key, size), layout=layout)
+
+
+def _from_fp8(config: Config, bits: jax.Array) -> jax.Array:
+    if config.target.has_fp8:  # The instruction gives only float16.
+        half = lax.bitcast_convert_type(bits, jnp.float8_e4m3fn).astype("float16")
+        return half if config.dtype == jnp.float16 else half.astype("float32")
+    # Moved to the same fields of a float32, the bits are off only by the exponents' biases.
+    word = bits.astype("int32")
+    moved = lax.bitcast_convert_type((word & 0x80) << 24 | (word & 0x7F) << 20, jnp.float32)
+    return jnp.where(word & 0x7F == 0x7F, jnp.nan, moved * 2.0 ** (127 - 7))
