@@ -1,14 +1,14 @@
 """The arrays that describe a step: a ragged batch, and the pages that it reads and writes."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxattn._core.formats import INT8, Plane, Quantized
+from jaxattn._core.formats import Plane, by_page, format_of, head_scale
 from pallas_kernels.schedule import Spans, bucket_of
 from pallas_kernels.sight import Sight
 
@@ -73,10 +73,8 @@ class Pages:
     @property
     def head_scales(self) -> tuple[jax.Array, jax.Array] | None:
         """Those of fp8 keys and values. Applied to scores and outputs, they round nothing."""
-        k, v = self.k, self.k if self.v is None else self.v
-        if isinstance(k, Quantized) and isinstance(v, Quantized) and k.dtype != INT8:
-            return k.scale, v.scale
-        return None
+        k, v = head_scale(self.k), head_scale(self.k if self.v is None else self.v)
+        return None if k is None or v is None else (k, v)
 
     def ids(self, seq: jax.Array, columns: jax.Array) -> jax.Array:
         """Indices into `k` and `v`. Those of unused columns may be anything, even past the end."""
@@ -106,28 +104,9 @@ class Pages:
             head = jnp.arange(plane.shape[1])[None]
             return plane.at[page[:, None], head, slot[:, None]].set(new, mode="drop")
 
-        def write(plane: Any, new: Any) -> Any:
-            if new is None:
-                return plane
-            return by_page(put, plane, plane.encode(new) if isinstance(plane, Quantized) else new)
+        def write(plane: Plane, x: jax.Array | None) -> Plane:
+            return plane if x is None else by_page(put, plane, format_of(plane).encode(plane, x))
 
-        written = {role: put(self.extra[role], new) for role, new in (extra or {}).items()}
-        return dataclasses.replace(
-            self, k=write(self.k, k), v=write(self.v, v), extra=self.extra | written
-        )
-
-
-def by_page(fn: Callable[..., jax.Array], plane: Any, *others: Any) -> Any:
-    """Applies `fn` to each array of a plane that is laid out in pages, and its like in `others`."""
-    if not isinstance(plane, Quantized):
-        return None if plane is None else fn(plane, *others)
-    values = fn(plane.values, *(other.values for other in others))
-    if plane.dtype != INT8:
-        return Quantized(values, plane.scale)
-    return Quantized(values, fn(plane.scale, *(other.scale for other in others)))
-
-
-def read(plane: Plane, take: Callable[[jax.Array], jax.Array], dtype: Any) -> jax.Array:
-    """The pages that `take` picks from a plane, as numbers of `dtype`."""
-    taken = by_page(take, plane)
-    return (taken.decode() if isinstance(taken, Quantized) else taken).astype(dtype)
+        extra = self.extra | {role: put(self.extra[role], x) for role, x in (extra or {}).items()}
+        keys, values = write(self.k, k), None if self.v is None else write(self.v, v)
+        return dataclasses.replace(self, k=keys, v=values, extra=extra)

@@ -1,17 +1,38 @@
-"""Pages of 8-bit keys and values."""
+"""How keys and values are stored in pages: plain, fp8 or int8."""
 
 import dataclasses
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.typing import DTypeLike
 
 from jaxattn._core import checks
 
 FP8, INT8 = jnp.dtype(jnp.float8_e4m3fn), jnp.dtype(jnp.int8)
-_LARGEST = {FP8: 448.0, INT8: 127.0}
+_BITS, _SCALE = jnp.dtype(jnp.uint8), jnp.dtype(jnp.float32)
+_AXES = "pages, kv_heads, page_size, dim"
+
+
+class PlaneSpec(NamedTuple):
+    """An array of `[heads, dim]` that a layer stores for each token, under the name `role`.
+
+    A page is all its planes together: they are shared, copied, offloaded and freed as one.
+    `dtype` is by default the cache's. A sparse algorithm's plane may have one row for every
+    `tokens` tokens, a divisor of the page size.
+    """
+
+    role: str
+    heads: int
+    dim: int
+    dtype: Any = None
+    tokens: int = 1
+
+    def page_shape(self, page_size: int) -> tuple[int, ...]:
+        return self.heads, page_size // self.tokens, self.dim
 
 
 @jax.tree_util.register_dataclass
@@ -30,16 +51,18 @@ class Quantized:
     scale: Any = 1.0
 
     @classmethod
-    def zeros(cls, shape: tuple[int, int, int, int], dtype: Any, scale: Any = None) -> "Quantized":
+    def zeros(
+        cls, shape: tuple[int, int, int, int], dtype: DTypeLike, scale: Any = None
+    ) -> "Quantized":
         """Empty pages of float8_e4m3fn, with a `scale` of 1 unless one is given, or of int8."""
-        if jnp.dtype(dtype) not in _LARGEST:
-            raise TypeError(f"dtype must be float8_e4m3fn or int8, got {jnp.dtype(dtype)}.")
         if jnp.dtype(dtype) == FP8:
-            pages = cls(jnp.zeros(shape, jnp.uint8), 1.0 if scale is None else scale)
-            return checked_pages("pages", pages)
+            pages = cls(jnp.zeros(shape, _BITS), 1.0 if scale is None else scale)
+            return FORMATS[FP8].checked("pages", pages)
+        if jnp.dtype(dtype) != INT8:
+            raise TypeError(f"dtype must be float8_e4m3fn or int8, got {jnp.dtype(dtype)}.")
         if scale is not None:
             raise ValueError("int8 pages compute their own scales. Leave scale out.")
-        return cls(jnp.zeros(shape, INT8), jnp.zeros((*shape[:3], 1), jnp.float32))
+        return cls(jnp.zeros(shape, INT8), jnp.zeros((*shape[:3], 1), _SCALE))
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -48,50 +71,171 @@ class Quantized:
     @property
     def dtype(self) -> np.dtype:
         """float8_e4m3fn or int8."""
-        return INT8 if self.values.dtype == INT8 else FP8
+        return _stood_for("values", self.values.dtype)
 
     def encode(self, x: jax.Array) -> "Quantized":
         """Rows `[tokens, kv_heads, dim]` as these pages store them. Large values saturate."""
-        x, largest = x.astype(jnp.float32), _LARGEST[self.dtype]
-        if self.dtype == FP8:
-            stored = jnp.clip(x / self.scale[None, :, None], -largest, largest).astype(FP8)
-            return Quantized(lax.bitcast_convert_type(stored, self.values.dtype), self.scale)
-        scale = jnp.abs(x).max(axis=-1, keepdims=True) * (1 / largest)
-        stored = jnp.clip(jnp.round(x / jnp.where(scale == 0, 1.0, scale)), -largest, largest)
-        return Quantized(stored.astype(INT8), scale)
+        return format_of(self).encode(self, x)
 
     def decode(self) -> jax.Array:
         """float32, in the shape of `values`."""
-        scale = self.scale if self.dtype == INT8 else self.scale[None, :, None, None]
-        return lax.bitcast_convert_type(self.values, self.dtype).astype(jnp.float32) * scale
+        return format_of(self).decode(self)
 
 
 Plane = jax.Array | Quantized
+Planes = tuple[Plane, Plane | None]  # Keys, and values unless the keys begin with them.
+P = TypeVar("P")
 
 
-def checked_pages(name: str, pages: Any) -> Any:
-    """Pages of either kind; if fp8, with a scale for each head."""
-    axes = "pages, kv_heads, page_size, dim"
-    if not isinstance(pages, Quantized):
-        checks.array(name, pages, axes)
-        if pages.dtype.itemsize == 1:
+class PageFormat(Protocol[P]):
+    """One way to store a plane of type `P`. Its *parts* are its arrays that lie in pages."""
+
+    feature: str | None = None  # What a backend must list to be given such pages.
+    suffixes: tuple[str, ...] = ("",)  # The role of each part is the plane's, with this after it.
+    head_scaled: bool = False  # There is also a `scale` for each KV head, which the user gives.
+    nan: int | None = None  # The bits of NaN in the first part, if no part is of a float type.
+
+    def planes(self, plain: PlaneSpec) -> tuple[PlaneSpec, ...]:
+        """Its parts, for a plane that would be `plain` if it were stored as it comes."""
+
+    def parts(self, plane: P) -> tuple[jax.Array, ...]: ...
+
+    def join(self, parts: Sequence[jax.Array], head_scale: jax.Array | None) -> P: ...
+
+    def encode(self, plane: P, rows: jax.Array) -> P:
+        """`[tokens, kv_heads, dim]` as `plane` would store them."""
+
+    def decode(self, plane: P) -> jax.Array: ...
+
+    def checked(self, name: str, plane: P) -> P:
+        """A user's pages, in their one normal form."""
+
+
+class _Plain(PageFormat[jax.Array]):
+    def planes(self, plain: PlaneSpec) -> tuple[PlaneSpec, ...]:
+        return (plain,)
+
+    def parts(self, plane: jax.Array) -> tuple[jax.Array, ...]:
+        return (plane,)
+
+    def join(self, parts: Sequence[jax.Array], head_scale: jax.Array | None) -> jax.Array:
+        return parts[0]
+
+    def encode(self, plane: jax.Array, rows: jax.Array) -> jax.Array:
+        return rows
+
+    def decode(self, plane: jax.Array) -> jax.Array:
+        return plane
+
+    def checked(self, name: str, plane: jax.Array) -> jax.Array:
+        checks.array(name, plane, _AXES)
+        if plane.dtype.itemsize == 1:
             raise TypeError(
-                f"{name} must be float32, bfloat16 or float16, got {pages.dtype}. Pass 8-bit pages "
+                f"{name} must be float32, bfloat16 or float16, got {plane.dtype}. Pass 8-bit pages "
                 "with their scale, as ja.Quantized(values, scale)."
             )
-        checks.float_dtype(name, pages.dtype)
-        return pages
-    values, scale = pages.values, pages.scale
-    checks.array(f"{name}.values", values, axes)
-    if values.dtype not in (FP8, INT8, jnp.uint8):
-        raise TypeError(f"{name}.values must be float8_e4m3fn or int8, got {values.dtype}.")
-    if pages.dtype == INT8:
-        checks.array(f"{name}.scale", scale, "pages, kv_heads, page_size, 1")
-        checks.same_shape(f"{name}.scale", scale, (*values.shape[:3], 1), "one for each token")
-        checks.same_dtype(f"{name}.scale", scale, "a scale", jnp.dtype(jnp.float32))
-        return pages
-    if checks.known(scale) and not (np.isfinite(scale) & (np.asarray(scale) > 0)).all():
-        raise ValueError(f"{name}.scale must be positive and finite, got {scale}.")
-    if np.ndim(scale) == 0:
-        scale = jnp.full(values.shape[1], scale, jnp.float32)
-    return Quantized(values, checks.per_head(f"{name}.scale", scale, values.shape[1], "kv_heads"))
+        checks.float_dtype(name, plane.dtype)
+        return plane
+
+
+class _Fp8(PageFormat[Quantized]):
+    feature, head_scaled, nan = "fp8", True, 0x7F
+
+    def planes(self, plain: PlaneSpec) -> tuple[PlaneSpec, ...]:
+        # On the CPU, a donated scatter into an fp8 array would copy it.
+        return (plain._replace(dtype=_BITS),)
+
+    def parts(self, plane: Quantized) -> tuple[jax.Array, ...]:
+        return (plane.values,)
+
+    def join(self, parts: Sequence[jax.Array], head_scale: jax.Array | None) -> Quantized:
+        return Quantized(parts[0], head_scale)
+
+    def encode(self, plane: Quantized, rows: jax.Array) -> Quantized:
+        stored = jnp.clip(rows.astype(_SCALE) / plane.scale[None, :, None], -448.0, 448.0)
+        bits = lax.bitcast_convert_type(stored.astype(FP8), plane.values.dtype)
+        return Quantized(bits, plane.scale)
+
+    def decode(self, plane: Quantized) -> jax.Array:
+        scale = plane.scale[None, :, None, None]
+        return lax.bitcast_convert_type(plane.values, FP8).astype(_SCALE) * scale
+
+    def checked(self, name: str, plane: Quantized) -> Quantized:
+        name, scale, heads = f"{name}.scale", plane.scale, plane.shape[1]
+        if checks.known(scale) and not (np.isfinite(scale) & (np.asarray(scale) > 0)).all():
+            raise ValueError(f"{name} must be positive and finite, got {scale}.")
+        scale = scale if np.ndim(scale) else jnp.full(heads, scale, _SCALE)
+        return Quantized(plane.values, checks.per_head(name, scale, heads, "kv_heads"))
+
+
+class _Int8(PageFormat[Quantized]):
+    feature, suffixes = "int8", ("", "_scale")
+
+    def planes(self, plain: PlaneSpec) -> tuple[PlaneSpec, ...]:
+        return plain._replace(dtype=INT8), PlaneSpec(f"{plain.role}_scale", plain.heads, 1, _SCALE)
+
+    def parts(self, plane: Quantized) -> tuple[jax.Array, ...]:
+        return plane.values, plane.scale
+
+    def join(self, parts: Sequence[jax.Array], head_scale: jax.Array | None) -> Quantized:
+        return Quantized(*parts)
+
+    def encode(self, plane: Quantized, rows: jax.Array) -> Quantized:
+        rows = rows.astype(_SCALE)
+        scale = jnp.abs(rows).max(axis=-1, keepdims=True) * (1 / 127)
+        stored = jnp.clip(jnp.round(rows / jnp.where(scale == 0, 1.0, scale)), -127.0, 127.0)
+        return Quantized(stored.astype(INT8), scale)
+
+    def decode(self, plane: Quantized) -> jax.Array:
+        return jnp.asarray(plane.values).astype(_SCALE) * plane.scale
+
+    def checked(self, name: str, plane: Quantized) -> Quantized:
+        checks.array(f"{name}.scale", plane.scale, "pages, kv_heads, page_size, 1")
+        checks.same_shape(f"{name}.scale", plane.scale, (*plane.shape[:3], 1), "one for each token")
+        checks.same_dtype(f"{name}.scale", plane.scale, "a scale", _SCALE)
+        return plane
+
+
+FORMATS: dict[np.dtype | None, PageFormat[Any]] = {None: _Plain(), FP8: _Fp8(), INT8: _Int8()}
+
+
+def kv_dtype_of(plane: Plane) -> np.dtype | None:
+    """Its key in `FORMATS`."""
+    return plane.dtype if isinstance(plane, Quantized) else None
+
+
+def format_of(plane: Plane) -> PageFormat[Any]:
+    return FORMATS[kv_dtype_of(plane)]
+
+
+def checked_pages(name: str, pages: Plane) -> Plane:
+    if isinstance(pages, Quantized):
+        checks.array(f"{name}.values", pages.values, _AXES)
+        _stood_for(f"{name}.values", pages.values.dtype)
+    return format_of(pages).checked(name, pages)
+
+
+def head_scale(plane: Plane) -> jax.Array | None:
+    return plane.scale if isinstance(plane, Quantized) and format_of(plane).head_scaled else None
+
+
+def with_head_scale(plane: Plane, scale: jax.Array) -> Plane:
+    """The same pages with another scale for each head, if their format has one."""
+    return format_of(plane).join(format_of(plane).parts(plane), scale)
+
+
+def by_page(fn: Callable[..., jax.Array], plane: Plane, *others: Plane) -> Plane:
+    """Applies `fn` to each part of a plane, and its like in `others`."""
+    own = format_of(plane)
+    return own.join(list(map(fn, *map(own.parts, (plane, *others)))), head_scale(plane))
+
+
+def read(plane: Plane, take: Callable[[jax.Array], jax.Array], dtype: DTypeLike) -> jax.Array:
+    """The pages that `take` picks from a plane, as numbers of `dtype`."""
+    return format_of(plane).decode(by_page(take, plane)).astype(dtype)
+
+
+def _stood_for(name: str, stored: np.dtype) -> np.dtype:
+    if stored not in (FP8, _BITS, INT8):
+        raise TypeError(f"{name} must be float8_e4m3fn or int8, got {stored}.")
+    return FP8 if stored == _BITS else stored

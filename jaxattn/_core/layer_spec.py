@@ -2,34 +2,16 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxattn._core import checks
-from jaxattn._core.formats import FP8, INT8
+from jaxattn._core.formats import FORMATS, PlaneSpec
 
 _OWN_ROLES = "key", "value", "key_scale", "value_scale"
-
-
-class PlaneSpec(NamedTuple):
-    """An array of `[heads, dim]` that a layer stores for each token, under the name `role`.
-
-    A page is all its planes together: they are shared, copied, offloaded and freed as one.
-    `dtype` is by default the cache's. A sparse algorithm's plane may have one row for every
-    `tokens` tokens, a divisor of the page size.
-    """
-
-    role: str
-    heads: int
-    dim: int
-    dtype: Any = None
-    tokens: int = 1
-
-    def page_shape(self, page_size: int) -> tuple[int, ...]:
-        return self.heads, page_size // self.tokens, self.dim
 
 
 @dataclasses.dataclass(frozen=True)
@@ -90,12 +72,10 @@ class LayerSpec:
         dims = {"key": self.head_dim}
         if not self.latent:
             dims["value"] = self.v_dim or self.head_dim
-        # On the CPU, a donated scatter into an fp8 array would copy it.
-        stored = {None: dtype, FP8: jnp.dtype(jnp.uint8), INT8: INT8}[kv_dtype]
-        scaled = dims if stored == INT8 else ()
+        plain = (PlaneSpec(role, self.kv_heads, dim, dtype) for role, dim in dims.items())
+        by_part = zip(*map(FORMATS[kv_dtype].planes, plain), strict=True)
         return (
-            *(PlaneSpec(role, self.kv_heads, dim, stored) for role, dim in dims.items()),
-            *(PlaneSpec(f"{r}_scale", self.kv_heads, 1, jnp.dtype(jnp.float32)) for r in scaled),
+            *(plane for planes in by_part for plane in planes),
             *(p._replace(dtype=dtype) if p.dtype is None else p for p in self.extra),
         )
 

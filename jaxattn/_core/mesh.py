@@ -5,13 +5,15 @@ most gathers and scatters. So attention always runs inside `shard_map`.
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 from jax import lax
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 
-from jaxattn._core.varying import varying_as_its_arguments
+from jaxattn._core.varying import varying_as
+
+T = TypeVar("T")
 
 
 class Placement(NamedTuple):
@@ -41,17 +43,25 @@ class Placement(NamedTuple):
         return max(heads // self.shards(self.head_axis), 1)
 
     def own_share(self, x: jax.Array, axis: int) -> jax.Array:
-        """Inside `map`: this device's part of all the heads. With too few, neighbours share one."""
+        """Inside `run`: this device's part of all the heads. With too few, neighbours share one."""
         if self.head_axis is None:
             return x
         heads, shards = x.shape[axis], self.shards(self.head_axis)
         first = lax.axis_index(self.head_axis) * heads // shards
         return lax.dynamic_slice_in_dim(x, first, self.own_heads(heads), axis)
 
-    def map(self, fn: Callable[..., Any], in_specs: tuple[Any, ...], out_specs: Any) -> Any:
+    def run(
+        self, fn: Callable[..., T], args: tuple[object, ...], in_specs: object, out_specs: object
+    ) -> T:
         """`fn` on each device's shard. The specs are prefixes of the arguments and the result."""
+        return self.bind(fn, args, in_specs, out_specs)()
+
+    def bind(
+        self, fn: Callable[..., T], args: tuple[object, ...], in_specs: object, out_specs: object
+    ) -> Callable[[], T]:
+        """`run`, ready to call. That leaves no frame of ours between the caller and `fn`."""
         if self.mesh is None:
-            return varying_as_its_arguments(fn)
+            return varying_as(args, fn)
         free = frozenset(self.mesh.axis_names) - frozenset(self.mesh.manual_axes)
         mapped = jax.shard_map(
             fn,
@@ -61,11 +71,9 @@ class Placement(NamedTuple):
             axis_names=free,
             check_vma=False,
         )
-        return varying_as_its_arguments(
-            lambda *args: mapped(*jax.tree.map(self.reshard, in_specs, args))
-        )
+        return varying_as(jax.tree.map(self.reshard, in_specs, args), mapped)
 
-    def reshard(self, spec: PartitionSpec, tree: Any) -> Any:
+    def reshard(self, spec: PartitionSpec, tree: T) -> T:
         """Moves arrays to `spec` along Explicit axes. Along Auto axes XLA does that by itself."""
         if self.mesh is None or AxisType.Explicit not in self.mesh.axis_types:
             return tree

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -14,10 +14,11 @@ from jaxattn._core.biases import Bias
 from jaxattn._core.errors import explaining_no_gpu
 from jaxattn._core.masks import Full, Mask, Tree, checked_mask
 from jaxattn._core.mesh import Placement
-from jaxattn._ops import dispatch
+from jaxattn._ops import boundary
 from jaxattn._ops import layer as traced
-from jaxattn._ops.layer import New, StackJob
-from jaxattn._ops.options import Options, check_modes
+from jaxattn._ops.dispatch import Dispatch, check_modes
+from jaxattn._ops.layer import New
+from jaxattn.backends import Problem
 from jaxattn.cache import AttentionMetadata, KVCache
 from jaxattn.cache._metadata import check_step
 
@@ -37,7 +38,7 @@ def with_options(
     list just the step's sequences, in their order.
     """
     check_step(cache, meta)
-    modes = _modes(meta, cascade, batch_invariant)
+    modes: Any = _modes(meta, cascade, batch_invariant)
     check_modes(**modes)
     meta = dataclasses.replace(_bounded(meta, max_q_len), **modes, plans=(), planned=())
     if mask is None:
@@ -71,14 +72,16 @@ def plan(
     indices = [i for i, count in enumerate(kv_heads) if heads % count == 0]
     if not indices:
         checks.heads_divide(heads, kv_heads[0])
-    options = Options.checked(heads, 1, soft_cap=soft_cap, sinks=sinks, bias=bias, **_modes(meta))
+    scoring = boundary.checked_scoring(heads, 1, None, sinks, bias)
     placement = cache.placement.following(meta.positions)
     for index in () if meta.encoding else indices:
-        own = dataclasses.replace(options, bias=None) if cache.spec.stacks[index].cross else options
-        work = _stack_job(cache, meta, placement, index, heads, own, backend)
-        if work.key not in meta.planned:
-            plans = (*meta.plans, traced.plan(placement, work, cache, meta))
-            meta = dataclasses.replace(meta, plans=plans, planned=(*meta.planned, work.key))
+        stack, shape = cache.spec.stacks[index], _shape(cache, meta, placement, index, heads)
+        mask, modes = traced.mask_for(stack, meta), _modes(meta)
+        own = scoring._replace(bias=None) if stack.cross else scoring
+        dispatch = Dispatch.of(backend, shape, mask, own, stack.sparse, soft_cap=soft_cap, **modes)
+        if (key := traced.plan_key(dispatch, stack, meta)) not in meta.planned:
+            plans = (*meta.plans, traced.plan(placement, index, dispatch, cache, meta))
+            meta = dataclasses.replace(meta, plans=plans, planned=(*meta.planned, key))
     return meta
 
 
@@ -162,14 +165,20 @@ def attend(
             _check_new(cache, meta, new, index)
 
     layer, indices = _stacks_for(cache, layer, check_stack)
-    given: Any = {"scale": scale, "soft_cap": soft_cap, "sinks": sinks, "bias": bias}
-    options = Options.checked(heads, dim, **given, **_modes(meta, cascade, batch_invariant))
+    scoring = boundary.checked_scoring(heads, dim, scale, sinks, bias)
+    modes = _modes(meta, cascade, batch_invariant)
     placement = cache.placement.following(q, meta.positions)
-    jobs = tuple(_stack_job(cache, meta, placement, i, heads, options, backend) for i in indices)
-    arrays = dispatch.no_gradient((q, new, inputs, options))
+
+    def dispatch(index: int) -> Dispatch:
+        stack, shape = cache.spec.stacks[index], _shape(cache, meta, placement, index, heads)
+        mask = traced.mask_for(stack, meta)
+        return Dispatch.of(backend, shape, mask, scoring, stack.sparse, soft_cap=soft_cap, **modes)
+
+    by_stack = tuple((index, dispatch(index)) for index in indices)
+    arrays = boundary.no_gradient((q, new, inputs, scoring))
     with_lse = checks.flag("return_lse", return_lse)
     with explaining_no_gpu():
-        result, planes = traced.attend(placement, jobs, with_lse, cache, meta, layer, *arrays)
+        result, planes = traced.attend(placement, by_stack, with_lse, cache, meta, layer, *arrays)
     return result, dataclasses.replace(cache, planes=planes)
 
 
@@ -190,18 +199,20 @@ def append(
     if any(stack.sparse_planes or stack.state for stack in (cache.spec.stacks[i] for i in indices)):
         raise ValueError("This layer's sparse algorithm writes planes too. Use ja.attend.")
     placement = cache.placement.following(k, meta.positions)
-    planes = traced.append(placement, tuple(indices), cache, meta, layer, dispatch.no_gradient(new))
+    planes = traced.append(placement, tuple(indices), cache, meta, layer, boundary.no_gradient(new))
     return dataclasses.replace(cache, planes=planes)
 
 
-def _modes(meta: AttentionMetadata, cascade: Any = None, batch_invariant: Any = None) -> Any:
+def _modes(
+    meta: AttentionMetadata, cascade: bool | None = None, batch_invariant: bool | None = None
+) -> dict[str, bool]:
     return {
         "cascade": meta.cascade if cascade is None else cascade,
         "batch_invariant": meta.batch_invariant if batch_invariant is None else batch_invariant,
     }
 
 
-def _bounded(meta: AttentionMetadata, max_q_len: Any) -> AttentionMetadata:
+def _bounded(meta: AttentionMetadata, max_q_len: int | None) -> AttentionMetadata:
     if max_q_len is None or (bound := checks.count("max_q_len", max_q_len)) >= meta.max_q_len:
         return meta
     if meta.batch.shards == 1:
@@ -226,25 +237,15 @@ def _with_mask(meta: AttentionMetadata, mask: Any) -> AttentionMetadata:
     return dataclasses.replace(meta, mask=mask)
 
 
-def _stack_job(
-    cache: KVCache,
-    meta: AttentionMetadata,
-    placement: Placement,
-    index: int,
-    heads: int,
-    options: Options,
-    backend: str,
-) -> StackJob:
-    spec = cache.spec
-    stack, mask = spec.stacks[index], traced.mask_for(spec.stacks[index], meta)
+def _shape(
+    cache: KVCache, meta: AttentionMetadata, placement: Placement, index: int, heads: int
+) -> Problem:
+    """One device's problem for a stack, with no options."""
+    spec, stack = cache.spec, cache.spec.stacks[index]
     # Inside a caller's `shard_map` the arrays are smaller than the spec says.
     kv_heads = cache.planes[index]["key"].shape[1]
     head_shards, row_shards = map(placement.shards, (placement.head_axis, placement.batch_axis))
-    job = dispatch.Job.of(
-        backend,
-        mask,
-        options,
-        stack.sparse,
+    return Problem(
         tokens=meta.padded_tokens // row_shards,
         seqs=len(meta.table_rows) // row_shards,
         max_q_len=meta.max_q_len,
@@ -258,11 +259,11 @@ def _stack_job(
         latent=stack.latent,
         pools=spec.pools,
         extra=stack.extra,
+        mask=None,
     )
-    return StackJob(index, job, key=(job, stack.pool, jax.tree.structure(mask)))
 
 
-def _check_array(cache: KVCache, name: str, x: Any, *, any_dtype: bool = False) -> None:
+def _check_array(cache: KVCache, name: str, x: object, *, any_dtype: bool = False) -> None:
     checks.array(name, x, f"{'tokens' if cache.batch is None else 'batch, tokens'}, heads, dim")
     if not any_dtype:
         checks.same_dtype(name, x, "the cache", cache.spec.dtype)
@@ -328,7 +329,7 @@ def _check_new(cache: KVCache, meta: AttentionMetadata, new: New, index: int) ->
         checks.same_dtype(name, x, "its plane", planes[role].dtype)
 
 
-def _stacks_for(cache: KVCache, layer: Any, check: Any) -> tuple[Any, list[int]]:
+def _stacks_for(cache: KVCache, layer: Any, check: Callable[[int], None]) -> tuple[Any, list[int]]:
     """The layer as an int32 scalar, and the stacks that it may be in and that pass `check`."""
     if jnp.ndim(layer) != 0 or not jnp.issubdtype(jnp.result_type(layer), jnp.integer):
         raise TypeError(f"layer must be one integer, got {layer!r}.")

@@ -5,45 +5,42 @@ attends to them.
 """
 
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from jaxattn._core import checks
 from jaxattn._core.mesh import Placement, spec_of
-from jaxattn._ops import dispatch
-from jaxattn._ops.options import Options
+from jaxattn.backends import Problem
+from jaxattn.sparse import Params
 from jaxattn.sparse._config import checked_params
 
 PAGE_SIZE = 64
 
 
-def job_for(
-    backend: str,
-    mask: Any,
-    options: Options,
-    sparse: Any,
-    placement: Placement,
-    q: Any,
-    v: Any,
-    **batch: int,
-) -> dispatch.Job:
-    head_shards, sparse = placement.shards(placement.head_axis), checked_params("sparse", sparse)
-    return dispatch.Job.of(
-        backend,
-        mask,
-        options,
-        sparse if sparse is not None and sparse.in_encoder else None,
-        **batch,
+def shape_of(
+    placement: Placement, q: jax.Array, v: jax.Array, *, seqs: int, max_q_len: int
+) -> Problem:
+    """One device's problem, with no options."""
+    head_shards = placement.shards(placement.head_axis)
+    return Problem(
         tokens=math.prod(q.shape[:-2]) // placement.shards(placement.batch_axis),
+        seqs=seqs,
+        max_q_len=max_q_len,
         heads=q.shape[-2] // head_shards,
         kv_heads=v.shape[-2] // head_shards,
         head_dim=q.shape[-1],
         v_dim=v.shape[-1],
         page_size=PAGE_SIZE,
         dtype=jnp.dtype(q.dtype),
+        mask=None,
     )
+
+
+def encoder_params(sparse: Params | None) -> Params | None:
+    """The algorithm, if it applies where there is no cache."""
+    sparse = checked_params("sparse", sparse)
+    return sparse if sparse is not None and sparse.in_encoder else None
 
 
 def placement_of(q: jax.Array, k: jax.Array) -> Placement:
@@ -55,7 +52,7 @@ def placement_of(q: jax.Array, k: jax.Array) -> Placement:
     return placement._replace(head_axis=axes[k.ndim - 2], batch_axis=axes[0])
 
 
-def check_arrays(names: tuple[str, str, str], arrays: tuple[Any, ...], axes: str) -> None:
+def check_arrays(names: tuple[str, str, str], arrays: tuple[jax.Array, ...], axes: str) -> None:
     q, k, v = arrays
     for name, x in zip(names, arrays, strict=True):
         checks.array(name, x, axes)

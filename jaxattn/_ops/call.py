@@ -1,7 +1,7 @@
-"""The `Call` that a sparse algorithm gets, and that every attention function ends in."""
+"""The traced side of a `Dispatch`. Every attention function ends in it, and algorithms get it."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -13,41 +13,59 @@ from jaxattn._core.errors import Unsupported
 from jaxattn._core.masks import Mask
 from jaxattn._core.merge import merge_attention
 from jaxattn._ops import chosen
-from jaxattn._ops.dispatch import Job
-from jaxattn.backends._phases import no_keys, put_rows
+from jaxattn._ops.dispatch import Dispatch, Plan
+from jaxattn.backends._phases import Decoding, no_keys, with_keys_for
 from jaxattn.sparse import Call
 from pallas_kernels.merge import Partial
-from pallas_kernels.schedule import bucket_of, running_total
 from pallas_kernels.scoring import Scoring
 from pallas_kernels.sight import Sight
 
 
 @dataclasses.dataclass(frozen=True)
-class JobCall(Call):
-    job: Job
+class BackendCall(Call):
+    dispatch: Dispatch
     mask: Mask | None  # None if `batch` has the sight.
     scoring: Scoring
-    plans: Any = None  # Of `job`, if they are ready.
+    plans: tuple[Plan, ...] | None = None  # Of `dispatch`, if they are ready.
 
     @classmethod
     def of(
         cls,
-        job: Job,
+        dispatch: Dispatch,
         mask: Mask | None,
         batch: Batch,
         q: jax.Array,
         pages: Pages,
         scoring: Scoring,
-        *,
-        inputs: Mapping[str, jax.Array] | None = None,
-        plans: Any = None,
-    ) -> "JobCall":
-        bound = job.problem.max_q_len
-        return cls(q, pages, batch, bound, scoring.scale, inputs or {}, job, mask, scoring, plans)
+    ) -> "BackendCall":
+        if isinstance(scoring.scale, float):  # It came into `jit` as a subclass, which is static.
+            scoring = scoring._replace(scale=float(scoring.scale))
+        bound = dispatch.problem.max_q_len
+        return cls(q, pages, batch, bound, scoring.scale, {}, dispatch, mask, scoring)
 
     def finish(self) -> Partial:
-        """The result, by the job's sparse algorithm if it has one."""
-        return self.dense() if self.job.sparse is None else self.job.sparse.attend(self)
+        """The result, by the sparse algorithm if there is one."""
+        return self.dense() if self.dispatch.sparse is None else self.dispatch.sparse.attend(self)
+
+    def dense(self, skip_below: jax.Array | None = None) -> Partial:
+        if (skip_below is not None) != self.dispatch.problem.skip_softmax:
+            raise ValueError("skip_below goes with `skips = True` on the params' class. Set both.")
+        plans = self.plans or self.dispatch.plan(self.mask, self.batch, self.pages)
+        results = []
+        for each, (batch, rows, plan) in zip(self.dispatch.passes, plans, strict=True):
+            sinks = self.scoring.sinks if each.problem.sinks else None
+            scoring = self.scoring._replace(sinks=sinks, skip_below=skip_below)
+            operands = batch, self.q, dataclasses.replace(self.pages, rows=rows), scoring
+            if each.elsewhere is None:
+                results.append(each.run(plan, operands))
+            else:
+                results.append(lax.platform_dependent(**each.branches(plan, operands)))
+        return results[0] if len(results) == 1 else merge_attention(*results)
+
+    def dense_as(self, batch: Batch, q: jax.Array, pages: Pages, **changes: Any) -> Partial:
+        """Another batch, as one dense pass of a problem with these changes."""
+        dispatch = self.dispatch.changed(tokens=len(q), seqs=batch.kv_lens.size, **changes)
+        return self.of(dispatch, None, batch, q, pages, self.scoring).dense()
 
     @property
     def sight(self) -> Sight:
@@ -56,79 +74,52 @@ class JobCall(Call):
         assert self.batch.sight is not None
         return self.batch.sight
 
-    def only(self, seqs: jax.Array) -> "JobCall":
-        batch = self.batch._replace(kv_lens=jnp.where(seqs, self.batch.kv_lens, 0))
-        if batch.sight is not None:
-            batch = batch._replace(
-                sight=batch.sight.within(0, batch.kv_lens[batch.locate(len(self.q))[0]])
-            )
-        return dataclasses.replace(self, batch=batch, plans=None)
+    def only(self, seqs: jax.Array) -> "BackendCall":
+        return dataclasses.replace(self, batch=with_keys_for(self.batch, seqs), plans=None)
 
     def when_decoding(self, finish: Callable[[Call], Partial]) -> Partial:
-        problem, (_, first, counts, kv_lens) = self.job.problem, self.batch.spans
+        problem, (_, _, counts, kv_lens) = self.dispatch.problem, self.batch.spans
         decoding = counts == 1
         if self.prompt_lens is not None:
             decoding &= kv_lens > self.prompt_lens
         others = (counts > 0) & ~decoding
         result = lax.cond(others.any(), self.only(others).dense, lambda: no_keys(problem))
 
-        size, count = min(problem.seqs, problem.tokens), decoding.sum(dtype=jnp.int32)
-        place = jnp.arange(size + 1, dtype=jnp.int32)
-        seq = jnp.minimum(bucket_of(running_total(decoding), place[:-1]), problem.seqs - 1)
-        live, row = place[:-1] < count, jnp.minimum(first[seq], problem.tokens - 1)
-        sight = jax.tree.map(lambda field: field[row], self.sight)
-        lengths = jnp.where(live, kv_lens[seq], 0)
-        own = JobCall.of(
-            self.job.changed(tokens=size, seqs=size, max_q_len=1, mask=None),
-            None,
-            Batch(lengths, jnp.minimum(place, count), sight.within(0, lengths)),
-            self.q[row],
-            dataclasses.replace(self.pages, rows=self.pages.rows[seq]),
-            self.scoring,
-            inputs={name: x[row] for name, x in self.inputs.items()},
-        )
-        return put_rows(result, jnp.where(live, row, problem.tokens), finish(own))
+        part = Decoding.of(problem, self.batch._replace(sight=self.sight), decoding)
+        size = len(part.rows)
+        dispatch = self.dispatch.changed(tokens=size, seqs=size, max_q_len=1, mask=None)
+        own = self.of(dispatch, None, *part.take(self.q, self.pages, self.scoring))
+        inputs = {name: x[part.rows] for name, x in self.inputs.items()}
+        return part.put(result, finish(dataclasses.replace(own, inputs=inputs)))
 
-    def dense(self, skip_below: jax.Array | None = None) -> Partial:
-        if (skip_below is not None) != self.job.problem.skip_softmax:
-            raise ValueError("skip_below goes with `skips = True` on the params' class. Set both.")
-        plans = self.plans or self.job.plan(self.mask, self.batch, self.pages)
-        return self.job.run(plans, self.q, self.pages, self.scoring._replace(skip_below=skip_below))
-
-    def within(self, *ranges: tuple[Any, Any]) -> Partial:
+    def within(self, *ranges: tuple[jax.Array | int, jax.Array | int]) -> Partial:
         sight, parts = self.sight, list[Partial]()
         for bounds in ranges:
             batch = self.batch._replace(sight=sight.within(*bounds))
-            sinks = self.job.problem.sinks and not parts
-            parts.append(
-                self.job.run_as(batch, self.q, self.pages, self.scoring, mask=None, sinks=sinks)
-            )
+            sinks = self.dispatch.problem.sinks and not parts
+            parts.append(self.dense_as(batch, self.q, self.pages, mask=None, sinks=sinks))
         return merge_attention(*parts)
 
     def over_pages(self, columns: jax.Array) -> Partial:
-        problem = self.job.problem
+        problem = self.dispatch.problem
         _check_list("columns", columns, (problem.seqs, problem.kv_heads), "[seqs, kv_heads, n]")
         self._refuse_positions("chosen pages", tree=True)
-        return chosen.over_pages(
-            self.job, self.batch, self.sight, self.q, self.pages, self.scoring, columns
-        )
+        return chosen.over_pages(self, columns)
 
     def over_keys(self, indices: jax.Array) -> Partial:
         _check_list("indices", indices, (len(self.q),), "[tokens, n]")
         self._refuse_positions("chosen keys", tree=False)
-        return chosen.over_keys(
-            self.job, self.batch, self.sight, self.q, self.pages, self.scoring, indices
-        )
+        return chosen.over_keys(self, indices)
 
     def _refuse_positions(self, what: str, *, tree: bool) -> None:
-        if self.scoring.bias is not None or (tree and self.job.problem.tree):
+        if self.scoring.bias is not None or (tree and self.dispatch.problem.tree):
             culprit = "a tree mask" if self.scoring.bias is None else "bias"
             raise Unsupported(
                 f"{what} lose their positions, which {culprit} needs. Drop one of them."
             )
 
 
-def _check_list(name: str, value: Any, lead: tuple[int, ...], axes: str) -> None:
+def _check_list(name: str, value: jax.Array, lead: tuple[int, ...], axes: str) -> None:
     if value.shape[:-1] != lead or not value.shape[-1] or value.dtype != jnp.int32:
         raise ValueError(
             f"{name} must be int32 {axes}, beginning {lead}; got {value.dtype} {value.shape}."

@@ -4,37 +4,31 @@ Chosen pages become a shorter table for each KV head, and are read in place. Cho
 gathered into pages of their own, a block of tokens at a time.
 """
 
-from typing import Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxattn._core.batch import Batch, Pages, by_page
-from jaxattn._core.formats import Quantized
+from jaxattn._core.batch import Batch, Pages
+from jaxattn._core.formats import Planes, by_page, with_head_scale
 from jaxattn._core.masks import Full
-from jaxattn._ops.dispatch import Job
 from jaxattn.backends._phases import count_sinks, no_keys, put_rows
 from pallas_kernels.merge import Partial, sink_share
-from pallas_kernels.scoring import Scoring
 from pallas_kernels.sight import Sight
+
+if TYPE_CHECKING:
+    from jaxattn._ops.call import BackendCall
 
 _NONE = jnp.iinfo(jnp.int32).max
 _GATHERED_PAGE = 64
 _GATHERED_BYTES = 2**28
 
 
-def over_pages(
-    job: Job,
-    batch: Batch,
-    sight: Sight,
-    q: jax.Array,
-    pages: Pages,
-    scoring: Scoring,
-    columns: jax.Array,
-) -> Partial:
+def over_pages(call: "BackendCall", columns: jax.Array) -> Partial:
     """Each KV head of each sequence becomes a sequence, in a pool viewed as having one head."""
-    problem = job.problem
+    problem, batch, pages, sight = call.dispatch.problem, call.batch, call.pages, call.sight
     tokens, heads, size = problem.tokens, problem.kv_heads, problem.page_size
     columns = _distinct(columns, columns < ((batch.kv_lens + size - 1) // size)[:, None, None])
     seq, head = jnp.indices((problem.seqs, heads), jnp.int32)
@@ -43,9 +37,9 @@ def over_pages(
     starts = heads * batch.q_starts[seq] + head * batch.spans.tokens[seq]
 
     split, token, own_head = _split_by_head(batch, sight, starts, columns, size)
-    q, k, v, gain = _as_one_head(q.reshape(tokens, heads, problem.group, -1), pages)
-    changes: Any = {"heads": problem.group, "kv_heads": 1, "mask": None, "sinks": False}
-    out, lse = job.run_as(split, q[token, own_head], Pages.of(k, v, table), scoring, **changes)
+    q, (k, v), gain = _as_one_head(call.q.reshape(tokens, heads, problem.group, -1), pages)
+    changes = {"heads": problem.group, "kv_heads": 1, "mask": None, "sinks": False}
+    out, lse = call.dense_as(split, q[token, own_head], Pages.of(k, v, table), **changes)
 
     seq, _, real = batch.locate(tokens)
     row = starts[seq] + (jnp.arange(tokens, dtype=jnp.int32) - batch.q_starts[seq])[:, None]
@@ -53,9 +47,9 @@ def over_pages(
     out = out.at[row].get(mode="fill", fill_value=0).astype(jnp.float32)
     out = (out if gain is None else out * gain).reshape(tokens, problem.heads, -1)
     lse = lse.at[row].get(mode="fill", fill_value=-float("inf")).reshape(tokens, -1)
-    if scoring.sinks is not None:
-        out *= sink_share(lse, scoring.sinks)
-    return out.astype(q.dtype), count_sinks(lse, scoring.sinks, batch)
+    if call.scoring.sinks is not None:
+        out *= sink_share(lse, call.scoring.sinks)
+    return out.astype(q.dtype), count_sinks(lse, call.scoring.sinks, batch)
 
 
 def _split_by_head(
@@ -81,32 +75,28 @@ def _split_by_head(
     return split._replace(sight=sight), token, own % heads
 
 
-def _as_one_head(q: jax.Array, pages: Pages) -> tuple[jax.Array, Any, Any, jax.Array | None]:
-    """`q`, the keys, the values, and a factor for the output.
+def _as_one_head(q: jax.Array, pages: Pages) -> tuple[jax.Array, Planes, jax.Array | None]:
+    """`q`, the keys and values, and a factor for the output.
 
     One fp8 head has one scale, so what differs between heads goes into `q` and that factor.
     """
-    k, v = (by_page(lambda x: x.reshape(-1, 1, *x.shape[2:]), x) for x in (pages.k, pages.v))
+    k, v = _by_page(lambda x: x.reshape(-1, 1, *x.shape[2:]), pages)
     if (scales := pages.head_scales) is None:
-        return q, k, v, None
+        return q, (k, v), None
     k_scale, v_scale = (scale.max(keepdims=True) for scale in scales)
     q = (q.astype(jnp.float32) * (scales[0] / k_scale)[None, :, None, None]).astype(q.dtype)
     gain = (scales[1] / v_scale)[None, :, None, None]
-    return q, Quantized(k.values, k_scale), v and Quantized(v.values, v_scale), gain
+    return q, (with_head_scale(k, k_scale), v and with_head_scale(v, v_scale)), gain
 
 
-def over_keys(
-    job: Job,
-    batch: Batch,
-    sight: Sight,
-    q: jax.Array,
-    pages: Pages,
-    scoring: Scoring,
-    indices: jax.Array,
-) -> Partial:
+def _by_page(fn: Callable[[jax.Array], jax.Array], pages: Pages) -> Planes:
+    return by_page(fn, pages.k), None if pages.v is None else by_page(fn, pages.v)
+
+
+def over_keys(call: "BackendCall", indices: jax.Array) -> Partial:
     """Each token becomes a sequence of one query, with its keys copied into new pages."""
-    problem = job.problem
-    indices = _distinct(indices, sight.look(indices)[0])
+    problem, batch, pages = call.dispatch.problem, call.batch, call.pages
+    indices = _distinct(indices, call.sight.look(indices)[0])
     spare = -indices.shape[1] % _GATHERED_PAGE
     indices = jnp.pad(indices, ((0, 0), (0, spare)), constant_values=_NONE)
     counts = (indices != _NONE).sum(axis=1, dtype=jnp.int32)
@@ -122,11 +112,11 @@ def over_keys(
         rows = lax.dynamic_slice_in_dim(wanted, index * block, block)
         own = Batch(counts[rows], jnp.arange(block + 1, dtype=jnp.int32))
         gathered = _gathered(pages, seqs[rows], indices[rows])
-        return put_rows(result, rows, job.run_as(own, q[rows], gathered, scoring, **changes))
+        return put_rows(result, rows, call.dense_as(own, call.q[rows], gathered, **changes))
 
     blocks = (jnp.sum(counts > 0, dtype=jnp.int32) + block - 1) // block
     out, lse = lax.fori_loop(0, blocks, one_block, no_keys(problem))
-    empty = count_sinks(no_keys(problem)[1], scoring.sinks, batch)
+    empty = count_sinks(no_keys(problem)[1], call.scoring.sinks, batch)
     return out, jnp.where(counts[:, None] > 0, lse, empty)
 
 
@@ -138,9 +128,7 @@ def _gathered(pages: Pages, seqs: jax.Array, indices: jax.Array) -> Pages:
         x.reshape(-1, 1, _GATHERED_PAGE) for x in (pages.ids(seqs[:, None], column), slot)
     )
     head = jnp.arange(kv_heads, dtype=jnp.int32)[None, :, None]
-    k, v = (
-        by_page(lambda x: x.at[page, head, slot].get(mode="clip"), x) for x in (pages.k, pages.v)
-    )
+    k, v = _by_page(lambda x: x.at[page, head, slot].get(mode="clip"), pages)
     return Pages.of(k, v, jnp.arange(len(page), dtype=jnp.int32).reshape(len(seqs), -1))
 
 

@@ -1,149 +1,185 @@
-"""Hands a checked call to its backend, on one device. Shared by all the attention functions."""
+"""All that is static about a call of any attention function: its problem, and who runs it.
+
+A trace does not know which device holds its arrays. On a host with a GPU it is the default device
+or the other kind, so a call has a branch for each, and JAX lowers one of them.
+"""
 
 import dataclasses
+import functools
+import math
+import numbers
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
+from jax.extend.backend import get_default_device
 
+from jaxattn._core import checks
 from jaxattn._core.batch import Batch, Pages
 from jaxattn._core.errors import Unsupported
 from jaxattn._core.masks import Causal, Full, Mask, Tree
-from jaxattn._core.merge import merge_attention
 from jaxattn._ops import cascade
-from jaxattn._ops.options import Options
 from jaxattn.backends import Problem
-from jaxattn.backends._pass import Pass
+from jaxattn.backends._choice import Candidates, warn_of_fallback
+from jaxattn.backends._deferred import deferred
+from jaxattn.backends._phases import no_keys
+from jaxattn.backends._registry import Choice
 from jaxattn.sparse import Params
 from pallas_kernels.merge import Partial
 from pallas_kernels.scoring import Scoring
+from pallas_kernels.target import other_device, target_of
 
 _MOST_ROWS = 2**30  # So that a row's index, and a tile past it, fit in int32.
 _FEW_QUERIES = 64  # Up to here, a step's sequences are decoding or checking drafts.
 
+Operands = tuple[Batch, jax.Array, Pages, Scoring]
 
-class PassPlan(NamedTuple):
+
+class Plan(NamedTuple):
     batch: Batch
     rows: jax.Array  # Each of its sequences' row of the table.
-    own: Any  # From the backend's `plan`.
+    own: object  # From the backend's `plan`.
 
 
-class Job(NamedTuple):
-    """All that is static about a call: passes over disjoint keys, whose results are merged."""
+class Dispatch(NamedTuple):
+    """A problem as the default device sees it, and the backend that takes it there. Hashable."""
 
-    passes: tuple[Pass, ...]
-    backend: str
-    sparse: Params | None
+    problem: Problem
+    among: Candidates
+    choice: Choice | None  # None if the named backend takes it only on the other device.
+    passed_over: str | None  # Why "auto" did not take `mosaic`.
+    elsewhere: jax.Device | None  # The other kind of device, if there is one.
+    sparse: Params | None = None
+    shared: "Dispatch | None" = None  # With `cascade`: a second pass, over the shared prefixes.
 
     @classmethod
     def of(
-        cls, backend: str, mask: Mask | None, options: Options, sparse: Params | None, **shape: Any
-    ) -> "Job":
-        """Chooses the backends. A `mask` of `None` means that the batch comes with its `sight`."""
-        if sparse is not None:
-            _check_sparse(sparse, mask, options)
-        if (rows := shape["tokens"] * shape["heads"]) > _MOST_ROWS:
-            raise ValueError(f"q has {rows} tokens × heads, past the limit of 2**30. Use chunks.")
-        by_rule = isinstance(mask, Causal | Full) and not options.cascade
-        problem = Problem(
-            **shape,
-            mask=mask if by_rule else None,  # type: ignore[arg-type]
-            tree=isinstance(mask, Tree),
-            soft_cap=options.soft_cap,
-            sinks=options.sinks is not None,
-            bias=None if options.bias is None else options.bias.kind,
-            skip_softmax=sparse is not None and sparse.skips,
-            batch_invariant=options.batch_invariant,
-        )
-        problems = [problem]
-        if options.cascade:
-            changes: Any = {
-                "max_q_len": min(problem.max_q_len * problem.seqs, problem.tokens),
-                "few_tiles": problem.max_q_len <= _FEW_QUERIES,
-            }
-            problems.append(dataclasses.replace(problem, tree=False, sinks=False, **changes))
-        passes = tuple(Pass.of(backend, each) for each in problems)
-        return cls(passes, backend, sparse)
+        cls,
+        backend: str,
+        shape: Problem,
+        mask: Mask | None,
+        scoring: Scoring,
+        sparse: Params | None,
+        *,
+        soft_cap: float | None,
+        batch_invariant: bool,
+        cascade: bool = False,
+    ) -> "Dispatch":
+        """Checks the options, adds them to a problem that has none, and chooses its backend.
 
-    def changed(self, **changes: Any) -> "Job":
-        """One dense pass of a problem that differs from this job's."""
+        A `mask` of `None` means that the batch comes with its `sight`.
+        """
+        check_modes(cascade=cascade, batch_invariant=batch_invariant)
+        if (rows := shape.tokens * shape.heads) > _MOST_ROWS:
+            raise ValueError(f"q has {rows} tokens × heads, past the limit of 2**30. Use chunks.")
+        problem = dataclasses.replace(
+            shape,
+            mask=mask if isinstance(mask, Causal | Full) and not cascade else None,
+            tree=isinstance(mask, Tree),
+            soft_cap=None if soft_cap is None else _soft_cap(soft_cap),
+            sinks=scoring.sinks is not None,
+            bias=None if scoring.bias is None else scoring.bias.kind,
+            skip_softmax=sparse is not None and sparse.skips,
+            batch_invariant=bool(batch_invariant),
+        )
+        if sparse is not None:
+            _check_sparse(sparse, mask, problem, cascade=cascade)
+        own = cls._choose(problem, Candidates.of(backend))._replace(sparse=sparse)
+        if not cascade:
+            return own
+        longest = min(problem.max_q_len * problem.seqs, problem.tokens)
+        few = problem.max_q_len <= _FEW_QUERIES
+        shared = own.changed(tree=False, sinks=False, max_q_len=longest, few_tiles=few)
+        return own._replace(shared=shared)
+
+    @classmethod
+    def _choose(cls, problem: Problem, among: Candidates) -> "Dispatch":
+        elsewhere = other_device()
+        try:
+            choice, passed_over = among.choose(problem)
+        except Unsupported:
+            if elsewhere is None or not among.accepts_on(elsewhere, problem):
+                raise
+            return cls(problem, among, None, None, elsewhere)
+        if elsewhere is None:
+            warn_of_fallback(passed_over)
+        return cls(problem, among, choice, passed_over, elsewhere)
+
+    def changed(self, **changes: Any) -> "Dispatch":
+        """One dense pass of a problem that differs from this one."""
         problem = dataclasses.replace(self.problem, skip_softmax=False, **changes)
-        return Job((Pass.of(self.backend, problem),), self.backend, None)
+        return self._choose(problem, self.among)
 
     @property
-    def problem(self) -> Problem:
-        return self.passes[0].problem
+    def passes(self) -> tuple["Dispatch", ...]:
+        """Over disjoint keys. Their results are merged."""
+        return (self,) if self.shared is None else (self, self.shared)
 
-    def plan(self, mask: Mask | None, batch: Batch, pages: Pages) -> tuple[PassPlan, ...]:
-        """Reads the table, but not the pages, so one plan serves all layers of a pool."""
+    def plan(self, mask: Mask | None, batch: Batch, pages: Pages) -> tuple[Plan, ...]:
+        """One for each pass. It reads the table but not the pages, so it serves a whole pool."""
         if mask is not None and self.problem.mask is None:
             batch = batch._replace(sight=mask.sight(batch, self.problem.tokens))
-        parts = cascade.split(batch, pages) if len(self.passes) > 1 else [(batch, pages.rows)]
+        parts = [(batch, pages.rows)] if self.shared is None else cascade.split(batch, pages)
         return tuple(
-            PassPlan(batch, rows, each.plan(batch))
+            Plan(batch, rows, each.choice and each.choice.backend.plan(each.problem, batch))
             for each, (batch, rows) in zip(self.passes, parts, strict=True)
         )
 
-    def run(
-        self, plans: tuple[PassPlan, ...], q: jax.Array, pages: Pages, scoring: Scoring
-    ) -> Partial:
-        """The output and its log-sum-exp."""
-        results = [
-            each.run(own, batch, q, dataclasses.replace(pages, rows=rows), scoring)
-            for each, (batch, rows, own) in zip(self.passes, plans, strict=True)
-        ]
-        return results[0] if len(results) == 1 else merge_attention(*results)
+    def run(self, plan: object, operands: Operands) -> Partial:
+        """One pass, on the default device."""
+        if self.choice is None:
+            return self._run_on(get_default_device(), operands)  # It raises the refusal.
+        result = self.choice.backend.run(self.problem, plan, *operands)
+        result = self.choice.checked(self.problem, result)
+        if self.elsewhere is None or self.passed_over is None:
+            return result
+        return deferred(self._warn, (result,), like=result, device=get_default_device())
 
-    def run_as(
-        self, batch: Batch, q: jax.Array, pages: Pages, scoring: Scoring, **changes: Any
-    ) -> Partial:
-        """Plans and runs another batch, as one dense pass of a `changed` problem."""
-        job = self.changed(tokens=len(q), seqs=batch.kv_lens.size, **changes)
-        return job.run(job.plan(None, batch, pages), q, pages, scoring)
+    def branches(self, plan: object, operands: Operands) -> dict[str, Callable[[], Partial]]:
+        """The same on either kind of device, for `lax.platform_dependent`."""
+        here = functools.partial(self.run, plan, operands)
+        there = functools.partial(self._run_on, self.elsewhere, operands)
+        cuda, default = (there, here) if self.problem.gpu is None else (here, there)
+        return {"cuda": cuda, "default": default}
+
+    def _run_on(self, device: jax.Device, operands: Operands) -> Partial:
+        start_over = functools.partial(self._start_over, device)
+        return deferred(start_over, (operands,), like=no_keys(self.problem), device=device)
+
+    def _start_over(self, device: jax.Device, operands: Operands) -> Partial:
+        problem = dataclasses.replace(self.problem, gpu=target_of(device))
+        choice, passed_over = self.among.choose(problem)
+        warn_of_fallback(passed_over)
+        plan = choice.backend.plan(problem, operands[0])
+        return choice.checked(problem, choice.backend.run(problem, plan, *operands))
+
+    def _warn(self, result: Partial) -> Partial:
+        warn_of_fallback(self.passed_over)
+        return result
 
 
-def _check_sparse(sparse: Params, mask: Mask | None, options: Options) -> None:
+def check_modes(*, cascade: object, batch_invariant: object) -> None:
+    if checks.flag("cascade", cascade) & checks.flag("batch_invariant", batch_invariant):
+        raise ValueError(
+            "cascade=True splits a sequence's keys by what shares its batch, so it cannot go with "
+            "batch_invariant=True. Drop one of them."
+        )
+
+
+def _soft_cap(value: object) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"soft_cap must be a static Python number, got {value!r}.")
+    if not 0 < float(value) < math.inf:
+        raise ValueError(f"soft_cap must be positive and finite, got {value}. For none, pass None.")
+    return float(value)
+
+
+def _check_sparse(sparse: Params, mask: Mask | None, problem: Problem, *, cascade: bool) -> None:
     clashes = {
-        "cascade": options.cascade,
+        "cascade": cascade,
         "mask=Full()": isinstance(mask, Full) and sparse.keeps().window is not None,
-        "batch_invariant": options.batch_invariant and sparse.skips,
-        "bias": options.bias is not None and not sparse.takes_bias,
+        "batch_invariant": problem.batch_invariant and sparse.skips,
+        "bias": problem.bias is not None and not sparse.takes_bias,
     }
     for name in filter(clashes.get, clashes):
         raise Unsupported(f"{name} cannot go with {type(sparse).__name__}. Drop one of them.")
-
-
-def wanted(result: Partial, with_lse: bool) -> Any:
-    """What a public function returns. Choose it inside `jit`.
-
-    A padding row's LSE is -inf, which `jax.debug_infs` would report to a caller who never asked.
-    """
-    return tuple(result) if with_lse else result[0]
-
-
-def poison(x: jax.Array, rows: jax.Array) -> jax.Array:
-    """NaN in the given leading rows: how a traced call reports input that it cannot refuse."""
-    return jnp.where(rows.reshape(rows.shape + (1,) * (x.ndim - rows.ndim)), jnp.nan, x)
-
-
-def poison_too_long(problem: Problem, batch: Batch, result: Partial) -> Partial:
-    """NaN for the sequences that pass `max_q_len`."""
-    if problem.max_q_len == problem.tokens:
-        return result
-    seq, _, real = batch.locate(problem.tokens)
-    too_many = real & (batch.spans.tokens[seq] > problem.max_q_len)
-    return poison(result[0], too_many), poison(result[1], too_many)
-
-
-@jax.custom_jvp
-def no_gradient(tree: Any) -> Any:
-    """The identity, except that differentiating through it is a clear error."""
-    return tree
-
-
-@no_gradient.defjvp
-def _refuse_gradient(primals: Any, tangents: Any) -> Any:
-    raise NotImplementedError(
-        "jaxattn is for inference, and has no gradients. Wrap its inputs in "
-        "jax.lax.stop_gradient, or train with jax.nn.dot_product_attention."
-    )

@@ -1,6 +1,5 @@
 """Attention with no cache, in the layout of `jax.nn.dot_product_attention`."""
 
-import dataclasses
 import functools
 from typing import Any
 
@@ -15,14 +14,14 @@ from jaxattn._core.biases import Bias
 from jaxattn._core.errors import explaining_no_gpu
 from jaxattn._core.masks import Causal, Full, Mask
 from jaxattn._core.mesh import Placement
-from jaxattn._ops import dispatch
-from jaxattn._ops.cacheless import PAGE_SIZE, check_arrays, job_for, placement_of
-from jaxattn._ops.call import JobCall
-from jaxattn._ops.options import Options
+from jaxattn._ops import boundary
+from jaxattn._ops.cacheless import PAGE_SIZE, check_arrays, encoder_params, placement_of, shape_of
+from jaxattn._ops.call import BackendCall
+from jaxattn._ops.dispatch import Dispatch
 from jaxattn.sparse import Params
 from pallas_kernels.merge import Partial
 from pallas_kernels.schedule import cdiv
-from pallas_kernels.scoring import BiasKind, BiasTable
+from pallas_kernels.scoring import BiasKind, BiasTable, Scoring
 from pallas_kernels.sight import Sight
 
 _FAR = checks.MAX_SEQ_LEN
@@ -77,13 +76,10 @@ def dot_product_attention(
         _lengths("query_seq_lengths", query_seq_lengths, rows, width),
         _lengths("key_value_seq_lengths", key_value_seq_lengths, rows, k.shape[1]),
     )
-    by_rule = isinstance(bias, Bias)
+    by_rule = bias if isinstance(bias, Bias) else None
     if by_rule and mask is not None:
         raise ValueError("mask cannot go with Alibi or RelativeBias. Use the lengths instead.")
-    given: Any = {"scale": scale, "soft_cap": soft_cap, "sinks": sinks}
-    options = Options.checked(
-        heads, dim, **given, bias=bias if by_rule else None, batch_invariant=batch_invariant
-    )
+    scoring = boundary.checked_scoring(heads, dim, scale, sinks, by_rule)
     with jax.debug_infs(False):  # A hidden key's bias is -inf.
         dense = None if by_rule else _dense_bias(bias, mask, (rows, heads, width, k.shape[1]))
     reach = _reach(local_window_size, checks.flag("is_causal", is_causal))
@@ -95,21 +91,26 @@ def dot_product_attention(
         elif reach[1] == 0 and width == k.shape[1]:
             rule = Causal(None if reach[0] == _FAR else reach[0] + 1)
     placement = placement_of(q, k)
-    marked = options if dense is None else _with_dense(options, dense, None)
+    marked = scoring if dense is None else _with_dense(scoring, dense, None)
     seqs = rows // placement.shards(placement.batch_axis)
-    job = job_for(backend, rule, marked, sparse, placement, q, v, seqs=seqs, max_q_len=width)
-    arrays = dispatch.no_gradient((q, k, v, options, dense))
+    shape, sparse = shape_of(placement, q, v, seqs=seqs, max_q_len=width), encoder_params(sparse)
+    dispatch = Dispatch.of(
+        backend, shape, rule, marked, sparse, soft_cap=soft_cap, batch_invariant=batch_invariant
+    )
+    arrays = boundary.no_gradient((q, k, v, scoring, dense))
     with_lse = checks.flag("return_residual", return_residual)
     with explaining_no_gpu():
-        result = _batched(placement, job, reach, with_lse, *arrays, lengths)
+        result = _batched(placement, dispatch, reach, with_lse, *arrays, lengths)
     return jax.tree.map(lambda x: x[0], result) if unbatched else result
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
 def _batched(
-    placement: Placement, job: dispatch.Job, reach: tuple[int, int], with_lse: bool, *arrays: Any
+    placement: Placement, dispatch: Dispatch, reach: tuple[int, int], with_lse: bool, *arrays: Any
 ) -> Any:
-    def shard(q: jax.Array, k: Any, v: Any, options: Options, dense: Any, lengths: Any) -> Partial:
+    def shard(
+        q: jax.Array, k: jax.Array, v: jax.Array, scoring: Scoring, dense: Any, lengths: Any
+    ) -> Partial:
         (rows, width), keys = q.shape[:2], k.shape[1]
         row, position = (x.ravel() for x in jnp.indices((rows, width), jnp.int32))
         q_lens, kv_lens = (
@@ -120,12 +121,12 @@ def _batched(
             Batch(kv_lens, jnp.arange(rows + 1, dtype=jnp.int32) * width),
             position < q_lens[row],
         )
-        if job.problem.mask is None:
+        if (mask := dispatch.problem.mask) is None:
             sight = Sight(position, position - reach[0], position + reach[1] + 1)
             batch = batch._replace(sight=sight.within(0, jnp.where(real, kv_lens[row], 0)))
         if dense is not None:
             own = row % dense.shape[0] * dense.shape[2] + position % dense.shape[2]
-            options = _with_dense(options, dense, own)
+            scoring = _with_dense(scoring, dense, own)
 
         def paged(x: jax.Array) -> jax.Array:
             x = jnp.pad(x, ((0, 0), (0, -keys % PAGE_SIZE), (0, 0), (0, 0)))
@@ -133,28 +134,28 @@ def _batched(
 
         table = jnp.arange(rows * cdiv(keys, PAGE_SIZE), dtype=jnp.int32).reshape(rows, -1)
         pages, packed = Pages.of(paged(k), paged(v), table), q.reshape(-1, *q.shape[2:])
-        out, lse = JobCall.of(job, job.problem.mask, batch, packed, pages, options.scoring).finish()
+        out, lse = BackendCall.of(dispatch, mask, batch, packed, pages, scoring).finish()
         lse = jnp.where(real[:, None], lse, -jnp.inf)
         return out.reshape(*q.shape[:3], -1), lse.reshape(q.shape[:3])
 
     batch_axis, head_axis = placement.batch_axis, placement.head_axis
-    new, options, dense = P(batch_axis, None, head_axis), *arrays[3:5]
+    new, scoring, dense = P(batch_axis, None, head_axis), *arrays[3:5]
     sizes = (1, 1) if dense is None else dense.shape[:2]
     split = (
         axis if n > 1 else None for axis, n in zip((batch_axis, head_axis), sizes, strict=True)
     )
-    specs = new, new, new, options.specs(head_axis), P(*split), P(batch_axis)
-    return dispatch.wanted(placement.map(shard, specs, new)(*arrays), with_lse)
+    specs = new, new, new, boundary.scoring_specs(scoring, head_axis), P(*split), P(batch_axis)
+    return boundary.wanted(placement.run(shard, arrays, specs, new), with_lse)
 
 
-def _with_dense(options: Options, dense: jax.Array, rows: jax.Array | None) -> Options:
+def _with_dense(scoring: Scoring, dense: jax.Array, rows: jax.Array | None) -> Scoring:
     values = (
         dense if rows is None else dense.swapaxes(0, 1).reshape(dense.shape[1], -1, dense.shape[3])
     )
-    return dataclasses.replace(options, bias=BiasTable(values, rows, kind=BiasKind.DENSE))
+    return scoring._replace(bias=BiasTable(values, rows, kind=BiasKind.DENSE))
 
 
-def _lengths(name: str, given: Any, rows: int, most: int) -> jax.Array | None:
+def _lengths(name: str, given: jax.Array | None, rows: int, most: int) -> jax.Array | None:
     if given is None:
         return None
     lengths = checks.indices(name, given, "batch")
@@ -164,7 +165,7 @@ def _lengths(name: str, given: Any, rows: int, most: int) -> jax.Array | None:
     return lengths
 
 
-def _reach(window: Any, causal: bool) -> tuple[int, int]:
+def _reach(window: int | tuple[int, int] | None, causal: bool) -> tuple[int, int]:
     """How many keys a query sees to the left and to the right of its own."""
     if window is None:
         window = _FAR

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -14,14 +14,17 @@ from jaxattn._core.batch import Batch, Pages
 from jaxattn._core.checked import check_batch, is_checked, require
 from jaxattn._core.masks import Full, ImageSpans, Mask
 from jaxattn._core.mesh import Placement, spec_of
-from jaxattn._ops import dispatch
-from jaxattn._ops.call import JobCall
-from jaxattn._ops.options import Options
+from jaxattn._ops import boundary
+from jaxattn._ops.call import BackendCall
+from jaxattn._ops.dispatch import Dispatch, Plan
 from jaxattn.cache import AttentionMetadata, KVCache
 from jaxattn.cache._planes import by_role, layer_pages
 from jaxattn.cache._pools import Stack
+from pallas_kernels.merge import Partial
+from pallas_kernels.scoring import Scoring
 from pallas_kernels.sight import Visibility
 
+T = TypeVar("T")
 Planes = tuple[dict[str, jax.Array], ...]
 
 
@@ -33,12 +36,9 @@ class New(NamedTuple):
     extra: dict[str, jax.Array]
 
 
-class StackJob(NamedTuple):
-    """A stack of layers, and how it is attended to. Those with equal keys share a plan."""
-
-    stack: int
-    job: dispatch.Job
-    key: Hashable
+def plan_key(dispatch: Dispatch, stack: Stack, meta: AttentionMetadata) -> Hashable:
+    """Stacks with equal keys share a plan."""
+    return dispatch, stack.pool, jax.tree.structure(mask_for(stack, meta))
 
 
 def mask_for(stack: Stack, meta: AttentionMetadata) -> Mask:
@@ -64,25 +64,27 @@ def positions(placement: Placement, meta: AttentionMetadata) -> jax.Array:
         return meta.unpack(jnp.where(real, jnp.maximum(sight.position, 0), 0))
 
     rows = P(placement.batch_axis)
-    return placement.map(shard, (rows,), rows)(meta)
+    return placement.run(shard, (meta,), (rows,), rows)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def plan(placement: Placement, work: StackJob, cache: KVCache, meta: AttentionMetadata) -> Any:
-    def shard(cache: KVCache, meta: AttentionMetadata) -> Any:
-        pages = layer_pages(cache, work.stack, jnp.int32(0), meta.table_rows)
-        own = work.job.plan(*_mask_and_batch(work, meta), pages)
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def plan(
+    placement: Placement, index: int, dispatch: Dispatch, cache: KVCache, meta: AttentionMetadata
+) -> tuple[Plan, ...]:
+    def shard(cache: KVCache, meta: AttentionMetadata) -> tuple[Plan, ...]:
+        pages = layer_pages(cache, index, jnp.int32(0), meta.table_rows)
+        own = dispatch.plan(*_mask_and_batch(meta.spec.stacks[index], meta), pages)
         # A leading axis holds each batch shard's own plan.
         return jax.tree.map(lambda x: jnp.asarray(x)[None], own)
 
     rows = P(placement.batch_axis)
-    return placement.map(shard, (_cache_specs(placement, cache), rows), rows)(cache, meta)
+    return placement.run(shard, (cache, meta), (_cache_specs(placement, cache), rows), rows)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def attend(
     placement: Placement,
-    jobs: tuple[StackJob, ...],
+    by_stack: tuple[tuple[int, Dispatch], ...],
     with_lse: bool,
     cache: KVCache,
     meta: AttentionMetadata,
@@ -90,56 +92,48 @@ def attend(
     q: jax.Array,
     new: New | None,
     inputs: dict[str, jax.Array],
-    options: Options,
-) -> tuple[Any, Planes]:
-    new_specs, own_heads = _splitting(placement, meta, new)
+    scoring: Scoring,
+) -> tuple[Partial | jax.Array, Planes]:
+    (new_specs, own_heads), dispatches = _splitting(placement, meta, new), dict(by_stack)
 
     def shard(
-        cache: KVCache,
-        meta: AttentionMetadata,
-        layer: Any,
-        q: Any,
-        new: Any,
-        inputs: Any,
-        options: Options,
+        cache: KVCache, meta: AttentionMetadata, layer: jax.Array, scoring: Scoring, *by_row: Any
     ) -> tuple[jax.Array, jax.Array, Planes]:
-        q, new, inputs = jax.tree.map(meta.pack, (q, own_heads(new), inputs))
-        by_stack = {work.stack: work for work in jobs}
-        meta = _checked(cache, meta, layer, [*by_stack], writes=new is not None)
+        q, new, inputs = jax.tree.map(meta.pack, (by_row[0], own_heads(by_row[1]), by_row[2]))
+        meta = _checked(cache, meta, layer, [*dispatches], writes=new is not None)
 
-        def attend_stack(index: int, pages: Pages, place: jax.Array) -> tuple[Any, Pages]:
-            work, stack = by_stack[index], meta.spec.stacks[index]
-            pages = pages if new is None else pages.append(_stored_batch(stack, meta), *new)
-            ready = dict(zip(meta.planned, meta.plans, strict=True)).get(work.key)
-            call = JobCall.of(
-                work.job,
-                *_mask_and_batch(work, meta),
-                dispatch.poison(q, place == len(stack.layers)),
-                pages,
-                options.scoring,
-                inputs=inputs,
-                plans=jax.tree.map(lambda x: x[0], ready),
-            )
-            call = dataclasses.replace(call, **_prompts(stack, meta, place))
-            if new is not None and work.job.sparse is not None:
-                call = dataclasses.replace(call, pages=work.job.sparse.write(call))
-            return call.finish(), call.pages
+        def in_stack(index: int, planes: Planes) -> tuple[Partial, Planes]:
+            dispatch, stack = dispatches[index], meta.spec.stacks[index]
+            place, pages = _written(cache, meta, index, layer, planes, new)
+            ready = dict(zip(meta.planned, meta.plans, strict=True))
+            plans = jax.tree.map(lambda x: x[0], ready.get(plan_key(dispatch, stack, meta)))
+            mask, batch = _mask_and_batch(stack, meta)
+            own_q = boundary.poison(q, place == len(stack.layers))
+            call = BackendCall.of(dispatch, mask, batch, own_q, pages, scoring)
+            call = dataclasses.replace(call, inputs=inputs, plans=plans)
+            if dispatch.sparse is None:
+                return call.dense(), _with_pages(planes, index, pages)
+            call = _with_prompts(call, stack, meta, place)
+            if new is not None:
+                call = dataclasses.replace(call, pages=dispatch.sparse.write(call))
+            return call.finish(), _with_pages(planes, index, call.pages)
 
-        result, planes = _in_layer(cache, meta, layer, [*by_stack], attend_stack)
+        result, planes = lax.switch(*_cases(cache, layer, [*dispatches], in_stack), cache.planes)
         if meta.promised:
-            result = dispatch.poison_too_long(jobs[0].job.problem, meta.batch, result)
+            result = boundary.poison_too_long(by_stack[0][1].problem, meta.batch, result)
         if meta.padding is not None:
-            result = [dispatch.poison(x, meta.padding.too_long) for x in result]
+            result = [boundary.poison(x, meta.padding.too_long) for x in result]
         return meta.unpack(result[0]), meta.unpack(result[1]), planes
 
     rows, by_head = _step_specs(placement, meta)
     own = _cache_specs(placement, cache)
-    specs = own, rows, P(), by_head, new_specs, rows, options.specs(placement.head_axis)
-    run = placement.map(shard, specs, (by_head, by_head, own.planes))
-    out, lse, planes = run(cache, meta, layer, q, new, inputs, options)
+    by_query_head = boundary.scoring_specs(scoring, placement.head_axis)
+    arrays = cache, meta, layer, scoring, q, new, inputs
+    specs = own, rows, P(), by_query_head, by_head, new_specs, rows
+    out, lse, planes = placement.bind(shard, arrays, specs, (by_head, by_head, own.planes))()
     like_q = spec_of(q)
     out, lse = placement.reshard(like_q, out), placement.reshard(P(*like_q[:-1]), lse)
-    return dispatch.wanted((out, lse), with_lse), planes
+    return boundary.wanted((out, lse), with_lse), planes
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
@@ -156,14 +150,17 @@ def append(
     def shard(cache: KVCache, meta: AttentionMetadata, layer: jax.Array, new: New) -> Planes:
         meta = _checked(cache, meta, layer, stacks, writes=True)
 
-        def write(index: int, pages: Pages, place: jax.Array) -> tuple[Any, Pages]:
-            batch = _stored_batch(meta.spec.stacks[index], meta)
-            return (), pages.append(batch, *jax.tree.map(meta.pack, own_heads(new)))
+        def in_stack(index: int, planes: Planes) -> Planes:
+            packed = jax.tree.map(meta.pack, own_heads(new))
+            return _with_pages(
+                planes, index, _written(cache, meta, index, layer, planes, packed)[1]
+            )
 
-        return _in_layer(cache, meta, layer, stacks, write)[1]
+        return lax.switch(*_cases(cache, layer, stacks, in_stack), cache.planes)
 
     own, rows = _cache_specs(placement, cache), P(placement.batch_axis)
-    return placement.map(shard, (own, rows, P(), new_specs), own.planes)(cache, meta, layer, new)
+    arrays = cache, meta, layer, new
+    return placement.run(shard, arrays, (own, rows, P(), new_specs), own.planes)
 
 
 def _cache_specs(placement: Placement, cache: KVCache) -> Any:
@@ -195,7 +192,12 @@ def _splitting(placement: Placement, meta: AttentionMetadata, new: Any) -> tuple
 
 
 def _checked(
-    cache: KVCache, meta: AttentionMetadata, layer: Any, stacks: Sequence[int], *, writes: bool
+    cache: KVCache,
+    meta: AttentionMetadata,
+    layer: jax.Array,
+    stacks: Sequence[int],
+    *,
+    writes: bool,
 ) -> AttentionMetadata:
     """`meta` once it has passed, in the checked mode."""
     if not is_checked():
@@ -219,28 +221,32 @@ def _checked(
     return dataclasses.replace(meta, batch=batch)
 
 
-def _in_layer(
+def _cases(
+    cache: KVCache, layer: jax.Array, stacks: Sequence[int], fn: Callable[[int, Planes], T]
+) -> tuple[jax.Array, list[Callable[[Planes], T]]]:
+    """For `lax.switch`: which of `stacks` has `layer`, and `fn` for each of them."""
+    which = {n: i for i, index in enumerate(stacks) for n in cache.spec.stacks[index].layers}
+    return _look_up(which, layer, 0), [functools.partial(fn, index) for index in stacks]
+
+
+def _written(
     cache: KVCache,
     meta: AttentionMetadata,
+    index: int,
     layer: jax.Array,
-    stacks: Sequence[int],
-    fn: Callable[[int, Pages, jax.Array], tuple[Any, Pages]],
-) -> tuple[Any, Planes]:
-    """Runs `fn(stack, pages, place)` on the stack that has `layer`, and keeps what it writes."""
+    planes: Planes,
+    new: New | None,
+) -> tuple[jax.Array, Pages]:
+    """The layer's place in a stack, and its pages with `new` in them."""
+    stack = cache.spec.stacks[index]
+    # A layer that is not here lands past the last page, where writes are dropped.
+    place = _look_up({n: i for i, n in enumerate(stack.layers)}, layer, len(stack.layers))
+    pages = layer_pages(dataclasses.replace(cache, planes=planes), index, place, meta.table_rows)
+    return place, pages if new is None else pages.append(_stored_batch(stack, meta), *new)
 
-    def in_stack(index: int, planes: Planes) -> tuple[Any, Planes]:
-        layers = cache.spec.stacks[index].layers
-        # A layer that is not here lands past the last page, where writes are dropped.
-        place = _look_up({n: i for i, n in enumerate(layers)}, layer, len(layers))
-        pages = layer_pages(
-            dataclasses.replace(cache, planes=planes), index, place, meta.table_rows
-        )
-        result, pages = fn(index, pages, place)
-        return result, (*planes[:index], by_role(pages), *planes[index + 1 :])
 
-    which = {n: i for i, index in enumerate(stacks) for n in cache.spec.stacks[index].layers}
-    branches = [functools.partial(in_stack, index) for index in stacks]
-    return lax.switch(_look_up(which, layer, 0), branches, cache.planes)
+def _with_pages(planes: Planes, index: int, pages: Pages) -> Planes:
+    return *planes[:index], by_role(pages), *planes[index + 1 :]
 
 
 def _stored_batch(stack: Stack, meta: AttentionMetadata) -> Batch:
@@ -250,18 +256,19 @@ def _stored_batch(stack: Stack, meta: AttentionMetadata) -> Batch:
     return meta.batch._replace(kv_lens=jnp.maximum(meta.batch.kv_lens - meta.prompts.evicted, 0))
 
 
-def _prompts(stack: Stack, meta: AttentionMetadata, place: jax.Array) -> dict[str, Any]:
-    """The fields of a `Call` that tell of the prompts."""
+def _with_prompts(
+    call: BackendCall, stack: Stack, meta: AttentionMetadata, place: jax.Array
+) -> BackendCall:
     if meta.prompts is None:
-        return {}
+        return call
     if meta.spec.pools[stack.pool].prompt_budget is None:
-        return {"prompt_lens": meta.prompts.lens}
+        return dataclasses.replace(call, prompt_lens=meta.prompts.lens)
     rows = place * meta.spec.max_seqs + meta.table_rows
-    return {"prompt_lens": meta.prompts.lens - meta.prompts.evicted, "state_rows": rows}
+    kept = meta.prompts.lens - meta.prompts.evicted
+    return dataclasses.replace(call, prompt_lens=kept, state_rows=rows)
 
 
-def _mask_and_batch(work: StackJob, meta: AttentionMetadata) -> tuple[Mask, Batch]:
-    stack = meta.spec.stacks[work.stack]
+def _mask_and_batch(stack: Stack, meta: AttentionMetadata) -> tuple[Mask, Batch]:
     batch = _stored_batch(stack, meta)
     if stack.cross:
         assert meta.encoder_lens is not None

@@ -12,17 +12,21 @@ from jaxattn._core.batch import Batch, Pages
 from jaxattn._core.biases import Bias
 from jaxattn._core.checked import check_batch, is_checked
 from jaxattn._core.errors import explaining_no_gpu
-from jaxattn._core.formats import Plane, Quantized, checked_pages
+from jaxattn._core.formats import Plane, Planes, checked_pages, kv_dtype_of
 from jaxattn._core.layer_spec import LayerSpec
 from jaxattn._core.masks import Causal, Mask, checked_mask
 from jaxattn._core.mesh import Placement, spec_of
-from jaxattn._ops import dispatch
-from jaxattn._ops.call import JobCall
-from jaxattn._ops.options import Options
+from jaxattn._ops import boundary
+from jaxattn._ops.call import BackendCall
+from jaxattn._ops.dispatch import Dispatch
+from jaxattn.backends import Problem
 from jaxattn.sparse import ChosenKeys, ChosenPages, Params
 from jaxattn.sparse._config import checked_params
+from pallas_kernels.merge import Partial
+from pallas_kernels.scoring import Scoring
 
 _CAUSAL = Causal()
+Chosen = ChosenPages | ChosenKeys | None
 
 
 def append_pages(
@@ -46,7 +50,9 @@ def append_pages(
     planes, table, batch = _check_pages(k_pages, v_pages, page_table, kv_lens, q_starts)
     if (v is None) != (v_pages is None):
         raise ValueError("v and v_pages go together. Pass both, or None for a latent cache.")
-    for name, new, pages in [("k", k, planes[0]), ("v", v, planes[1])][: 1 if v is None else 2]:
+    for name, new, pages in ("k", k, planes[0]), ("v", v, planes[1]):
+        if pages is None:
+            continue
         checks.array(name, new, "tokens, kv_heads, dim")
         shape = k.shape[0], pages.shape[1], pages.shape[3]
         checks.same_shape(name, new, shape, f"the tokens of k, the heads and dim of {name}_pages")
@@ -122,27 +128,13 @@ def paged_attention(
     checks.heads_divide(heads, kv_heads)
     bound = tokens if max_q_len is None else min(checks.count("max_q_len", max_q_len), tokens)
     mask = checked_mask(mask, rows=(tokens,), seqs=len(table))
-    options = Options.checked(
-        heads,
-        dim,
-        scale=scale,
-        soft_cap=soft_cap,
-        sinks=sinks,
-        bias=bias,
-        cascade=cascade,
-        batch_invariant=batch_invariant,
-    )
+    scoring = boundary.checked_scoring(heads, dim, scale, sinks, bias)
     _check_values(batch, table, k_pages, tokens=tokens, max_q_len=bound)
-
     params, chosen = _checked_sparse(sparse, LayerSpec(kv_heads, dim), cascade=cascade)
 
     placement = _placement(planes[0], q, head_axis)
     shards = placement.shards(placement.head_axis)
-    job = dispatch.Job.of(
-        backend,
-        mask,
-        options,
-        params,
+    shape = Problem(
         tokens=tokens,
         seqs=len(table),
         max_q_len=bound,
@@ -152,65 +144,76 @@ def paged_attention(
         v_dim=_value_size(v_dim, dim, v_pages),
         page_size=page_size,
         dtype=jnp.dtype(q.dtype),
-        kv_dtype=k_pages.dtype if isinstance(k_pages, Quantized) else None,
+        kv_dtype=kv_dtype_of(k_pages),
         latent=v_pages is None,
+        mask=None,
     )
+    modes = {"cascade": cascade, "batch_invariant": batch_invariant}
+    dispatch = Dispatch.of(backend, shape, mask, scoring, params, soft_cap=soft_cap, **modes)
     with_lse = checks.flag("return_lse", return_lse)
     if tokens == 0:
-        out = jnp.zeros((0, heads, job.problem.v_dim), q.dtype)
-        return dispatch.wanted((out, jnp.zeros((0, heads), jnp.float32)), with_lse)
+        out = jnp.zeros((0, heads, shape.v_dim), q.dtype)
+        return boundary.wanted((out, jnp.zeros((0, heads), jnp.float32)), with_lse)
     if is_checked() and checks.known(table, *batch):
-        _checked_reads(batch, Pages.of(planes[0], None, table), job, mask, chosen)
-    arrays = dispatch.no_gradient((q, planes, options))
+        _checked_reads(batch, Pages.of(planes[0], None, table), dispatch, mask, chosen)
+    arrays = boundary.no_gradient((q, planes, scoring))
     with explaining_no_gpu():
-        return _attend(placement, job, with_lse, *arrays, mask, table, batch, chosen)
+        return _attend(placement, dispatch, with_lse, *arrays, mask, table, batch, chosen)
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _append(placement: Placement, *arrays: Any) -> tuple[Any, Any]:
-    def shard(k: jax.Array, v: Any, planes: Any, table: Any, batch: Batch) -> tuple[Any, Any]:
-        pages = Pages.of(planes[0], planes[1], table)
+def _append(placement: Placement, *arrays: Any) -> Planes:
+    def shard(k: jax.Array, v: jax.Array, planes: Planes, table: jax.Array, batch: Batch) -> Planes:
+        pages = Pages.of(*planes, table)
         batch = _checked_writes(batch, pages, len(k))
         pages = pages.append(batch.clamped(tokens=len(k), max_len=checks.INT32_MAX), k, v)
         return pages.k, pages.v
 
     heads, pool = P(None, placement.head_axis), _pool_specs(placement, arrays[2])
-    return placement.map(shard, (heads, heads, pool, P(), P()), pool)(*arrays)
+    return placement.run(shard, arrays, (heads, heads, pool, P(), P()), pool)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
-def _attend(placement: Placement, job: dispatch.Job, with_lse: bool, *arrays: Any) -> Any:
+def _attend(placement: Placement, dispatch: Dispatch, with_lse: bool, *arrays: Any) -> Any:
     def shard(
         q: jax.Array,
-        planes: Any,
-        options: Options,
+        planes: Planes,
+        scoring: Scoring,
         mask: Mask,
-        table: Any,
+        table: jax.Array,
         given: Batch,
-        chosen: Any,
-    ) -> tuple[jax.Array, jax.Array]:
-        pages = Pages.of(planes[0], planes[1], table)
-        given = _checked_reads(given, pages, job, mask, chosen)
+        chosen: Chosen,
+    ) -> Partial:
+        pages = Pages.of(*planes, table)
+        given = _checked_reads(given, pages, dispatch, mask, chosen)
         batch = given.clamped(tokens=len(q), max_len=_table_tokens(table, pages.k))
-        call = JobCall.of(job, mask, batch, q, pages, options.scoring)
+        call = BackendCall.of(dispatch, mask, batch, q, pages, scoring)
         if isinstance(chosen, ChosenPages):
             result = call.over_pages(chosen.columns)
         else:
             result = call.finish() if chosen is None else call.over_keys(chosen.indices)
-        return dispatch.poison_too_long(job.problem, batch, result)
+        return boundary.poison_too_long(dispatch.problem, batch, result)
 
     heads, pool = P(None, placement.head_axis), _pool_specs(placement, arrays[1])
     chosen = heads if isinstance(arrays[-1], ChosenPages) else P()
-    specs = heads, pool, arrays[2].specs(placement.head_axis), P(), P(), P(), chosen
-    return dispatch.wanted(placement.map(shard, specs, heads)(*arrays), with_lse)
+    specs = (
+        heads,
+        pool,
+        boundary.scoring_specs(arrays[2], placement.head_axis),
+        P(),
+        P(),
+        P(),
+        chosen,
+    )
+    return boundary.wanted(placement.run(shard, arrays, specs, heads), with_lse)
 
 
-def _pool_specs(placement: Placement, planes: Any) -> Any:
+def _pool_specs(placement: Placement, planes: Planes) -> object:
     """The heads are the second axis of pages, and the only one of an fp8 scale."""
     return jax.tree.map(lambda x: P(*[None][: x.ndim - 1], placement.head_axis), planes)
 
 
-def _table_tokens(table: Any, k_pages: Any) -> int:
+def _table_tokens(table: jax.Array, k_pages: Plane) -> int:
     return min(table.shape[1] * k_pages.shape[2], checks.MAX_SEQ_LEN)
 
 
@@ -229,7 +232,9 @@ def _placement(k_pages: Plane, new: jax.Array, head_axis: str | None) -> Placeme
     return placement._replace(head_axis=head_axis)
 
 
-def _checked_sparse(sparse: Any, layer: LayerSpec, *, cascade: bool) -> tuple[Params | None, Any]:
+def _checked_sparse(
+    sparse: object, layer: LayerSpec, *, cascade: bool
+) -> tuple[Params | None, Chosen]:
     """An algorithm, or a ready list."""
     if not isinstance(sparse, ChosenPages | ChosenKeys):
         params = checked_params("sparse", sparse)
@@ -246,7 +251,7 @@ def _checked_sparse(sparse: Any, layer: LayerSpec, *, cascade: bool) -> tuple[Pa
     return None, ChosenPages(checks.indices("sparse.columns", sparse.columns, "seqs, kv_heads, n"))
 
 
-def _value_size(v_dim: Any, head_dim: int, v_pages: Any) -> int:
+def _value_size(v_dim: int | None, head_dim: int, v_pages: Plane | None) -> int:
     if v_pages is not None:
         if v_dim not in (None, v_pages.shape[3]):
             raise ValueError(f"v_dim={v_dim}, but v_pages has {v_pages.shape[3]}. Leave it out.")
@@ -259,16 +264,16 @@ def _value_size(v_dim: Any, head_dim: int, v_pages: Any) -> int:
     return int(v_dim)
 
 
-def _check_dtype(name: str, new: Any, other: str, pages: Any) -> None:
-    if isinstance(pages, Quantized):
+def _check_dtype(name: str, new: Any, other: str, pages: Plane) -> None:
+    if kv_dtype_of(pages) is not None:
         checks.float_dtype(name, new.dtype)
     else:
         checks.same_dtype(name, new, other, pages.dtype)
 
 
 def _check_pages(
-    k_pages: Any, v_pages: Any, page_table: Any, kv_lens: Any, q_starts: Any
-) -> tuple[tuple[Any, Any], jax.Array, Batch]:
+    k_pages: Plane, v_pages: Plane | None, page_table: object, kv_lens: object, q_starts: object
+) -> tuple[Planes, jax.Array, Batch]:
     k_pages = checked_pages("k_pages", k_pages)
     if v_pages is not None:
         v_pages = checked_pages("v_pages", v_pages)
@@ -293,7 +298,9 @@ def _check_pages(
     return (k_pages, v_pages), table, batch
 
 
-def _check_values(batch: Batch, table: Any, k_pages: Any, *, tokens: int, max_q_len: int) -> None:
+def _check_values(
+    batch: Batch, table: jax.Array, k_pages: Plane, *, tokens: int, max_q_len: int
+) -> None:
     """Checks the lengths, unless they are traced."""
     checks.lengths(batch.kv_lens, limit=_table_tokens(table, k_pages))
     checks.starts("q_starts", batch.q_starts, tokens=tokens, max_q_len=max_q_len)
@@ -303,8 +310,10 @@ def _checked_writes(batch: Batch, pages: Pages, tokens: int) -> Batch:
     return check_batch(batch, pages, tokens=tokens, max_q_len=tokens, writes=True)
 
 
-def _checked_reads(batch: Batch, pages: Pages, job: dispatch.Job, mask: Mask, chosen: Any) -> Batch:
-    dense = chosen is None and job.sparse is None
+def _checked_reads(
+    batch: Batch, pages: Pages, dispatch: Dispatch, mask: Mask, chosen: Chosen
+) -> Batch:
+    dense = chosen is None and dispatch.sparse is None
     first = mask.visibility.keys(batch.cached, batch.kv_lens)[0] if dense else None
-    sizes: Any = {"tokens": job.problem.tokens, "max_q_len": job.problem.max_q_len}
-    return check_batch(batch, pages, **sizes, reads_from=first)
+    tokens, max_q_len = dispatch.problem.tokens, dispatch.problem.max_q_len
+    return check_batch(batch, pages, tokens=tokens, max_q_len=max_q_len, reads_from=first)

@@ -14,13 +14,14 @@ from jaxattn._core.checked import check_starts
 from jaxattn._core.errors import explaining_no_gpu
 from jaxattn._core.masks import Full, Mask, checked_mask
 from jaxattn._core.mesh import Placement
-from jaxattn._ops import dispatch
-from jaxattn._ops.cacheless import PAGE_SIZE, check_arrays, job_for, placement_of
-from jaxattn._ops.call import JobCall
-from jaxattn._ops.options import Options
+from jaxattn._ops import boundary
+from jaxattn._ops.cacheless import PAGE_SIZE, check_arrays, encoder_params, placement_of, shape_of
+from jaxattn._ops.call import BackendCall
+from jaxattn._ops.dispatch import Dispatch
 from jaxattn.sparse import Params
 from pallas_kernels.merge import Partial
 from pallas_kernels.schedule import bucket_of, cdiv, running_total
+from pallas_kernels.scoring import Scoring
 
 _FULL = Full()
 
@@ -69,26 +70,26 @@ def ragged_attention(
     checks.starts("q_starts", q_starts, tokens=tokens, max_q_len=bound)
     checks.starts("kv_starts", kv_starts, tokens=len(k), max_q_len=len(k))
     mask = checked_mask(mask, rows=(tokens,), seqs=seqs)
-    given: Any = {"scale": scale, "soft_cap": soft_cap, "sinks": sinks, "bias": bias}
-    options = Options.checked(*q.shape[1:], **given, batch_invariant=batch_invariant)
+    scoring = boundary.checked_scoring(q.shape[1], q.shape[2], scale, sinks, bias)
 
     placement = placement_of(q, k)._replace(batch_axis=None)
-    job = job_for(backend, mask, options, sparse, placement, q, v, seqs=seqs, max_q_len=bound)
-    arrays, with_lse = (
-        dispatch.no_gradient((q, k, v, options)),
-        checks.flag("return_lse", return_lse),
+    shape, sparse = shape_of(placement, q, v, seqs=seqs, max_q_len=bound), encoder_params(sparse)
+    dispatch = Dispatch.of(
+        backend, shape, mask, scoring, sparse, soft_cap=soft_cap, batch_invariant=batch_invariant
     )
+    with_lse = checks.flag("return_lse", return_lse)
+    arrays = boundary.no_gradient((q, k, v, scoring))
     with explaining_no_gpu():
-        return _ragged(placement, job, with_lse, *arrays, mask, q_starts, kv_starts)
+        return _ragged(placement, dispatch, with_lse, *arrays, mask, q_starts, kv_starts)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
-def _ragged(placement: Placement, job: dispatch.Job, with_lse: bool, *arrays: Any) -> Any:
+def _ragged(placement: Placement, dispatch: Dispatch, with_lse: bool, *arrays: Any) -> Any:
     def shard(
-        q: jax.Array, k: Any, v: Any, options: Options, mask: Mask, q_starts: Any, kv_starts: Any
+        q: jax.Array, k: jax.Array, v: jax.Array, scoring: Scoring, mask: Mask, *starts: jax.Array
     ) -> Partial:
-        q_starts = check_starts("q_starts", q_starts, len(q), job.problem.max_q_len)
-        kv_starts = check_starts("kv_starts", kv_starts, len(k), len(k))
+        q_starts = check_starts("q_starts", starts[0], len(q), dispatch.problem.max_q_len)
+        kv_starts = check_starts("kv_starts", starts[1], len(k), len(k))
         kv_starts = Batch(kv_starts, kv_starts).clamped(tokens=len(k), max_len=0).q_starts
         batch = Batch(jnp.diff(kv_starts), q_starts).clamped(tokens=len(q), max_len=len(k))
         counts = (batch.kv_lens + PAGE_SIZE - 1) // PAGE_SIZE
@@ -100,9 +101,17 @@ def _ragged(placement: Placement, job: dispatch.Job, with_lse: bool, *arrays: An
         k, v = (x.at[source].get(mode="clip").swapaxes(1, 2) for x in (k, v))
         columns = jnp.arange(cdiv(len(arrays[1]), PAGE_SIZE), dtype=jnp.int32)
         pages = Pages.of(k, v, (ends - counts)[:, None] + columns[None])
-        result = JobCall.of(job, mask, batch, q, pages, options.scoring).finish()
-        return dispatch.poison_too_long(job.problem, batch, result)
+        result = BackendCall.of(dispatch, mask, batch, q, pages, scoring).finish()
+        return boundary.poison_too_long(dispatch.problem, batch, result)
 
     heads = P(None, placement.head_axis)
-    specs = heads, heads, heads, arrays[3].specs(placement.head_axis), P(), P(), P()
-    return dispatch.wanted(placement.map(shard, specs, heads)(*arrays), with_lse)
+    specs = (
+        heads,
+        heads,
+        heads,
+        boundary.scoring_specs(arrays[3], placement.head_axis),
+        P(),
+        P(),
+        P(),
+    )
+    return boundary.wanted(placement.run(shard, arrays, specs, heads), with_lse)

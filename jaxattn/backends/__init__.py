@@ -2,8 +2,10 @@
 
 from jaxattn._core.batch import Batch, Pages
 from jaxattn.backends._base import FEATURES, Backend, Problem
+from jaxattn.backends._choice import select
 from jaxattn.backends._describe import describe
-from jaxattn.backends._registry import get, names, register, select, unregister
+from jaxattn.backends._per_phase import PerPhase
+from jaxattn.backends._registry import get, names, register, unregister
 from pallas_kernels.scoring import Scoring
 from pallas_kernels.sight import Sight
 
@@ -12,6 +14,7 @@ __all__ = [
     "Backend",
     "Batch",
     "Pages",
+    "PerPhase",
     "Problem",
     "Scoring",
     "Sight",

@@ -8,29 +8,17 @@ import jax
 import numpy as np
 
 from jaxattn._core.batch import Batch, Pages
-from jaxattn._core.formats import FP8, INT8
+from jaxattn._core.formats import FORMATS
 from jaxattn._core.masks import Causal, Full
 from jaxattn.cache import PlaneSpec, PoolSpec
 from pallas_kernels import Target, current_target
 from pallas_kernels.scoring import BiasKind, Scoring
 from pallas_kernels.sight import Sight, Visibility
 
+_FLAGS = "tree", "soft_cap", "sinks", "skip_softmax", "latent", "batch_invariant"
 FEATURES = frozenset(
-    {
-        "alibi",
-        "batch_invariant",
-        "chunk",
-        "dense_bias",
-        "fp8",
-        "int8",
-        "latent",
-        "relative_bias",
-        "sight",
-        "sinks",
-        "skip_softmax",
-        "soft_cap",
-        "tree",
-    }
+    {*_FLAGS, "sight", "chunk", *(kind.value for kind in BiasKind)}
+    | {each.feature for each in FORMATS.values() if each.feature}
 )
 
 
@@ -84,15 +72,10 @@ class Problem:
     @property
     def features(self) -> frozenset[str]:
         """Those of `FEATURES` that this call uses."""
-        flags = "tree", "soft_cap", "sinks", "skip_softmax", "latent", "batch_invariant"
-        used = {name: getattr(self, name) for name in flags} | {
-            "sight": self.mask is None,
-            "chunk": self.mask is not None and self.mask.visibility.chunk,
-            "fp8": self.kv_dtype == FP8,
-            "int8": self.kv_dtype == INT8,
-            **{kind.value: self.bias is kind for kind in BiasKind},
-        }
-        return frozenset(name for name, value in used.items() if value)
+        stored = FORMATS[None if self.kv_dtype is None else np.dtype(self.kv_dtype)]
+        mask = "sight" if self.mask is None else "chunk" if self.mask.visibility.chunk else None
+        used = mask, None if self.bias is None else self.bias.value, stored.feature
+        return frozenset(filter(None, used)).union(name for name in _FLAGS if getattr(self, name))
 
     def sight(self, batch: Batch) -> Sight:
         """Each row's position and the keys that it sees, whatever the mask. Padding sees none."""
@@ -111,6 +94,7 @@ class Backend(abc.ABC):
 
     Attributes:
         features: Those of `FEATURES` that it implements. A call that uses another is refused.
+            List them by name, since `FEATURES` grows.
         single_pool: Set it to refuse a cache whose layers do not all share one page table.
     """
 

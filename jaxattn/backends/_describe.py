@@ -62,7 +62,7 @@ def _answers(columns: dict[str, tuple[str, Target | None]]) -> tuple[list[list[s
         table.append([label])
         for name, gpu in columns.values():
             problem = dataclasses.replace(usual, gpu=gpu, **change)
-            if reason := _registry.refusal(_registry.get(name), problem):
+            if reason := _registry.find(name).refusal(problem):
                 note = reasons.setdefault(f"{name}: {reason}", len(reasons) + 1)
             table[-1].append(f"no ({note})" if reason else "yes")
     return table, [f"({note}) {reason}" for reason, note in reasons.items()]

@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 
 from jaxattn._core.batch import Batch, Pages
-from jaxattn._core.formats import Quantized
-from jaxattn.backends._base import FEATURES, Backend, Problem
+from jaxattn._core.formats import Quantized, format_of
+from jaxattn.backends._base import Backend, Problem
 from jaxattn.backends._phases import Phases, count_sinks, put_rows
 from pallas_kernels.config import ROWS, Config
 from pallas_kernels.schedule import Spans
@@ -20,7 +20,10 @@ _LATENT_DRAFTS = 4
 
 
 class MosaicBackend(Backend):
-    features = FEATURES
+    features = frozenset(
+        {"alibi", "dense_bias", "relative_bias", "sinks", "soft_cap"}
+        | {"chunk", "sight", "tree", "skip_softmax", "batch_invariant", "fp8", "int8", "latent"}
+    )
 
     def supports(self, problem: Problem) -> str | None:
         if jax.__version_info__ < _OLDEST_JAX:
@@ -60,10 +63,10 @@ class MosaicBackend(Backend):
     ) -> tuple[jax.Array, jax.Array]:
         from pallas_kernels import attention
 
-        planes: list[Any] = [plane for plane in (pages.k, pages.v) if plane is not None]
+        planes = [plane for plane in (pages.k, pages.v) if plane is not None]
         narrow = [plane for plane in planes if isinstance(plane, Quantized)]
         scales = tuple(plane.scale.reshape(plane.scale.shape[:3]) for plane in narrow)
-        values = tuple(plane.values for plane in narrow) or tuple(planes)
+        values = tuple(format_of(plane).parts(plane)[0] for plane in planes)
         paged = attention.Paged(values, pages.table, pages.rows, pages.offset, scales)
         results = {
             phase: attention.attend(config, plan[phase], q, paged, scoring, batch.sight)

@@ -6,15 +6,19 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxattn._core.batch import Batch, Pages, read
-from jaxattn._core.formats import Plane
-from jaxattn.backends._base import FEATURES, Backend, Problem
+from jaxattn._core.batch import Batch, Pages
+from jaxattn._core.formats import Plane, read
+from jaxattn.backends._base import Backend, Problem
 from pallas_kernels.scoring import Scoring
 from pallas_kernels.sight import Sight
 
 
 class ReferenceBackend(Backend):
-    features = FEATURES  # Skip-softmax allows keys to be left out, and here none is.
+    # Skip-softmax allows keys to be left out, and here none is.
+    features = frozenset(
+        {"alibi", "dense_bias", "relative_bias", "sinks", "soft_cap"}
+        | {"chunk", "sight", "tree", "skip_softmax", "batch_invariant", "fp8", "int8", "latent"}
+    )
 
     def run(
         self,

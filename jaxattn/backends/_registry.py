@@ -1,14 +1,16 @@
-"""Backends by name, and the choice that `backend="auto"` makes."""
+"""Backends by name."""
 
 import dataclasses
 import difflib
-import warnings
 
-from jaxattn._core.errors import Unsupported
+import jax
+import jax.numpy as jnp
+
 from jaxattn.backends._base import Backend, Problem
 from jaxattn.backends._mosaic import MosaicBackend
 from jaxattn.backends._reference import ReferenceBackend
 from jaxattn.backends._xla import XlaBackend
+from pallas_kernels.merge import Partial
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -19,12 +21,34 @@ class Choice:
     backend: Backend
     auto: bool
 
+    def refusal(self, problem: Problem) -> str | None:
+        if self.backend.single_pool and len(problem.pools) > 1:
+            windows = (f"layers {list(p.layers)} keep {p.window} tokens" for p in problem.pools)
+            return f"it needs a single pool, but {' and '.join(windows)}"
+        if missing := problem.features - set(self.backend.features):
+            return f"its `features` lack {', '.join(sorted(missing))}"
+        answer = self.backend.supports(problem)
+        if answer is not None and not (isinstance(answer, str) and answer):
+            raise TypeError(
+                f"{type(self.backend).__name__}.supports returned {answer!r}. It must return None "
+                "to accept, or a reason to refuse."
+            )
+        return answer
+
+    def checked(self, problem: Problem, result: Partial) -> Partial:
+        """What the backend's `run` returned, if it has the right types."""
+        rows = problem.tokens, problem.heads
+        want = [((*rows, problem.v_dim), problem.dtype), (rows, jnp.dtype(jnp.float32))]
+        if (got := [(x.shape, x.dtype) for x in jax.tree.leaves(result)]) != want:
+            raise TypeError(f"backend={self.name!r} must return (out, lse) as {want}, got {got}.")
+        out, lse = result
+        return out, lse
+
 
 MOSAIC = Choice("mosaic", MosaicBackend(), auto=True)
-_XLA = Choice("xla", XlaBackend(), auto=True)
-_BUILT_IN = MOSAIC, _XLA, Choice("reference", ReferenceBackend(), auto=False)
+XLA = Choice("xla", XlaBackend(), auto=True)
+_BUILT_IN = MOSAIC, XLA, Choice("reference", ReferenceBackend(), auto=False)
 _choices = {choice.name: choice for choice in _BUILT_IN}
-_warned: set[str] = set()
 
 
 def register(name: str, backend: Backend, *, auto: bool = False) -> None:
@@ -42,7 +66,7 @@ def register(name: str, backend: Backend, *, auto: bool = False) -> None:
 
 def unregister(name: str) -> None:
     """Removes a backend that `register` added."""
-    if _find(name) in _BUILT_IN:
+    if find(name) in _BUILT_IN:
         raise ValueError(f"name={name!r} is built in, and cannot be removed.")
     del _choices[name]
 
@@ -54,68 +78,16 @@ def names() -> tuple[str, ...]:
 
 def get(name: str) -> Backend:
     """The backend registered as `name`."""
-    return _find(name).backend
+    return find(name).backend
 
 
-def select(name: str, problem: Problem) -> str:
-    """The backend that runs `problem`: the named one, or for "auto" the first that accepts it.
-
-    Raises:
-        jaxattn.Unsupported: The named one refuses.
-    """
-    choice, passed_over = choose(name, problem, candidates(name))
-    warn_of_fallback(passed_over)
-    return choice.name
-
-
-def candidates(name: str) -> tuple[Choice, ...]:
-    """The registrations that `name` may come to, as they are now, in the order they are tried."""
-    if name != "auto":
-        return (_find(name),)
+def for_auto() -> tuple[Choice, ...]:
+    """The registrations that "auto" tries, in order."""
     added = (choice for choice in reversed(_choices.values()) if choice not in _BUILT_IN)
-    return (*(choice for choice in added if choice.auto), MOSAIC, _XLA)
+    return (*(choice for choice in added if choice.auto), MOSAIC, XLA)
 
 
-def choose(name: str, problem: Problem, among: tuple[Choice, ...]) -> tuple[Choice, str | None]:
-    """The first of `name`'s candidates that accepts, and why `mosaic` did not, if it was asked."""
-    passed_over = None
-    for choice in among:
-        if name == "auto" and choice is MOSAIC and problem.gpu is None:
-            continue
-        if not (reason := refusal(choice.backend, problem)):
-            return choice, passed_over
-        passed_over = reason if choice is MOSAIC else None
-    raise Unsupported(f"backend={name!r} cannot run this: {reason}. Try backend='auto'.")
-
-
-def warn_of_fallback(reason: str | None) -> None:
-    if reason and reason not in _warned:
-        _warned.add(reason)
-        warnings.warn(
-            f"jaxattn is using the slower 'xla' backend, because 'mosaic' refuses: {reason}. "
-            "Pass backend='xla' to silence this.",
-            stacklevel=2,
-        )
-
-
-def refusal(backend: Backend, problem: Problem) -> str | None:
-    if backend.single_pool and len(problem.pools) > 1:
-        windows = (
-            f"layers {list(pool.layers)} keep {pool.window} tokens" for pool in problem.pools
-        )
-        return f"it needs a single pool, but {' and '.join(windows)}"
-    if missing := problem.features - set(backend.features):
-        return f"its `features` lack {', '.join(sorted(missing))}"
-    answer = backend.supports(problem)
-    if answer is not None and not (isinstance(answer, str) and answer):
-        raise TypeError(
-            f"{type(backend).__name__}.supports returned {answer!r}. It must return None to "
-            "accept, or a reason to refuse."
-        )
-    return answer
-
-
-def _find(name: str) -> Choice:
+def find(name: str) -> Choice:
     if not isinstance(name, str):
         raise TypeError(f"backend must be a name, got {name!r}. See ja.backends.register.")
     if name not in _choices:

@@ -9,14 +9,17 @@ import jax
 
 from jaxattn._core.batch import Batch, Pages
 from jaxattn.backends import _xla_lanes, _xla_serial
-from jaxattn.backends._base import FEATURES, Backend, Problem
+from jaxattn.backends._base import Backend, Problem
 from jaxattn.backends._phases import count_sinks
 from jaxattn.backends._xla_tile import Operands
 from pallas_kernels.scoring import Scoring
 
 
 class XlaBackend(Backend):
-    features = FEATURES
+    features = frozenset(
+        {"alibi", "dense_bias", "relative_bias", "sinks", "soft_cap"}
+        | {"chunk", "sight", "tree", "skip_softmax", "batch_invariant", "fp8", "int8", "latent"}
+    )
 
     def plan(self, problem: Problem, batch: Batch) -> Any:
         return () if problem.gpu is None else _xla_lanes.plan(problem, batch)

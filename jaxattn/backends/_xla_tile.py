@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxattn._core.batch import Pages, read
-from jaxattn._core.formats import FP8, Plane, Quantized
+from jaxattn._core.batch import Pages
+from jaxattn._core.formats import Plane, read, with_head_scale
 from jaxattn.backends._base import Problem
 from pallas_kernels.merge import Partial, sink_share
 from pallas_kernels.schedule import Tiles
@@ -171,8 +171,7 @@ def _gather(plane: Plane, ids: jax.Array, dtype: Any) -> jax.Array:
     The transpose fuses into the gather, and one product per head beats one per page and head.
     """
     _, kv_heads, _, dim = plane.shape
-    if isinstance(plane, Quantized) and plane.dtype == FP8:  # Its scale is applied elsewhere.
-        plane = Quantized(plane.values, jnp.ones(kv_heads, jnp.float32))
+    plane = with_head_scale(plane, jnp.ones(kv_heads, jnp.float32))  # It is applied elsewhere.
     return read(plane, lambda x: _take(x, ids), dtype).swapaxes(0, 1).reshape(kv_heads, -1, dim)
 
 

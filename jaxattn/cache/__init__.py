@@ -1,6 +1,7 @@
 """The KV cache: its description, its arrays, and the sources of a step's metadata."""
 
-from jaxattn._core.layer_spec import LayerSpec, PlaneSpec
+from jaxattn._core.formats import PlaneSpec
+from jaxattn._core.layer_spec import LayerSpec
 from jaxattn.cache._ahead import advance
 from jaxattn.cache._fixed import encoder_metadata, metadata
 from jaxattn.cache._kv_cache import KVCache

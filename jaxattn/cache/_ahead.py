@@ -51,9 +51,9 @@ def reserved_metadata(
     rows: np.ndarray,
     lengths: np.ndarray,
     limits: np.ndarray,
-    encoder_lens: np.ndarray | None,
-    prompts: Prompts | None,
     edits: Sequence[np.ndarray],
+    encoder_lens: np.ndarray | None = None,
+    prompts: Prompts | None = None,
 ) -> AttentionMetadata:
     """Sends the edits, and describes the first step."""
     spec = draft.spec
@@ -106,4 +106,4 @@ def _describe(
         fields["positions"] = fields["positions"][:, 0]
         return AttentionMetadata(**fields, **fixed, spec=spec, max_q_len=1, reservation=now)
 
-    return placement.map(shard, (P(), P(), P()), P())(fixed, before, active)
+    return placement.run(shard, (fixed, before, active), (P(), P(), P()), P())

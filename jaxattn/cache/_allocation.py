@@ -10,7 +10,7 @@ from jax.extend.backend import get_default_device
 from jax.sharding import PartitionSpec as P
 
 from jaxattn._core import checks
-from jaxattn._core.formats import FP8
+from jaxattn._core.formats import FORMATS
 from jaxattn._core.mesh import Placement
 from jaxattn._support.memory import check_fits
 from jaxattn.cache._pools import PoolSpec
@@ -44,7 +44,7 @@ def _owned_table(spec: CacheSpec, pool: PoolSpec, rows: int) -> jax.Array:
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def _allocate(spec: CacheSpec, batch: int | None, placement: Placement) -> tuple[Any, ...]:
     def own_scales(layers: tuple[int, ...]) -> jax.Array | None:
-        if spec.kv_dtype != FP8:
+        if not FORMATS[spec.kv_dtype].head_scaled:
             return None
         scales = jnp.asarray(np.stack([spec.layers[i].scales() for i in layers], axis=1))
         return placement.own_share(scales, axis=2)
@@ -74,7 +74,7 @@ def _allocate(spec: CacheSpec, batch: int | None, placement: Placement) -> tuple
 
     _, heads, rows = placement
     out_specs = P(rows, heads), P(rows), P(None, None, heads)
-    return placement.map(shard, (), out_specs)()
+    return placement.run(shard, (), (), out_specs)
 
 
 def _check_batch_fits(spec: CacheSpec, batch: int) -> None:

@@ -152,7 +152,7 @@ def _describe(
         )
 
     rows = P(placement.batch_axis)
-    return placement.map(shard, (rows, rows, rows), rows)(*arrays)
+    return placement.run(shard, arrays, (rows, rows, rows), rows)
 
 
 def lay_out(cached_lens: jax.Array, valid: jax.Array, limits: jax.Array | int) -> dict[str, Any]:

@@ -13,13 +13,11 @@ from jax.sharding import PartitionSpec as P
 from jaxattn._core import checks
 from jaxattn._core.batch import Batch
 from jaxattn._core.errors import Unsupported
-from jaxattn._core.formats import FP8
+from jaxattn._core.formats import FORMATS
 from jaxattn._core.mesh import Placement
 from jaxattn.cache._kv_cache import KVCache
 from jaxattn.cache._metadata import AttentionMetadata, check_step
 from jaxattn.cache._spec import CacheSpec
-
-_FP8_NAN = 0x7F
 
 
 def keep_path(cache: KVCache, meta: AttentionMetadata, path: jax.Array) -> KVCache:
@@ -75,7 +73,7 @@ def _check_path(path: np.ndarray, batch: Batch) -> None:
 def _keep(spec: CacheSpec, placement: Placement, *arrays: Any) -> Any:
     rows, pool = P(placement.batch_axis), P(placement.batch_axis, placement.head_axis)
     shard = functools.partial(_keep_shard, spec)
-    return placement.map(shard, (pool, rows, rows, rows, rows), pool)(*arrays)
+    return placement.run(shard, arrays, (pool, rows, rows, rows, rows), pool)
 
 
 def _keep_shard(
@@ -110,7 +108,7 @@ def _keep_shard(
         return plane.at[slots(place, moves)].set(entries, mode="drop")
 
     # `None` is NaN in a float plane, which for int8 is that of the scales.
-    nans = {"key": _FP8_NAN} if spec.kv_dtype == FP8 else {}
+    nans = {"key": FORMATS[spec.kv_dtype].nan}
     return tuple(
         {
             role: x

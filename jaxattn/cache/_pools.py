@@ -13,7 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxattn._core.checks import MAX_SEQ_LEN
-from jaxattn._core.layer_spec import LayerSpec, PlaneSpec
+from jaxattn._core.formats import PlaneSpec
+from jaxattn._core.layer_spec import LayerSpec
 from jaxattn.sparse import Keeps, Params, StateSpec
 
 if TYPE_CHECKING:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import jax
 import numpy as np
 
-from jaxattn._core.formats import FP8
+from jaxattn._core.formats import FORMATS
 from jaxattn.cache._allocation import pages_per_row
 
 if TYPE_CHECKING:
@@ -54,7 +54,7 @@ def _expected(cache: KVCache, heads: bool) -> Iterator[tuple[str, Any, Shape, An
             yield f"{plane.role} pages", arrays.get(plane.role), shape, plane.dtype
         for role, (count, *rest), dtype in stack.state:
             yield role, arrays.get(role), (layers * rows, stored(count), *rest), dtype
-        if spec.kv_dtype == FP8:
+        if FORMATS[spec.kv_dtype].head_scaled:
             yield "scales", scales, (2, layers, stored(stack.planes[0].heads)), np.float32
     for pool, table in zip(spec.pools, cache.tables, strict=True):
         yield "a page table", table, (rows, spec.table_width(pool)), np.int32

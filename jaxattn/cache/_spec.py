@@ -12,7 +12,7 @@ import numpy as np
 
 from jaxattn._core import checks
 from jaxattn._core.checks import MAX_SEQ_LEN
-from jaxattn._core.formats import FP8, INT8
+from jaxattn._core.formats import FORMATS
 from jaxattn._core.layer_spec import LayerSpec, normalise_counts
 from jaxattn.cache._pools import PoolSpec, Stack, pools_of, stacks_of, state_bytes, total_bytes
 from jaxattn.sparse import Config
@@ -63,7 +63,8 @@ class CacheSpec:
         dtype, kv_dtype = _checked_dtypes(self.dtype, self.kv_dtype)
         object.__setattr__(self, "dtype", dtype)
         object.__setattr__(self, "kv_dtype", kv_dtype)
-        if kv_dtype != FP8 and any((x.k_scale, x.v_scale) != (1, 1) for x in layers):
+        scaled = any((x.k_scale, x.v_scale) != (1, 1) for x in layers)
+        if scaled and not FORMATS[kv_dtype].head_scaled:
             raise ValueError(
                 "k_scale and v_scale are for kv_dtype=jnp.float8_e4m3fn. Pass that, or leave them "
                 "out: int8 works out its own."
@@ -192,8 +193,8 @@ def _checked_dtypes(dtype: Any, kv_dtype: Any) -> tuple[np.dtype, np.dtype | Non
         )
     dtype = checks.float_dtype("dtype", dtype)
     with contextlib.suppress(TypeError):  # It names no dtype.
-        if kv_dtype is None or jnp.dtype(kv_dtype) in (FP8, INT8):
-            return dtype, None if kv_dtype is None else jnp.dtype(kv_dtype)
+        if (stored := None if kv_dtype is None else jnp.dtype(kv_dtype)) in FORMATS:
+            return dtype, stored
     raise TypeError(
         f"kv_dtype must be jnp.float8_e4m3fn or jnp.int8, got {kv_dtype!r}. Leave it out to store "
         "keys and values in dtype."

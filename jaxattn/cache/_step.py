@@ -44,7 +44,7 @@ def send_step(
     *,
     tokens: int,
     decode: bool,
-    encoder_lens: np.ndarray | None,
+    encoder_lens: np.ndarray | None = None,
     prompts: Prompts | None = None,
     encoding: bool = False,
 ) -> AttentionMetadata:
@@ -120,7 +120,7 @@ def _edited(tables: Arrays, packed: jax.Array) -> Arrays:
 
 @functools.partial(jax.jit, static_argnums=2, donate_argnums=0)
 def _edit(tables: Arrays, packed: jax.Array, placement: Placement) -> Arrays:
-    return placement.map(_edited, (P(), P()), P())(tables, packed)
+    return placement.run(_edited, (tables, packed), (P(), P()), P())
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3, 4), donate_argnums=0)
@@ -131,4 +131,4 @@ def _unpack(tables: Arrays, packed: jax.Array, placement: Placement, rows: int, 
         *by_seq, q_starts, positions, edits = jnp.split(packed, np.cumsum(sizes))
         return _edited(tables, edits), by_seq, q_starts, positions
 
-    return placement.map(shard, (P(), P()), P())(tables, packed)
+    return placement.run(shard, (tables, packed), (P(), P()), P())

@@ -16,7 +16,8 @@ from jax import lax
 
 from jaxattn._core import checks
 from jaxattn._core.batch import Pages
-from jaxattn._core.layer_spec import LayerSpec, PlaneSpec
+from jaxattn._core.formats import PlaneSpec
+from jaxattn._core.layer_spec import LayerSpec
 from jaxattn.sparse._params import Call, Params
 from pallas_kernels.merge import Partial
 from pallas_kernels.schedule import bucket_of, cdiv, query_tiles, running_total

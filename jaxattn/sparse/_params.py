@@ -8,7 +8,8 @@ from typing import Any, ClassVar, NamedTuple
 import jax
 
 from jaxattn._core.batch import Batch, Pages
-from jaxattn._core.layer_spec import LayerSpec, PlaneSpec
+from jaxattn._core.formats import PlaneSpec
+from jaxattn._core.layer_spec import LayerSpec
 from pallas_kernels.merge import Partial
 from pallas_kernels.sight import Sight
 

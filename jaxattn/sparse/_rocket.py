@@ -9,10 +9,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxattn._core.batch import Batch, Pages, read
+from jaxattn._core.batch import Batch, Pages
 from jaxattn._core.errors import Unsupported
-from jaxattn._core.formats import Quantized
-from jaxattn._core.layer_spec import LayerSpec, PlaneSpec
+from jaxattn._core.formats import PlaneSpec, read, with_head_scale
+from jaxattn._core.layer_spec import LayerSpec
 from jaxattn.sparse import _bounds
 from jaxattn.sparse._params import Call, Keeps, Params, StateSpec
 from pallas_kernels.merge import Partial
@@ -230,9 +230,8 @@ class RocketParams(Params):
 
 def _keys_of(pages: Pages, ids: jax.Array, head: jax.Array) -> jax.Array:
     """float32 `[keys, dim]`: one KV head's keys in these pages."""
-    keys = pages.k
-    if isinstance(keys, Quantized) and pages.head_scales:
-        keys = Quantized(keys.values, keys.scale[head, None])
+    scales = pages.head_scales
+    keys = pages.k if scales is None else with_head_scale(pages.k, scales[0][head, None])
     taken = read(keys, lambda x: x.at[ids, head].get(mode="clip")[:, None], jnp.float32)
     return taken.reshape(-1, taken.shape[3])
 

@@ -68,6 +68,7 @@ def ones(*shape, dtype=jnp.bfloat16):
         ({"k_pages": ja.Quantized(ones(4, 2, 16, 64, dtype="u1"))}, TypeError, "v_pages has dtype"),
         ({"k_pages": ja.Quantized(ones(4, 2, 16, 64, dtype="u1"), 0.0)}, ValueError, "positive"),
         ({"k_pages": ja.Quantized(ones(4, 2, 16, 64, dtype="i1"))}, TypeError, "k_pages.scale"),
+        ({"k_pages": ja.Quantized(ones(4, 2, 16, 64))}, TypeError, "k_pages.values must be float8"),
         ({"cascade": True, "batch_invariant": True}, ValueError, "Drop one of them"),
         ({"batch_invariant": "no"}, TypeError, "batch_invariant must be a static True"),
         ({"backend": "mosiac"}, ValueError, "backend='mosiac' is unknown. Did you mean 'mosaic'"),
@@ -175,3 +176,11 @@ def test_debug_infs_reports_only_what_the_caller_gets():
         ja.attend(cache, ja.metadata(cache, [0], mask[3:]), x, x, x, layer=0, **options)
         with pytest.raises(FloatingPointError):
             ja.ragged_attention(x[0], x[0], np.full((4, 1, 8), np.inf, "f"), [0, 3], **options)
+
+
+@pytest.mark.parametrize("dtype", ["float8_e5m2", "int4", "bfloat16"])
+def test_quantized_takes_no_other_dtype_for_fp8(dtype):
+    pages = ja.Quantized(ones(1, 1, 4, 8, dtype=dtype), ones(1, dtype="float32"))
+    for use in lambda: pages.dtype, pages.decode, lambda: pages.encode(ones(1, 1, 8)):
+        with pytest.raises(TypeError, match=f"must be float8_e4m3fn or int8, got {dtype}"):
+            use()

@@ -3,8 +3,11 @@
 With no card, the GPU is one that XLA can lower for but not run on.
 """
 
+import contextlib
 import functools
+import os
 import re
+import traceback
 import warnings
 
 import jax
@@ -13,7 +16,8 @@ import pytest
 from jax.sharding import AxisType
 
 import jaxattn as ja
-from jaxattn.backends import _pass, _registry
+from jaxattn._ops.dispatch import Dispatch
+from jaxattn.backends import _choice
 from jaxattn.testing import GPUS, conformance
 from jaxattn.testing._topology import target_devices
 from pallas_kernels import Target, target
@@ -35,7 +39,7 @@ def gpus(monkeypatch):
     devices, real = target_devices(GPUS["a100"], 2), target.backends()
     client = type("Client", (), {"local_devices": lambda self: devices})()
     monkeypatch.setattr(target, "backends", lambda: real | {"cuda": client})
-    monkeypatch.setattr(_registry, "_warned", set())
+    monkeypatch.setattr(_choice, "_warned", set())
     with fresh_trace(object()):
         yield devices
 
@@ -139,7 +143,32 @@ def test_mosaic_by_name_on_a_gpu_host(cpu, gpus):
             jax.eval_shape(attend(case("head-80")), *conformance.inputs(case("head-80"), "float16"))
 
 
+@pytest.mark.parametrize("on_mesh", [False, True])
+def test_attend_reaches_the_kernel_in_nine_frames(gpus, on_mesh, monkeypatch):
+    from pallas_kernels import attention
+
+    def launch(*_):
+        stack = traceback.extract_stack()
+        raise LookupError([f.name for f in stack if f.filename.startswith(ours)] + ["launch"])
+
+    ours = tuple(os.path.dirname(module.__file__) + os.sep for module in (ja, attention))
+    monkeypatch.setattr(attention, "launch", launch)
+    spec = ja.CacheSpec([ja.LayerSpec(2, 64)], max_seq_len=32, max_seqs=1)
+
+    def step(x):
+        cache = ja.KVCache.create(spec, batch=1, head_axis="x" if on_mesh else None)
+        meta = ja.metadata(cache, np.zeros(1, np.int32), np.ones((1, 3), bool))
+        return ja.attend(cache, meta, x, x, x, layer=0)
+
+    mesh = jax.sharding.AbstractMesh((2,), ("x",), (AxisType.Auto,))
+    within = jax.sharding.use_abstract_mesh(mesh) if on_mesh else contextlib.nullcontext()
+    with jax.default_device(gpus[0]), within, pytest.raises(LookupError) as raised:
+        jax.eval_shape(step, np.zeros((1, 3, 2, 64), "bfloat16"))
+    [frames] = raised.value.args
+    assert frames[0] == "attend" and len(frames) <= 9, frames
+
+
 def test_the_other_device_costs_no_trace(gpus, monkeypatch):
-    monkeypatch.setattr(_pass.Pass, "_start_over", lambda *_: pytest.fail("It was traced."))
+    monkeypatch.setattr(Dispatch, "_start_over", lambda *_: pytest.fail("It was traced."))
     with jax.default_device(gpus[0]):
         assert "stablehlo.while" in lowered(gpus[0], backend="xla")

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import pytest
 
 import jaxattn as ja
-from jaxattn.backends import _registry
+from jaxattn.backends import _choice
 from jaxattn.testing import conformance
 from pallas_kernels import Target
 from tests.support import case, needs_interpreter
@@ -57,13 +57,14 @@ def test_a_registered_backend_runs_by_name_or_gives_its_reason(register):
 def test_auto_prefers_a_backend_that_asked_and_accepts(register):
     register(DecodeOnly(), auto=True)
     problem = dataclasses.replace(PROBLEM, gpu=None)
-    assert ja.backends.select("auto", problem) == "xla"
+    assert ja.backends.select("auto", problem) == "xla+mine"
+    assert ja.backends.select("auto", dataclasses.replace(problem, soft_cap=5.0)) == "xla"
     assert ja.backends.select("auto", dataclasses.replace(problem, max_q_len=1)) == "mine"
 
 
 @needs_interpreter
 def test_auto_on_a_gpu_takes_mosaic_and_warns_once_when_it_cannot(monkeypatch):
-    monkeypatch.setattr(_registry, "_warned", set())
+    monkeypatch.setattr(_choice, "_warned", set())
     assert ja.backends.select("auto", PROBLEM) == "mosaic"
     problem = dataclasses.replace(PROBLEM, dtype=jnp.dtype("float32"))
     with warnings.catch_warnings(record=True) as caught:
@@ -85,6 +86,13 @@ def test_the_table_comes_from_the_backends_own_checks(register):
     assert next(line for line in lines if line.startswith("decode")).endswith("yes")
     note = next(line for line in lines if line.startswith("prefill")).split()[-1]
     assert f"{note} mine: it only decodes" in lines
+
+
+@pytest.mark.parametrize("name", ["mosaic", "xla", "reference"])
+def test_a_built_in_backend_lists_todays_features_and_no_later_one(name):
+    features = ja.backends.get(name).features
+    assert features == ja.backends.FEATURES
+    assert features is not ja.backends.FEATURES
 
 
 def test_a_backend_that_breaks_the_contract_is_named(register):

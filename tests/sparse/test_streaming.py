@@ -97,9 +97,9 @@ def test_reuse_needs_the_sinks_and_the_window():
         served.manager.release(name)
     pool = served.manager._pools[0]
     served.add("d", text(0, 6), 6)
-    second = served.manager._holding("d").blocks[0][1:]
+    second = served.manager._paged.holding("d", served.manager._seqs.running["d"]).blocks[0][1:]
     served.manager.release("d")
-    served.manager._reuse.withdraw(0, second)
+    served.manager._paged.reuse.withdraw(0, second)
     assert pool.cached > 10
     assert served.add("e", text(0, 48), 48) <= 5
 

@@ -12,18 +12,17 @@ from jaxattn.cache._ahead import reserved_metadata, tokens_written
 from jaxattn.cache._draft import Draft
 from jaxattn.cache._kv_cache import KVCache, check_cache, check_managed, is_new
 from jaxattn.cache._manager.blocks import MAX_PRIORITY, BlockPool
-from jaxattn.cache._manager.groups.cross import CrossPool, encoder_input
-from jaxattn.cache._manager.groups.offers import Offers
-from jaxattn.cache._manager.groups.prompt_budget import PromptBudget
-from jaxattn.cache._manager.groups.reuse import Reuse
-from jaxattn.cache._manager.groups.tables import Holding, Tables
+from jaxattn.cache._manager.groups.base import Admission, GroupManager, Step
+from jaxattn.cache._manager.groups.cross import CrossGroup, encoder_input
+from jaxattn.cache._manager.groups.paged import PagedGroup
+from jaxattn.cache._manager.groups.prompt_budget import BudgetedGroup
 from jaxattn.cache._manager.host import host_pages_for
 from jaxattn.cache._manager.prefix import Label, count_ids, encode_ids, root_key
 from jaxattn.cache._manager.sequences import Sequences
 from jaxattn.cache._manager.stats import CacheStats, PoolStats
 from jaxattn.cache._manager.trail import Trail
 from jaxattn.cache._manager.transfers import Transfers
-from jaxattn.cache._metadata import AttentionMetadata, Prompts
+from jaxattn.cache._metadata import AttentionMetadata
 from jaxattn.cache._spec import CacheSpec
 from jaxattn.cache._step import bucket, send_edits, send_step
 
@@ -36,8 +35,8 @@ class CacheManager:
 
     That holds for Ctrl-C too, and the cache that such a call was given is still good.
 
-    Only `prepare`, `prepare_encoder` and `reserve` touch the device. Page copies and transfers that
-    other calls make necessary wait for them.
+    Only the methods that take the cache launch work on the device, and only `commit` reads a step's
+    result. Page copies and transfers that other calls make necessary wait for the next step.
 
     Args:
         host_bytes: The size of a tier in host memory, to which evicted pages and those of
@@ -57,18 +56,15 @@ class CacheManager:
             Transfers(spec, i, pool.host_pages, pool.just_freed)
             for i, pool in enumerate(self._pools)
         ]
-        own = {i: pool for i, pool in enumerate(self._pools) if not spec.pools[i].cross}
-        self._reuse = Reuse(spec, list(own.values()))
-        self._tables = Tables(spec, own, self._reuse.withdraw)
-        self._cross = CrossPool(spec, self._pools[-1]) if spec.pools[-1].cross else None
-        budgeted = [i for i, pool in enumerate(spec.pools) if pool.prompt_budget]
-        self._budget = (
-            PromptBudget(spec, budgeted[0], self._tables, self._transfers) if budgeted else None
-        )
-        # These keep more about each sequence, and follow it from row to row.
-        self._followers = [part for part in (self._cross, self._budget) if part is not None]
         self._seqs = Sequences(spec.max_seqs)
-        self._offers = Offers(self._reuse, self._tables, self._seqs)
+        self._paged = (  # A sequence's length is its length in this group.
+            BudgetedGroup(spec, self._pools, self._seqs, self._transfers)
+            if any(pool.prompt_budget for pool in spec.pools)
+            else PagedGroup(spec, self._pools, self._seqs)
+        )
+        self._tables, self._offers = self._paged.tables, self._paged.offers
+        cross = [CrossGroup(spec, self._pools[-1])] if spec.pools[-1].cross else []
+        self._groups: list[GroupManager] = [self._paged, *cross]  # In the order of their pools.
         self._types: list[Any] = []  # Of a cache that passed: comparing is faster than checking.
         self._prompt_tokens = self._reused_tokens = self._reservations = 0
 
@@ -105,8 +101,6 @@ class CacheManager:
         encoder_len, encoder = encoder_input(self.spec, encoder_tokens, salt)
         trail = Trail(ids, [root_key(adapter=adapter, salt=salt, encoder=encoder)], prompt)
         limit = max(trail.prompt - 1, 0)
-        if self._budget:
-            limit = min(limit, self._budget.most_reuse(trail.prompt))
         if max_reuse is not None:
             limit = min(limit, checks.count("max_reuse", max_reuse, least=0))
         if checks.count("priority", priority, least=0) > MAX_PRIORITY:
@@ -114,21 +108,14 @@ class CacheManager:
         self._seqs.check_new(seq_id)
 
         self._offers.settle()
-        if self._reuse.lost_stand_in:
-            undo.keep_attributes(self._reuse)
-            self._reuse.lost_stand_in = False
-            for other, its_trail in self._seqs.trails.items():
-                if its_trail.twins:
-                    self._reuse.offer_twins(its_trail, self._holding(other))
-        reused, blocks, branch = self._reuse.match(trail, limit)
-        holding = Holding(reused, priority, blocks, prompt, reused=reused, branch=branch)
-        row = self._start(seq_id, trail, holding)
-        if self._cross:
-            self._cross.add(seq_id, row, encoder_len, priority)
+        found = self._paged.match(trail, limit, priority)
+        row = self._seqs.add(seq_id, trail)
+        for group in self._groups:
+            group.add(seq_id, row, Admission(found, encoder_len))
         undo.keep_attributes(self)
         self._prompt_tokens += prompt
-        self._reused_tokens += reused
-        return reused
+        self._reused_tokens += found.length
+        return found.length
 
     @undo.atomic
     def prepare(
@@ -168,18 +155,8 @@ class CacheManager:
             )
         tokens = bucket(self.spec.buckets, total, pad_to)
         decode = not checks.flag("prefill", prefill) and most <= 1
-        draft, edits, encoder_lens = self._make_room(cache, new_tokens, rows, counts, lengths)
-        meta = send_step(
-            draft,
-            rows,
-            lengths,
-            counts,
-            edits,
-            tokens=tokens,
-            decode=decode,
-            encoder_lens=encoder_lens,
-            prompts=self._prompts(rows),
-        )
+        draft, edits, own = self._make_room(cache, Step(new_tokens, rows, counts, lengths))
+        meta = send_step(draft, rows, lengths, counts, edits, tokens=tokens, decode=decode, **own)
         self._tables.take_step(rows, lengths)
         self._offers.note_growth(rows)
         return draft.finish(), meta
@@ -198,14 +175,13 @@ class CacheManager:
             CacheFull: There are too few cross pages. `cache` is still good.
         """
         self._check_cache(cache)
-        if self._cross is None:
+        if not isinstance(cross := self._groups[-1], CrossGroup):
             raise ValueError("The cache has no ja.LayerSpec(cross=True). Use manager.prepare.")
         rows = self._seqs.rows_of_list(seq_ids)
-        lengths = self._cross.lengths_to_encode(seq_ids)
+        lengths = cross.lengths_to_encode(seq_ids)
         tokens = bucket(self.spec.encoder_buckets, int(lengths.sum()), pad_to)
         draft = self._begin(cache)
-        [change] = self._cross.tables.grow(rows, lengths, lengths)
-        self._cross.mark_encoded(seq_ids, rows, lengths)
+        change = cross.encode(seq_ids, rows, lengths)
         self._transfers[-1].apply(draft, change.moves)
         edits = [*(change.edits[:, :0] for _ in self._tables.pools), change.edits]
         options: Any = {"tokens": tokens, "decode": False, "encoding": True}
@@ -237,19 +213,11 @@ class CacheManager:
         """
         trail, reusable = self._seqs.trail(seq_id), checks.flag("reusable", reusable)
         self._offers.settle()
-        holding, suspended = self._holding(seq_id), seq_id in self._seqs.suspended
-        if (row := self._seqs.running.get(seq_id)) is not None:
-            self._tables.vacate(row)
+        row = self._seqs.running.get(seq_id)
         if not reusable:
-            self._reuse.disown(trail, holding)
-        self._reuse.offer(trail, holding, last_page=True)
-        stand_ins = self._reuse.offer_twins(trail, holding)
-        for pool, own, others in zip(self._tables.pools, holding.blocks, stand_ins, strict=True):
-            pool.release(own, suspended=suspended)
-            # The stand-ins are its pages' parents, so they must outlive them.
-            pool.touch(others, holding.priority)
-        for follower in self._followers:
-            follower.release(seq_id, row)
+            self._paged.reuse.disown(trail, self._paged.holding(seq_id, row))
+        for group in self._groups:
+            group.release(seq_id, row)
         self._seqs.remove(seq_id)
 
     @undo.atomic
@@ -258,10 +226,9 @@ class CacheManager:
         [row] = self._seqs.rows([seq_id])
         self._seqs.check_new(new_id)
         self._offers.settle()
-        holding = self._holding(seq_id)
-        new_row = self._start(new_id, self._seqs.trail(seq_id).fork(holding.length), holding)
-        for follower in self._followers:
-            follower.fork(seq_id, row, new_id, new_row)
+        new_row = self._seqs.add(new_id, self._seqs.trail(seq_id).fork(self.length(seq_id)))
+        for group in self._groups:
+            group.fork(seq_id, row, new_id, new_row)
 
     @undo.atomic
     def truncate(self, seq_id: Hashable, length: int) -> None:
@@ -273,41 +240,24 @@ class CacheManager:
         [row], length = self._seqs.rows([seq_id]), checks.count("length", length, least=0)
         if length > (now := self._tables.length[row]):
             raise ValueError(f"length={length} is more than the {now} tokens of {seq_id!r}.")
-        if self._budget:
-            self._budget.check_cut(seq_id, row, length)
-        if not self._tables.can_cut(row, length):
-            raise ValueError(
-                f"length={length} needs tokens that a window pool has given back, with "
-                f"max_rollback={self.spec.max_rollback}. Raise that to {now - length}."
-            )
-        trail, whole_step = self._seqs.trail(seq_id), length == self._tables.step_start.item(row)
-        self._reuse.truncate(trail, self._holding(seq_id), length, whole_step=whole_step)
-        self._tables.cut(row, length)
-        self._offers.schedule(row)
+        for group in self._groups:
+            group.cut(seq_id, row, length)
 
     @undo.atomic
     def suspend(self, seq_id: Hashable) -> None:
         """Frees a sequence's row, and lets its pages move to the host tier. None is ever lost."""
         [row] = self._seqs.rows([seq_id])
         self._offers.settle()
-        holding = self._holding(seq_id)
-        self._tables.vacate(row)
-        for pool, blocks in zip(self._tables.pools, holding.blocks, strict=True):
-            pool.suspend(blocks)
-        for follower in self._followers:
-            follower.suspend(seq_id, row)
-        self._seqs.suspend(seq_id, holding)
+        for group in self._groups:
+            group.suspend(seq_id, row)
+        self._seqs.suspend(seq_id)
 
     @undo.atomic
     def resume(self, seq_id: Hashable) -> None:
         """Lets a suspended sequence run again. Its next `prepare` brings its pages back."""
-        row, holding = self._seqs.resume(seq_id)
-        for pool, blocks in zip(self._tables.pools, holding.blocks, strict=True):
-            pool.resume(blocks)
-        for follower in self._followers:
-            follower.resume(seq_id, row)
-        self._tables.write(row, holding)
-        self._offers.schedule(row)
+        row = self._seqs.resume(seq_id)
+        for group in self._groups:
+            group.resume(seq_id, row)
 
     @undo.atomic
     def reserve(
@@ -322,13 +272,11 @@ class CacheManager:
         rows = self._seqs.rows_to_reserve(seq_ids)
         counts = np.full(rows.size, min(checks.count("steps", steps), checks.INT32_MAX))
         limits = self._grown(seq_ids, rows, counts)
-        draft, edits, encoder_lens = self._make_room(cache, seq_ids, rows, counts, limits)
+        draft, edits, own = self._make_room(cache, Step(seq_ids, rows, counts, limits))
         undo.keep_attributes(self)
         self._reservations += 1
-        fixed = encoder_lens, self._prompts(rows)
-        meta = reserved_metadata(
-            draft, self._reservations, rows, limits - counts, limits, *fixed, edits
-        )
+        number, starts = self._reservations, limits - counts
+        meta = reserved_metadata(draft, number, rows, starts, limits, edits, **own)
         self._seqs.reserve(seq_ids)
         return draft.finish(), meta
 
@@ -356,10 +304,10 @@ class CacheManager:
         Sequences keep their pages. One that has any, or has reserved some, offers no more.
         """
         self._offers.settle()
-        self._reuse.withdraw_all()
+        self._paged.reuse.withdraw_all()
         for seq_id, trail in self._seqs.trails.items():
-            encoded = self._cross is not None and seq_id not in self._cross.waiting
-            if encoded or self.length(seq_id) > 0 or seq_id in self._seqs.reserved:
+            row = self._seqs.running.get(seq_id)
+            if seq_id in self._seqs.reserved or any(g.length(seq_id, row) for g in self._groups):
                 trail.close()
 
     @undo.atomic
@@ -372,17 +320,15 @@ class CacheManager:
         draft = Draft(cache)
         for transfers in self._transfers:
             transfers.warm_up(draft)
-        if self._budget:
-            self._budget.warm_up(draft)
+        for group in self._groups:
+            group.warm_up(draft)
         send_edits(draft, [np.zeros((3, 0), np.int32) for _ in self._pools])
         return draft.finish()
 
     def length(self, seq_id: Hashable) -> int:
         """A sequence's tokens in the cache, those of the step last prepared included."""
         self._seqs.trail(seq_id)
-        if seq_id in self._seqs.suspended:
-            return self._seqs.suspended[seq_id].length
-        return int(self._tables.length[self._seqs.running[seq_id]])
+        return self._paged.length(seq_id, self._seqs.running.get(seq_id))
 
     @undo.atomic
     def stats(self) -> CacheStats:
@@ -413,23 +359,13 @@ class CacheManager:
         for pool, transfers in zip(self._pools, self._transfers, strict=True):
             pool.begin_call()
             transfers.catch_up(draft)
-        if self._budget:
-            self._budget.catch_up(draft)
-        self._offers.settle(lazily=True)
+        for group in self._groups:
+            group.catch_up(draft)
         return draft
 
-    def _start(self, seq_id: Hashable, trail: Trail, holding: Holding) -> int:
-        row = self._seqs.add(seq_id, trail)
-        for pool, blocks in zip(self._tables.pools, holding.blocks, strict=True):
-            pool.hold(blocks, holding.priority)
-        self._tables.write(row, holding)
-        self._offers.schedule(row)
-        return row
-
-    def _holding(self, seq_id: Hashable) -> Holding:
-        return self._seqs.suspended.get(seq_id) or self._tables.read(self._seqs.running[seq_id])
-
-    def _grown(self, seq_ids: Any, rows: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    def _grown(
+        self, seq_ids: Collection[Hashable], rows: np.ndarray, counts: np.ndarray
+    ) -> np.ndarray:
         lengths = self._tables.length[rows] + counts
         if np.count_nonzero(lengths > self.spec.max_seq_len):
             raise ValueError(
@@ -439,39 +375,18 @@ class CacheManager:
         return lengths
 
     def _make_room(
-        self,
-        cache: KVCache,
-        seq_ids: Collection[Hashable],
-        rows: np.ndarray,
-        counts: np.ndarray,
-        lengths: np.ndarray,
-    ) -> tuple[Draft, list[np.ndarray], np.ndarray | None]:
-        """Returns the cache, each pool's table edits, and the lengths of any encoder inputs."""
-        if self._cross:
-            self._cross.check_encoded(seq_ids)
-        draft = self._begin(cache)
-        if self._budget:
-            for row in self._budget.due(seq_ids, rows, counts):
-                self._compact(draft, self._budget, row)
-        changes, encoder_lens = self._tables.grow(rows, counts, lengths), None
-        if self._cross:
-            encoder_lens = self._cross.tables.length[rows]
-            changes += self._cross.tables.grow(rows, 0 * counts, encoder_lens)
+        self, cache: KVCache, step: Step
+    ) -> tuple[Draft, list[np.ndarray], dict[str, Any]]:
+        """Returns the cache, each pool's table edits, and the groups' fields of the metadata."""
+        for group in self._groups:
+            group.check_step(step)
+        draft, changes, fields = self._begin(cache), [], dict[str, Any]()
+        for group in self._groups:
+            changes += group.apply_step(draft, step)
+            fields |= group.describe(step.rows)
         for transfers, change in zip(self._transfers, changes, strict=True):
             transfers.apply(draft, change.moves)
-        return draft, [change.edits for change in changes], encoder_lens
-
-    def _compact(self, draft: Draft, budget: PromptBudget, row: int) -> None:
-        self._offers.settle()
-        trail = self._seqs.trail_at[row]
-        self._reuse.offer_twins(trail, self._tables.view(row))
-        trail.close()  # The dense pages stay on offer, and no later one joins them.
-        budget.compact(draft, row)
-
-    def _prompts(self, rows: np.ndarray) -> Prompts | None:
-        if self.spec.recomputable:
-            return None
-        return Prompts(self._tables.prompt[rows], self._tables.evicted[rows])
+        return draft, [change.edits for change in changes], fields
 
 
 def _counts(new_tokens: Mapping[Any, int]) -> tuple[np.ndarray, int, int]:

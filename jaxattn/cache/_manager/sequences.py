@@ -6,7 +6,6 @@ import numpy as np
 
 from jaxattn._core.errors import CacheFull
 from jaxattn._support import undo
-from jaxattn.cache._manager.groups.tables import Holding
 from jaxattn.cache._manager.trail import Trail
 
 
@@ -15,7 +14,7 @@ class Sequences:
         self.trails: dict[Hashable, Trail] = {}
         self.trail_at: dict[int, Trail] = {}  # By row.
         self.running: dict[Hashable, int] = {}
-        self.suspended: dict[Hashable, Holding] = {}
+        self.suspended: set[Hashable] = set()
         self.reservation: tuple[Hashable, ...] = ()  # The open one's sequences, in order.
         self.reserved: set[Hashable] = set()  # Those of them that have not been released.
         self._max_seqs, self._free_rows = max_seqs, list(reversed(range(max_seqs)))
@@ -73,22 +72,25 @@ class Sequences:
 
     def remove(self, seq_id: Hashable) -> None:
         self._keep(seq_id, self.running.get(seq_id))
-        if self.suspended.pop(seq_id, None) is None:
+        if seq_id in self.running:
             self._vacate(seq_id)
+        self.suspended.discard(seq_id)
         self.reserved.discard(seq_id)
         del self.trails[seq_id]
 
-    def suspend(self, seq_id: Hashable, holding: Holding) -> None:
+    def suspend(self, seq_id: Hashable) -> None:
         self._keep(seq_id, self.running[seq_id])
         self._vacate(seq_id)
-        self.suspended[seq_id] = holding
+        self.suspended.add(seq_id)
 
-    def resume(self, seq_id: Hashable) -> tuple[int, Holding]:
+    def resume(self, seq_id: Hashable) -> int:
         trail = self.trail(seq_id)
         if seq_id not in self.suspended:
             raise ValueError(f"seq_id={seq_id!r} is running. Only a suspended one can be resumed.")
         self._check_free_row()
-        return self.add(seq_id, trail), self.suspended.pop(seq_id)
+        row = self.add(seq_id, trail)
+        self.suspended.remove(seq_id)
+        return row
 
     def _keep(self, seq_id: Hashable, row: int | None) -> None:
         for owner in self.trails, self.running, self.suspended, self.reserved:

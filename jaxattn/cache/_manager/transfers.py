@@ -215,7 +215,7 @@ def _gather(placement: Placement, pool_pages: int, planes: Arrays, pages: jax.Ar
         return jax.tree.map(lambda x: x[_in_every_layer(x, pool_pages, pages)], planes)
 
     heads = placement.head_axis
-    return placement.map(shard, (P(None, heads), P()), P(None, None, heads))(planes, pages)
+    return placement.run(shard, (planes, pages), (P(None, heads), P()), P(None, None, heads))
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=2)
@@ -234,4 +234,4 @@ def _scatter(
 
     parcel = jax.tree.map(for_each_device, planes, parcel)
     pool, parcels = P(None, placement.head_axis), P(None, None, placement.head_axis)
-    return placement.map(shard, (pool, P(), parcels), pool)(planes, pages, parcel)
+    return placement.run(shard, (planes, pages, parcel), (pool, P(), parcels), pool)

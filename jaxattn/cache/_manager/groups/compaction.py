@@ -59,7 +59,7 @@ def _compact(spec: CacheSpec, placement: Placement, pool: int, *arrays: Any) -> 
 
     heads = placement.head_axis
     specs = P(None, heads), P(None, None, heads), P(), P(), P()
-    planes = placement.map(shard, specs, specs[0])(*arrays)
+    planes = placement.run(shard, arrays, specs, specs[0])
     return {(i, role): array for i, own in enumerate(planes) for role, array in own.items()}
 
 

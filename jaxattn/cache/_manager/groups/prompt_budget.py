@@ -1,61 +1,78 @@
-"""The manager's part in evicting from long prompts, for a pool that has a `prompt_budget`."""
+"""The self-attention pools of a cache that evicts from long prompts, with a `prompt_budget`."""
 
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 
 import numpy as np
 
 from jaxattn._support import undo
 from jaxattn.cache._draft import Draft
-from jaxattn.cache._manager.blocks import NOTHING
+from jaxattn.cache._manager.blocks import NOTHING, BlockPool
 from jaxattn.cache._manager.groups import compaction
-from jaxattn.cache._manager.groups.tables import Tables
+from jaxattn.cache._manager.groups.base import Step
+from jaxattn.cache._manager.groups.paged import PagedGroup
+from jaxattn.cache._manager.groups.tables import Changes, Holding
+from jaxattn.cache._manager.sequences import Sequences
+from jaxattn.cache._manager.trail import Trail
 from jaxattn.cache._manager.transfers import RowState, Saved, Transfers
 from jaxattn.cache._spec import CacheSpec
 
 
-class PromptBudget:
+class BudgetedGroup(PagedGroup):
     """A prompt longer than the budget is *pending* until it is compacted, and *due* once read."""
 
     def __init__(
-        self, spec: CacheSpec, pool: int, tables: Tables, transfers: Sequence[Transfers]
+        self, spec: CacheSpec, pools: Sequence[BlockPool], seqs: Sequences, movers: list[Transfers]
     ) -> None:
-        self._spec, self._pool, self._tables, self._transfers = spec, pool, tables, transfers
-        self._budget = spec.pools[pool].prompt_budget or 0
+        super().__init__(spec, pools, seqs)
+        self._pool = next(i for i, pool in enumerate(spec.pools) if pool.prompt_budget)
+        self._budget, self._transfers = spec.pools[self._pool].prompt_budget or 0, movers
         self._tail = max(s.sparse.keeps().prompt_tail for s in spec.stacks if s.sparse)
         self._state = RowState(spec)
-        self._suspended: dict[Hashable, Saved] = {}
+        self._saved: dict[Hashable, Saved] = {}  # The state of suspended sequences.
 
-    def most_reuse(self, prompt: int) -> int:
-        return prompt - self._tail if prompt > self._budget else prompt
+    def match(self, trail: Trail, limit: int, priority: int) -> Holding:
+        if trail.prompt > self._budget:
+            limit = min(limit, trail.prompt - self._tail)
+        return super().match(trail, limit, priority)
 
     def fork(self, seq_id: Hashable, row: int, new_id: Hashable, new_row: int) -> None:
+        super().fork(seq_id, row, new_id, new_row)
         if self._has_state(row):
             self._state.load(new_row, self._state.save(row))
 
     def suspend(self, seq_id: Hashable, row: int) -> None:
+        super().suspend(seq_id, row)
         if self._has_state(row):
-            undo.keep(self._suspended, seq_id)
-            self._suspended[seq_id] = self._state.save(row, to_host=True)
+            undo.keep(self._saved, seq_id)
+            self._saved[seq_id] = self._state.save(row, to_host=True)
 
     def resume(self, seq_id: Hashable, row: int) -> None:
-        if seq_id in self._suspended:
-            undo.keep(self._suspended, seq_id)
-            self._state.load(row, self._suspended.pop(seq_id))
+        super().resume(seq_id, row)
+        if seq_id in self._saved:
+            undo.keep(self._saved, seq_id)
+            self._state.load(row, self._saved.pop(seq_id))
 
     def release(self, seq_id: Hashable, row: int | None) -> None:
-        undo.keep(self._suspended, seq_id)
-        self._suspended.pop(seq_id, None)
+        super().release(seq_id, row)
+        undo.keep(self._saved, seq_id)
+        self._saved.pop(seq_id, None)
 
-    def check_cut(self, seq_id: Hashable, row: int, length: int) -> None:
-        if self._tables.evicted[row] and length < (prompt := self._tables.prompt[row]):
+    def cut(self, seq_id: Hashable, row: int, length: int) -> None:
+        if self.tables.evicted[row] and length < (prompt := self.tables.prompt[row]):
             raise ValueError(
                 f"length={length} is inside the prompt of seq_id={seq_id!r}, which has been "
                 f"compacted. Keep its {prompt} tokens, or release it and add a shorter one."
             )
+        super().cut(seq_id, row, length)
 
-    def due(self, seq_ids: Collection[Hashable], rows: np.ndarray, counts: np.ndarray) -> list[int]:
+    def apply_step(self, draft: Draft, step: Step) -> list[Changes]:
+        for row in self._due(step):
+            self._compact(draft, row)
+        return super().apply_step(draft, step)
+
+    def _due(self, step: Step) -> list[int]:
         """The step's rows to compact first. If there are any, it raises unless the step fits."""
-        tables = self._tables
+        tables, (seq_ids, rows, counts, _) = self.tables, step
         if not (pending := self._pending(rows)).any():
             return []
         left = tables.prompt[rows] - tables.length[rows]
@@ -72,10 +89,15 @@ class PromptBudget:
     def catch_up(self, draft: Draft) -> None:
         """Moves the state of the sequences that were forked, suspended or resumed."""
         self._state.catch_up(draft)
+        super().catch_up(draft)
 
-    def compact(self, draft: Draft, row: int) -> None:
+    def _compact(self, draft: Draft, row: int) -> None:
         """The prompt's pages are given back first, so it may get some again."""
-        tables, pool, rows = self._tables, self._tables.pools[self._pool], np.array([row])
+        self.offers.settle()
+        trail = self._seqs.trail_at[row]
+        self.reuse.offer_twins(trail, self.tables.view(row))
+        trail.close()  # The dense pages stay on offer, and no later one joins them.
+        tables, pool, rows = self.tables, self.tables.pools[self._pool], np.array([row])
         restores = tables.grow(rows, 0 * rows, tables.length[rows])
         for transfers, change in zip(self._transfers, restores, strict=False):
             transfers.apply(draft, change.moves)
@@ -98,8 +120,8 @@ class PromptBudget:
         self._state.warm_up(draft)
 
     def _pending(self, rows: np.ndarray | int) -> np.ndarray:
-        return (self._tables.prompt[rows] > self._budget) & (self._tables.evicted[rows] == 0)
+        return (self.tables.prompt[rows] > self._budget) & (self.tables.evicted[rows] == 0)
 
     def _has_state(self, row: int) -> bool:
-        unread = self._tables.prompt[row] - self._tables.length[row]
+        unread = self.tables.prompt[row] - self.tables.length[row]
         return bool(self._pending(row) and unread < self._tail)

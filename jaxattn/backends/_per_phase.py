@@ -1,0 +1,69 @@
+"""One backend for prefill and another for decode, in the same step."""
+
+from typing import Any
+
+import jax
+
+from jaxattn._core.batch import Batch, Pages
+from jaxattn.backends._base import Backend, Problem
+from jaxattn.backends._phases import Decoding, decode_problem, with_keys_for
+from jaxattn.backends._registry import Choice, find
+from pallas_kernels.merge import Partial
+from pallas_kernels.scoring import Scoring
+
+
+class Phased(Backend):
+    def __init__(self, prefill: Choice, decode: Choice) -> None:
+        self._prefill, self._decode = prefill, decode
+        # A row's bits would depend on how its sequence was cut into steps.
+        either = frozenset(prefill.backend.features).union(decode.backend.features)
+        self.features = either - {"batch_invariant"}
+
+    def supports(self, problem: Problem) -> str | None:
+        if problem.max_q_len > 1:
+            if reason := self._prefill.refusal(problem):
+                return f"its prefill backend, {self._prefill.name!r}, refuses: {reason}"
+            problem = decode_problem(problem)
+        reason = self._decode.refusal(problem)
+        return reason and f"its decode backend, {self._decode.name!r}, refuses: {reason}"
+
+    def plan(self, problem: Problem, batch: Batch) -> Any:
+        if problem.max_q_len == 1:
+            return self._decode.backend.plan(problem, batch)
+        decoding = batch.spans.tokens == 1
+        rest, part = with_keys_for(batch, ~decoding), Decoding.of(problem, batch, decoding)
+        decode_plan = self._decode.backend.plan(decode_problem(problem), part.batch)
+        return rest, self._prefill.backend.plan(problem, rest), part, decode_plan
+
+    def run(
+        self,
+        problem: Problem,
+        plan: Any,
+        batch: Batch,
+        q: jax.Array,
+        pages: Pages,
+        scoring: Scoring,
+    ) -> Partial:
+        def run(choice: Choice, problem: Problem, *arguments: Any) -> Partial:
+            return choice.checked(problem, choice.backend.run(problem, *arguments))
+
+        if problem.max_q_len == 1:
+            return run(self._decode, problem, plan, batch, q, pages, scoring)
+        rest, prefill_plan, part, decode_plan = plan
+        result = run(self._prefill, problem, prefill_plan, rest, q, pages, scoring)
+        own = part.take(q, pages, scoring)
+        return part.put(result, run(self._decode, decode_problem(problem), decode_plan, *own))
+
+
+class PerPhase(Phased):
+    """Gives the sequences with one new token to `decode`, and the rest to `prefill`.
+
+    Both are names of registered backends, and are looked up now. `decode` gets a problem with
+    `max_q_len == 1` and only its own rows; for `prefill`, those rows have no keys.
+    `batch_invariant` is refused.
+    """
+
+    def __init__(self, *, prefill: str, decode: str) -> None:
+        if "auto" in (prefill, decode):
+            raise ValueError("PerPhase needs two backends' names. 'auto' divides a step by itself.")
+        super().__init__(find(prefill), find(decode))
