@@ -36,12 +36,15 @@ PLUMBING = {
     **dict.fromkeys(("Cached", "Causal", "Full", "ImageSpans", "Tree"), ("sight", "visibility")),
 }
 
+Parameters = dict[str, tuple[int | None, str | None]]
+
 
 class Entry(NamedTuple):
     name: str
     signature: str
     doc: str
     member: bool = False
+    fields: tuple[str, ...] = ()  # A named tuple's.
 
 
 def entries(module_name: str) -> Iterator[Entry]:
@@ -51,7 +54,8 @@ def entries(module_name: str) -> Iterator[Entry]:
         if inspect.ismodule(value):
             continue
         signature = "" if name in MADE_BY_US else _signature(value)
-        yield Entry(name, signature, _doc(value) if callable(value) else "")
+        fields = getattr(value, "_fields", ())
+        yield Entry(name, signature, _doc(value) if callable(value) else "", fields=fields)
         for own, member in _members(value) if inspect.isclass(value) else ():
             yield Entry(f"{name}.{own}", _signature(member), _doc(member), member=True)
 
@@ -73,6 +77,8 @@ def signatures() -> list[str]:
     for module in MODULES:
         for entry in entries(module):
             lines.append(f"{module}.{entry.name}{entry.signature}")
+            if entry.fields:  # Even an optional new field breaks `a, b = value`.
+                lines.append(f"{module}.{entry.name} unpacks as {', '.join(entry.fields)}")
             lines += [
                 f"{module}.{entry.name}.{name}"
                 for name in attributes(entry)
@@ -91,6 +97,20 @@ def attributes(entry: Entry) -> list[str]:
 def breaks(old: list[str], new: list[str]) -> list[str]:
     """The `old` signatures that allow a use which the `new` ones do not."""
     now = dict(map(_parameters, new))
+    classes = {name.rpartition(".")[2]: parameters for name, parameters in now.items()}
+
+    def keeps_default(before: str | None, after: str | None) -> bool:
+        """An object, as in `sampling=Sampling(n=1)`, may gain fields at its class's defaults."""
+        if before is None or before == after:
+            return True
+        cls = before.partition("(")[0]
+        if after is None or cls not in classes or not after.startswith(f"{cls}("):
+            return False
+        had, has = (_defaults(_parameters(each)[1]) for each in (before, after))
+        usual = _defaults(classes[cls])
+        return had.items() <= has.items() and all(
+            usual.get(key) in (has[key], "factory_") for key in has.keys() - had.keys()
+        )
 
     def is_kept(line: str) -> bool:
         name, before = _parameters(line)
@@ -98,14 +118,20 @@ def breaks(old: list[str], new: list[str]) -> list[str]:
             return False
         added = (each for key, each in after.items() if key not in before)
         return all(default is not None for _, default in added) and all(
-            key in after and place in (None, after[key][0]) and default in (None, after[key][1])
+            key in after
+            and place in (None, after[key][0])
+            and keeps_default(default, after[key][1])
             for key, (place, default) in before.items()
         )
 
     return [line for line in old if not is_kept(line)]
 
 
-def _parameters(line: str) -> tuple[str, dict[str, tuple[int | None, str | None]]]:
+def _defaults(parameters: Parameters) -> dict[str, str | None]:
+    return {key: default for key, (_, default) in parameters.items()}
+
+
+def _parameters(line: str) -> tuple[str, Parameters]:
     """A pinned name, and each parameter's position (unless it is keyword-only) and default."""
     name, _, rest = re.sub(r"<(\w+)>", r"\1_", line).partition("(")
     args: Any = ast.parse(f"def f({rest or ')'}: ...").body[0].args  # type: ignore[attr-defined]

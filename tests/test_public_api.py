@@ -1,12 +1,15 @@
 """The public names, signatures and flags are pinned, and the reference follows the docstrings."""
 
 import ast
+import collections
+import dataclasses
 import importlib
 import inspect
 import re
 
 import pytest
 
+from jaxattn import engine
 from scripts import api
 
 
@@ -56,6 +59,53 @@ def test_a_renamed_argument_would_show(monkeypatch):
 )
 def test_pinning_refuses_only_what_would_break_a_caller(new, breaks):
     assert bool(api.breaks(["f(a, b=1, *, c=<factory>)"], [new])) == breaks
+
+
+def broken_names():
+    broken = api.breaks(api.PINNED.read_text().splitlines(), api.signatures())
+    return [line.partition("(")[0] for line in broken]
+
+
+@pytest.mark.parametrize(
+    ("field", "given", "broken"),
+    [
+        ({"default": 0.0}, {}, []),
+        ({"default_factory": tuple}, {}, []),
+        ({"default": 0.0}, {"novel": 0.5}, ["Engine.add", "Engine.generate"]),
+        ({"default": 0.0}, {"n": 2}, ["Engine.add", "Engine.generate"]),
+        ({}, {"novel": 0.0}, ["Engine.add", "Engine.generate", "Sampling"]),
+    ],
+)
+def test_sampling_may_gain_only_an_optional_field(monkeypatch, field, given, broken):
+    """`given` makes the engine's default, whose fields are part of its methods' signatures."""
+    fields = [("novel", object, dataclasses.field(**field))]
+    grown = dataclasses.make_dataclass(
+        "Sampling", fields, bases=(engine.Sampling,), frozen=True, kw_only=True
+    )
+    monkeypatch.setattr(engine, "Sampling", grown)
+    for method in engine.Engine.add, engine.Engine.generate:
+        monkeypatch.setattr(inspect.unwrap(method), "__defaults__", (grown(**given),))
+    assert sum("novel" in line for line in api.signatures()) == 3
+    assert broken_names() == [f"jaxattn.engine.{name}" for name in broken]
+
+
+@pytest.mark.parametrize("default", ["C()", "C(y=0)", "D(x=1)", "None"])
+def test_a_default_object_keeps_its_class_and_its_fields(default):
+    classes = ["m.C(x=0, y=0)", "m.D(x=0)"]
+    assert api.breaks(["f(a=C(x=1))"], [*classes, f"f(a={default})"]) == ["f(a=C(x=1))"]
+
+
+@pytest.mark.parametrize(
+    "name", ["engine.Token", "backends.Scoring", "backends.Batch", "sparse.Keeps"]
+)
+def test_a_named_tuple_may_not_gain_even_an_optional_field(monkeypatch, name):
+    module, _, own = f"jaxattn.{name}".rpartition(".")
+    old = getattr(importlib.import_module(module), own)
+    defaults = [*old._field_defaults.values(), None]
+    grown = collections.namedtuple(own, [*old._fields, "novel"], defaults=defaults)
+    methods = dict(api._members(old))
+    monkeypatch.setattr(f"jaxattn.{name}", type(own, (grown,), methods))
+    assert broken_names() == [f"jaxattn.{name} unpacks as {', '.join(old._fields)}"]
 
 
 def test_every_listed_attribute_exists():
