@@ -23,6 +23,7 @@ import importlib, os, sys, traceback, warnings
 import chex, flax.nnx, jax
 warnings.simplefilter("ignore", DeprecationWarning)  # Forking: no thread has started yet.
 sys.dont_write_bytecode, sys.pycache_prefix = False, sys.argv[1]  # So each file compiles once.
+sys.path.append(sys.argv[1])
 
 def import_children(package):
     for name in (name for name in sys.argv[2:] if name.rpartition(".")[0] == package):
@@ -53,6 +54,20 @@ def python(code, *args):
 def test_every_module_imports_first_and_starts_no_device(tmp_path):
     done = python(IMPORT_EACH, str(tmp_path), "jaxattn.no_such_module", *MODULES)
     assert sorted(done.stdout.split()) == sorted(MODULES), done.stderr
+
+
+def test_a_cycle_and_a_started_device_are_noticed(tmp_path):
+    sources = {
+        "first": "ONE = 1\nfrom faulty.second import TWO",
+        "second": "from faulty.first import ONE\nTWO = 2",  # It imports only after `first`.
+        "device": "import jax\njax.devices()",
+    }
+    (tmp_path / "faulty").mkdir()
+    for name, source in sources.items():
+        (tmp_path / "faulty" / f"{name}.py").write_text(source)
+    done = python(IMPORT_EACH, str(tmp_path), "faulty", *(f"faulty.{name}" for name in sources))
+    assert done.stdout.split() == ["faulty", "faulty.first"]
+    assert "circular import" in done.stderr and "it starts a device" in done.stderr
 
 
 def test_importing_jaxattn_loads_nothing_heavy():
