@@ -1,17 +1,14 @@
 """Prompts from the command line or a file, and their tokens."""
 
 import argparse
-import codecs
 import json
 import pathlib
 import re
 import sys
 from typing import Any
 
-_MARKS = {  # UTF-32's begin as UTF-16's do, so they come first.
-    "utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),
-    "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE),
-}
+from jaxattn._support.text import to_text
+
 _NEWLINE = re.compile(r"\r\n|\r|\n")
 
 
@@ -34,12 +31,7 @@ def read_prompts(path: str) -> list[str]:
     if suffix in (".json", ".csv", ".tsv"):
         raise ValueError(f"{path} is a {suffix} file. Give text or .jsonl, with a prompt per line.")
     data = sys.stdin.buffer.read() if path == "-" else pathlib.Path(path).read_bytes()
-    encoding = next((name for name, marks in _MARKS.items() if data.startswith(marks)), "utf-8")
-    try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError as error:
-        line = len(_NEWLINE.split(data[: error.start].decode(encoding, "replace")))
-        raise ValueError(f"line {line} of {path} is not {encoding}. Save it as UTF-8.") from None
+    text = to_text(data, path)
     if "\0" in text:
         raise ValueError(f"{path} has NUL bytes, as UTF-16 or binary files do. Save it as UTF-8.")
     # Files that were joined have a byte order mark at the start of each.

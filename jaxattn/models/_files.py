@@ -7,6 +7,7 @@ import os
 from pathlib import Path
 from typing import Any
 
+from jaxattn._support.text import to_text
 from jaxattn.models._errors import CheckpointError, import_extra
 
 ADAPTER_CONFIG = "adapter_config.json"
@@ -84,11 +85,12 @@ class Files:
         if data.startswith(b"version https://git-lfs"):
             raise CheckpointError(f"{path} is only a Git LFS pointer. Run `git lfs pull`.")
         try:
-            content = json.loads(data, object_pairs_hook=functools.partial(_object, path))
+            text = to_text(data, "it", "surrogatepass")  # As json.loads reads bytes.
+            content = json.loads(text, object_pairs_hook=functools.partial(_object, path))
         except CheckpointError:
             raise
         except (ValueError, RecursionError) as error:
-            raise CheckpointError(f"{path} is not valid JSON: {error}.") from error
+            raise CheckpointError(f"{path} is not valid JSON: {str(error).rstrip('.')}.") from error
         if not isinstance(content, dict):
             raise CheckpointError(f"{path} must hold a JSON object.")
         return content

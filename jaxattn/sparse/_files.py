@@ -1,12 +1,12 @@
 """Reads a config from a file or from text. Nothing but plain values is ever built from either."""
 
-import codecs
 import json
 import os
 import re
 import warnings
 from typing import Any
 
+from jaxattn._support.text import to_text
 from jaxattn.sparse._config import SECTION, Config, from_dict
 from jaxattn.sparse._unread import SECTIONS
 
@@ -63,9 +63,8 @@ def _read(path: str) -> str:
         ) from None
     if len(data) > _MOST_BYTES:
         raise ValueError("It is over 1 MiB, which is too large for an options file.")
-    encoding = json.detect_encoding(data)  # By the byte-order mark, or else the zero bytes.
     # Every name and value is ASCII, so a comment in a legacy code page does no harm.
-    return codecs.decode(data, encoding, "replace").lstrip("\ufeff").rstrip("\x1a")
+    return to_text(data, path, "replace").lstrip("\ufeff").rstrip("\x1a")
 
 
 def _parse(text: str, hint: str) -> Any:

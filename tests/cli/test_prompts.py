@@ -16,7 +16,9 @@ FILES = {
 
 @pytest.mark.parametrize("name", FILES)
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
+@pytest.mark.parametrize(
+    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "utf-16-le", "utf-16-be"]
+)
 def test_files_give_the_same_prompts(tmp_path, name, newline, encoding):
     (tmp_path / name).write_text(FILES[name], encoding, newline=newline)
     assert read_prompts(str(tmp_path / name)) == PROMPTS
@@ -26,7 +28,10 @@ def test_files_give_the_same_prompts(tmp_path, name, newline, encoding):
     ("name", "data", "message"),
     [
         ("p.txt", b"one\r\ncaf\xe9", "line 2 .* Save it as UTF-8"),
-        ("p.txt", "one".encode("utf-16-le"), "NUL"),
+        ("p.txt", b"\xef\xbb\xbfa\rb\n\xe9", "line 3 .* is not utf-8"),
+        ("p.txt", "one\r\ntwo".encode("utf-16")[:-1], "line 2 .* is not utf-16"),
+        ("p.txt", "\u4e2d one".encode("utf-16-le"), "NUL"),
+        ("p.txt", b"one\0two", "NUL"),
         ("p.txt", b" \n", "no prompts"),
         ("p.csv", b"id,prompt", r"text or \.jsonl"),
         ("p.jsonl", b'"one"\n{"text": "two"}', "line 2 .* no prompt"),
@@ -38,6 +43,12 @@ def test_a_bad_file_is_refused_with_its_cause(tmp_path, name, data, message):
     (tmp_path / name).write_bytes(data)
     with pytest.raises(ValueError, match=message):
         read_prompts(str(tmp_path / name))
+
+
+def test_joined_files_and_a_replacement_character(tmp_path):
+    data = "one\ufffd\n".encode("utf-8-sig") + "two\n\x1a".encode("utf-8-sig")
+    (tmp_path / "p.txt").write_bytes(data)
+    assert read_prompts(str(tmp_path / "p.txt")) == ["one\ufffd", "two"]
 
 
 def test_chat_templates(tmp_path):

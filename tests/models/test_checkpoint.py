@@ -126,6 +126,12 @@ def test_scaling_lengthens_the_context(tmp_path, scaling):
     assert Checkpoint(folder).config.max_positions == 512
 
 
+def test_a_config_in_a_legacy_code_page_is_refused_with_its_line(tmp_path):
+    (tmp_path / "config.json").write_text('{\n"note": "café"}', "cp1252")
+    with pytest.raises(CheckpointError, match=r"config\.json .* line 2 .* Save it as UTF-8\.$"):
+        Checkpoint(tmp_path)
+
+
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_configs_saved_on_windows(tmp_path, encoding):
     expected = Checkpoint(write_tiny(tmp_path)).config
