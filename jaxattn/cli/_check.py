@@ -7,8 +7,8 @@ import getpass
 import platform
 import re
 import time
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, NamedTuple
 
 import jax
 
@@ -42,14 +42,11 @@ class _Outcome(NamedTuple):
     detail: str
 
 
-def register(subparsers: Any) -> None:
-    summary = "check attention's results and speed on this device, and print a report"
-    parser = subparsers.add_parser("check", help=summary, description=summary)
+def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--backend", default="auto", help="default: the one that auto picks")
     parser.add_argument(
         "--seconds", type=float, default=60, help="about how long to take (default: 60)"
     )
-    parser.set_defaults(run=run)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -84,7 +81,7 @@ def run(args: argparse.Namespace) -> int:
     failed = sum(outcome.verdict == "FAILED" for outcome in checked + speeds)
     verdict = f"{failed} FAILED" if failed else "passed" if ran else "FAILED, as no case could run"
     lines = [f"## jaxattn check of `{backend}`: {verdict}"]
-    lines += _table(("Machine", ""), list(machine.items()))
+    lines += _table(("Machine", ""), machine.items())
     lines += _table(("Conformance in bfloat16", "Result", "Detail"), checked)
     if skipped := [case.name for case in cases[len(checked) :]]:
         lines += ["", f"Skipped for lack of time (raise `--seconds`): {', '.join(skipped)}."]
@@ -146,6 +143,6 @@ def _anonymous(message: str) -> str:
     return message if len(message) <= 300 else message[:297] + "..."
 
 
-def _table(header: tuple[str, ...], rows: list[Any]) -> list[str]:
+def _table(header: tuple[str, ...], rows: Iterable[Iterable[object]]) -> list[str]:
     rule = ["---"] * len(header)
     return ["", *(f"| {' | '.join(map(str, row))} |" for row in (header, rule, *rows))]

@@ -6,26 +6,18 @@ import dataclasses
 import re
 import sys
 import warnings
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
 
 import jax
 import jax.numpy as jnp
 
 import jaxattn as ja
-from jaxattn.cli._generate_flags import KV_DTYPES, add_flags, sampling_options
+from jaxattn.cli._generate_flags import KV_DTYPES, sampling_options
 from jaxattn.cli._monitor import Monitor
 from jaxattn.cli._output import as_json, as_text
 from jaxattn.cli._prompts import as_chat, as_plain, read_prompts
 from jaxattn.cli._status import Status
 from jaxattn.cli._text import TextStream
-
-
-def register(subparsers: Any) -> None:
-    summary = "continue prompts with a Hugging Face model"
-    parser = subparsers.add_parser("generate", help=summary, description=summary)
-    parser.set_defaults(run=run)
-    add_flags(parser)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -135,7 +127,7 @@ def _check_backend_exists(name: str, on_gpu: bool) -> None:
         raise ValueError("mosaic needs an NVIDIA GPU, and JAX sees none. Use --backend xla.")
 
 
-def _trace_step(model: Any, spec: ja.CacheSpec, backend: str) -> None:
+def _trace_step(model: Callable[..., object], spec: ja.CacheSpec, backend: str) -> None:
     """Traces a model that has only shapes, so that a refusal comes before the weights load."""
     small = dataclasses.replace(spec, max_tokens=spec.page_size, max_seqs=1)
     manager = ja.CacheManager(small)

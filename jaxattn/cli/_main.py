@@ -6,16 +6,13 @@ import io
 import logging
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NoReturn
 
 import jax
 
 import jaxattn as ja
-from jaxattn.cli import _backends, _check, _generate
-
-# Each has `register(subparsers)`, which sets `run(args) -> exit status` as a default.
-_SUBCOMMANDS = (_generate, _backends, _check)
+from jaxattn.cli import _check, _generate, _generate_flags
 
 
 class _Parser(argparse.ArgumentParser):
@@ -27,9 +24,24 @@ def make_parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="jaxattn", description="Paged attention and KV caches for JAX.")
     parser.add_argument("--version", action="version", version=f"jaxattn {_version()}")
     subparsers = parser.add_subparsers(metavar="COMMAND", required=True)
-    for subcommand in _SUBCOMMANDS:
-        subcommand.register(subparsers)
+
+    def add(name: str, run: Callable[[argparse.Namespace], int], summary: str) -> _Parser:
+        command = subparsers.add_parser(name, help=summary, description=summary)
+        command.set_defaults(run=run)
+        return command
+
+    summary = "continue prompts with a Hugging Face model"
+    _generate_flags.add_flags(add("generate", _generate.run, summary))
+    summary = "show what each attention backend accepts, and why it refuses the rest"
+    add("backends", _backends, summary)
+    summary = "check attention's results and speed on this device, and print a report"
+    _check.add_flags(add("check", _check.run, summary))
     return parser
+
+
+def _backends(args: argparse.Namespace) -> int:
+    print(ja.backends.describe())
+    return 0
 
 
 def main(argv: Sequence[str] | None = None) -> int:
