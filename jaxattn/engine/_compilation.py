@@ -2,7 +2,6 @@
 
 import os
 import pathlib
-from typing import Any
 
 import jax
 
@@ -13,15 +12,14 @@ def use_compilation_cache() -> str | None:
     A folder that is set already stays. Otherwise it is `jaxattn` in the user's cache folder, or
     none if that cannot be written to.
     """
-    config: Any = jax.config
-    if not config.jax_enable_compilation_cache:
+    if not jax.config.values["jax_enable_compilation_cache"]:
         return None
-    if config.jax_compilation_cache_dir is None:
+    if jax.config.values["jax_compilation_cache_dir"] is None:
         try:
             home = os.environ.get("XDG_CACHE_HOME") or pathlib.Path.home() / ".cache"
             (folder := pathlib.Path(home, "jaxattn")).mkdir(0o700, parents=True, exist_ok=True)
         except (OSError, RuntimeError):
             return None
         if os.access(folder, os.W_OK):
-            config.update("jax_compilation_cache_dir", str(folder))
-    return config.jax_compilation_cache_dir
+            jax.config.update("jax_compilation_cache_dir", str(folder))
+    return jax.config.values["jax_compilation_cache_dir"]

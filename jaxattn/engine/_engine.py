@@ -14,15 +14,8 @@ from jaxattn._support import undo
 from jaxattn.engine._compilation import use_compilation_cache
 from jaxattn.engine._ledger import Ledger, Stats
 from jaxattn.engine._model import Model, weights_of
-from jaxattn.engine._requests import (
-    Reader,
-    Request,
-    Sample,
-    Token,
-    check_finished,
-    check_request,
-)
-from jaxattn.engine._runner import Runner, describe, is_deleted
+from jaxattn.engine._requests import Reader, Request, Sample, Token, check_finished, check_request
+from jaxattn.engine._runner import Results, Runner, describe, is_deleted
 from jaxattn.engine._sampling import Sampling, token_set, whole
 from jaxattn.engine._scheduler import Sequence, Step
 from jaxattn.engine._sizing import capacity, checked_prompt
@@ -91,7 +84,7 @@ class Engine:
         self._runner = Runner(model, adapters, options, on_compile)
         self._runner.cache = new_cache(spec)
         self._lock = threading.RLock()
-        self._in_flight: tuple[list[tuple[int, Sequence]], Any] | None = None
+        self._in_flight: tuple[list[tuple[int, Sequence]], Results] | None = None
 
     @property
     def busy(self) -> bool:
@@ -164,7 +157,7 @@ class Engine:
         check_finished(requests)
         return requests
 
-    def set_weights(self, weights: Any) -> None:
+    def set_weights(self, weights: object) -> None:
         """Swaps in a module's weights, or a tree like `Model.weights`, and drops reusable pages."""
         with self._lock:
             self._check_idle("set_weights")
@@ -263,7 +256,7 @@ class Engine:
         return self._runner.cache
 
     @undo.atomic
-    def _swap_weights(self, weights: Any) -> None:
+    def _swap_weights(self, weights: object) -> None:
         self._runner.set_weights(weights)
         self._ledger.scheduler.manager.drop_reusable()
 

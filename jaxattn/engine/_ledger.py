@@ -5,8 +5,8 @@ import dataclasses
 import math
 import time
 from collections.abc import Iterable
-from typing import Any
 
+import jax
 import numpy as np
 
 import jaxattn as ja
@@ -41,7 +41,7 @@ class Ledger:
         self._adapters, self._start = adapters, [*start]
         self._requests: dict[Request, dict[Sequence, None]] = {}  # Those that are not done.
         self._inbox: collections.deque[tuple[Request, bool]] = collections.deque()  # Is it new?
-        self._totals: collections.Counter[Any] = collections.Counter()
+        self._totals = collections.Counter[str | tuple[int, str]]()
 
     @property
     def busy(self) -> bool:
@@ -99,7 +99,9 @@ class Ledger:
                 self._schedule(request, range(request.sampling.n))
             self._inbox.popleft()
 
-    def collect(self, chosen: list[tuple[int, Sequence]], results: Any) -> list[Token]:
+    def collect(
+        self, chosen: list[tuple[int, Sequence]], results: Iterable[jax.Array]
+    ) -> list[Token]:
         ids, logprobs = (array.tolist() for array in results)
         tokens, poisoned = [], False  # Whether bad pages may be on offer, among the others.
         for row, seq in chosen:

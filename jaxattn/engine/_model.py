@@ -53,6 +53,6 @@ class Model:
         return cls(apply, weights, vocab_size, encode if hasattr(module, "encode") else None)
 
 
-def weights_of(module: nnx.Module, adapters: Adapters | None) -> Any:
+def weights_of(module: nnx.Module, adapters: Adapters | None) -> nnx.State:
     """A module's state, less the adapters' slots, which change on their own."""
     return nnx.state(module, ... if adapters is None else nnx.Not(nnx.LoRAParam))

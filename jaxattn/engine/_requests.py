@@ -3,7 +3,7 @@
 import dataclasses
 import time
 from collections.abc import Iterator
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 from jaxattn._support import undo
 from jaxattn.engine._sampling import Sampling
@@ -40,7 +40,7 @@ class Request:
     sampling: Sampling
     samples: list[Sample]
     adapter: Adapter | None = None
-    salt: Any = None
+    salt: str | bytes | None = None
     added_at: float = dataclasses.field(default_factory=time.perf_counter, repr=False)
     reused_tokens: int | None = None
     first_token_seconds: float | None = None

@@ -15,6 +15,9 @@ from jaxattn.engine._sampling import Draw, choose, pack
 from jaxattn.engine._scheduler import Step
 from jaxattn.models import Adapters
 
+_Leaves = list[jax.Array]
+Results = tuple[jax.Array, jax.Array]  # Each row's token and log-probability.
+
 
 class Runner:
     """The jitted functions of a model. `jitted` is `(weights, cache, meta, tokens, last, lora)`."""
@@ -26,25 +29,27 @@ class Runner:
         options: dict[str, Any],
         on_compile: Callable[[str], None] | None,
     ) -> None:
-        self._structure: Any = jax.tree.structure(model.weights)
+        structure, vocab_size = jax.tree.structure(model.weights), model.vocab_size
+        self._structure: object = structure
         _check_alive("The model's weights", model.weights, "Pass those that it returned.")
         self.weights = list(map(jnp.asarray, jax.tree.leaves(model.weights)))
         self._adapters = adapters
         self.cache: ja.KVCache | None = None  # What the last launch returned.
-        self._last: Any = None  # The tokens that the last step chose.
-        structure, vocab_size = self._structure, model.vocab_size
+        self._last: jax.Array | None = None  # The tokens that the last step chose.
         apply, encoder = model.apply, model.encode  # Not `model`, whose weights may be replaced.
 
-        def begin(weights: Any, cache: ja.KVCache, meta: ja.AttentionMetadata) -> tuple[Any, Any]:
+        def begin(
+            weights: _Leaves, cache: ja.KVCache, meta: ja.AttentionMetadata
+        ) -> tuple[object, ja.AttentionMetadata]:
             if on_compile is not None:  # This runs only when JAX traces a step.
                 on_compile(describe(meta))
             return jax.tree.unflatten(structure, weights), ja.with_options(cache, meta, **options)
 
         def step(weights: Any, cache: Any, meta: Any, tokens: Any, last: Any, lora: Any) -> Any:
-            weights, meta = begin(weights, cache, meta)
+            tree, meta = begin(weights, cache, meta)
             tokens = jnp.where(tokens < 0, last[jnp.maximum(~tokens, 0)], tokens)
             rows = meta.last_rows[: meta.padded_tokens]  # There are no more sequences than tokens.
-            logits, cache = apply(weights, tokens, cache, meta, rows, *lora)
+            logits, cache = apply(tree, tokens, cache, meta, rows, *lora)
             if logits.shape != (len(rows), vocab_size):
                 raise ValueError(
                     f"The model gave logits of shape {logits.shape}. Return [len(rows), "
@@ -52,14 +57,16 @@ class Runner:
                 )
             return logits, cache
 
-        def encode(weights: Any, cache: Any, meta: Any, tokens: Any) -> Any:
-            weights, meta = begin(weights, cache, meta)
-            return encoder(weights, tokens, cache, meta)  # type: ignore[misc]
+        def encode(
+            weights: _Leaves, cache: ja.KVCache, meta: ja.AttentionMetadata, tokens: jax.Array
+        ) -> ja.KVCache:
+            tree, meta = begin(weights, cache, meta)
+            return encoder(tree, tokens, cache, meta)  # type: ignore[misc]
 
         self.jitted = jax.jit(step, donate_argnames="cache")
         self._encode = jax.jit(encode, donate_argnames="cache")
 
-    def launch(self, cache: ja.KVCache, step: Step) -> Any:
+    def launch(self, cache: ja.KVCache, step: Step) -> Results | None:
         """Replaces `self.cache`. A decoder step gives a token and log-probability for each row."""
         meta, seqs, self.cache = step.meta, step.meta.spec.max_seqs, cache
         tokens = meta.pad(step.tokens)
@@ -99,7 +106,7 @@ class Runner:
         """Drops the last step's results, which hold its error if it failed."""
         self.cache = self._last = None
 
-    def set_weights(self, weights: Any) -> None:
+    def set_weights(self, weights: object) -> None:
         leaves, structure = jax.tree.flatten_with_path(weights)
         if self._structure != structure:
             raise ValueError(
@@ -123,12 +130,12 @@ class Runner:
         self.weights = placed
 
 
-def is_deleted(tree: Any) -> bool:
+def is_deleted(tree: object) -> bool:
     arrays = (x for x in jax.tree.leaves(tree) if isinstance(x, jax.Array))
     return any(not isinstance(x, jax.core.Tracer) and x.is_deleted() for x in arrays)
 
 
-def _check_alive(name: str, weights: Any, fix: str) -> None:
+def _check_alive(name: str, weights: object, fix: str) -> None:
     if is_deleted(weights):
         raise ValueError(
             f"{name} have been deleted, as when they are donated to a training step. {fix}"

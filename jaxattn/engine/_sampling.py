@@ -4,7 +4,6 @@ import dataclasses
 import hashlib
 import numbers
 from collections.abc import Collection, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +14,7 @@ _TINY, _HUGE = float(np.finfo(np.float32).tiny), float(np.finfo(np.float32).max)
 _MOST_SAMPLES = _MOST_STOP_TOKENS = 2**20
 
 
-def whole(name: str, value: Any, least: int, below: int = 2**31) -> int:
+def whole(name: str, value: object, least: int, below: int = 2**31) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise TypeError(f"{name} must be a whole number; got {value!r}.")
     if not least <= int(value) < below:
@@ -61,7 +60,7 @@ class Sampling:
             object.__setattr__(self, "stop_tokens", token_set("stop_tokens", self.stop_tokens))
 
 
-def token_set(name: str, tokens: Any, vocab_size: int = 2**31) -> frozenset[int]:
+def token_set(name: str, tokens: object, vocab_size: int = 2**31) -> frozenset[int]:
     if not isinstance(tokens, Collection):
         raise TypeError(f"{name} must be a list of token ids; got {tokens!r}.")
     if len(tokens) > _MOST_STOP_TOKENS:

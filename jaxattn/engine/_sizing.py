@@ -27,7 +27,7 @@ def capacity(spec: ja.CacheSpec, *, cross: bool) -> int:
 
 
 def checked_prompt(
-    name: str, prompt: Any, new_tokens: int, vocab_size: int, limit: int, encoder_limit: int
+    name: str, prompt: object, new_tokens: int, vocab_size: int, limit: int, encoder_limit: int
 ) -> list[int]:
     """Refuses a prompt that could not run to its end. The last new token is never cached."""
     most = encoder_limit or limit

@@ -2,14 +2,16 @@
 
 import dataclasses
 from collections.abc import Callable, Collection, Mapping
-from typing import Any
+from typing import Generic, TypeVar
 
 from jaxattn.models._settings import Settings
-from jaxattn.models._weights import Layout
+from jaxattn.models._weights import Layout, Model
+
+Config = TypeVar("Config")
 
 
 @dataclasses.dataclass(frozen=True)
-class Architecture:
+class Architecture(Generic[Config, Model]):
     """One `model_type` of config.json.
 
     Attributes:
@@ -22,8 +24,8 @@ class Architecture:
     """
 
     classes: tuple[str, ...]
-    defaults: Mapping[str, Any]
-    parse: Callable[[Settings], Any]
-    build: Callable[..., Any]
-    layout: Callable[[Any], Layout]
-    for_tensors: Callable[[Any, Collection[str]], Any] = lambda config, _: config
+    defaults: Mapping[str, object]
+    parse: Callable[[Settings], Config]
+    build: Callable[..., Model]
+    layout: Callable[[Model], Layout]
+    for_tensors: Callable[[Config, Collection[str]], Config] = lambda config, _: config

@@ -92,7 +92,7 @@ class Checkpoint:
         """The model with shapes in place of weights, for `jax.eval_shape`. It reads no file."""
         return self._abstract(self.config, dtype, scan_layers=True)
 
-    def _abstract(self, config: Any, dtype: DTypeLike, scan_layers: bool) -> Any:
+    def _abstract(self, config: object, dtype: DTypeLike, scan_layers: bool) -> Any:
         build = self._architecture.build
         return nnx.eval_shape(
             lambda: build(config, dtype=dtype, scan_layers=scan_layers, rngs=nnx.Rngs(0))

@@ -5,7 +5,7 @@ import functools
 import json
 import os
 from pathlib import Path
-from typing import Any
+from types import ModuleType
 
 from jaxattn._support.text import to_text
 from jaxattn.models._errors import CheckpointError, import_extra
@@ -67,7 +67,7 @@ class Files:
                 f"{name} of {self.source!r} could not be downloaded ({_reason(error)})."
             ) from error
 
-    def _known_absent(self, hub: Any, name: str) -> bool:
+    def _known_absent(self, hub: ModuleType, name: str) -> bool:
         """Whether the local cache can tell, without the Hub, that there is no such file."""
         if hub.try_to_load_from_cache(self.source, name, revision=self.revision) is not None:
             return True  # It was asked for before.
@@ -76,7 +76,7 @@ class Files:
             return all(file.path != name for file in listed)
         return bool(hub.is_offline_mode())  # Then the cache is all there is, as for transformers.
 
-    def read_json(self, name: str) -> dict[str, Any] | None:
+    def read_json(self, name: str) -> dict[str, object] | None:
         """The object in a JSON file (UTF-8, -16 or -32), or None if there is no such file."""
         path = self.find(name)
         if path is None:
@@ -96,9 +96,9 @@ class Files:
         return content
 
 
-def _object(path: Path, pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _object(path: Path, pairs: list[tuple[str, object]]) -> dict[str, object]:
     """A key that was added by hand would otherwise lose to the same one further down."""
-    content: dict[str, Any] = {}
+    content: dict[str, object] = {}
     for key, value in pairs:
         if key in content and content[key] != value:
             raise CheckpointError(f"{path} gives {json.dumps(key)} two different values. Keep one.")

@@ -17,7 +17,7 @@ from jaxattn.nn import LinearScaling, YarnScaling
 _FULL, _SLIDING = "full_attention", "sliding_attention"
 
 # Settings that change what a model computes, with the values that are implemented besides null.
-_IMPLEMENTED: dict[str, tuple[Any, ...]] = {
+_IMPLEMENTED: dict[str, tuple[object, ...]] = {
     "is_causal": (True,),
     "use_bidirectional_attention": (False,),
     "rope_interleaved": (False,),

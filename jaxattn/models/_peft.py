@@ -3,15 +3,15 @@
 import math
 import os
 import re
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from collections.abc import Collection, Mapping
+from typing import NamedTuple
 
 import numpy as np
 
 from jaxattn.models._errors import CheckpointError
 from jaxattn.models._files import ADAPTER_CONFIG, Files
-from jaxattn.models._settings import Settings
-from jaxattn.models._tensors import open_tensors, read_tensor, some
+from jaxattn.models._settings import Settings, T
+from jaxattn.models._tensors import Readers, open_tensors, read_tensor, some
 
 _TENSOR = re.compile(r"base_model\.model\.(.+)\.lora_[AB]\.weight")
 
@@ -65,7 +65,7 @@ def read_adapter(
 
 
 def _modules(
-    settings: Settings, readers: Mapping[str, Any], projections: Mapping[str, Any], source: str
+    settings: Settings, readers: Readers, projections: Collection[str], source: str
 ) -> list[str]:
     """The projections that are adapted, on which the config and the tensors must agree."""
     found = {name: match[1] if (match := _TENSOR.fullmatch(name)) else None for name in readers}
@@ -120,7 +120,7 @@ def _selects(settings: Settings, key: str, module: str) -> bool:
     return any(f".{module}".endswith(f".{name}") for name in names)
 
 
-def _list(settings: Settings, key: str, kind: type, expected: str) -> list[Any]:
+def _list(settings: Settings, key: str, kind: type[T], expected: str) -> list[T]:
     value = settings.get(key, [])
     items = value if isinstance(value, list) else [value]
     if any(type(item) is not kind for item in items):
@@ -144,9 +144,7 @@ def _own_setting(settings: Settings, key: str, overrides: str, module: str) -> t
     return settings.with_defaults({key: 8}), key
 
 
-def _update(
-    settings: Settings, readers: Mapping[str, Any], module: str, inputs: int, outputs: int
-) -> Update:
+def _update(settings: Settings, readers: Readers, module: str, inputs: int, outputs: int) -> Update:
     rank = Settings.count(*_own_setting(settings, "r", "rank_pattern", module))
     alpha = Settings.number(
         *_own_setting(settings, "lora_alpha", "alpha_pattern", module), zero=True

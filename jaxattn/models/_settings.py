@@ -3,10 +3,11 @@
 import dataclasses
 import json
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from jaxattn.models._errors import CheckpointError
 
+T = TypeVar("T")
 # Far beyond any model. Lists and tables of these lengths are made before the weights are checked.
 MAX_LAYERS, MAX_SIZE = 2**10, 2**24
 _MAX_NUMBER = 3e38  # About float32's.
@@ -22,19 +23,19 @@ class Settings:
         subject: What the file describes, for errors.
     """
 
-    values: Mapping[str, Any]
+    values: Mapping[str, object]
     file: str = "config.json"
     prefix: str = ""
     subject: str = "a model"
 
-    def get(self, key: str, default: Any = None) -> Any:
+    def get(self, key: str, default: object = None) -> Any:
         return default if self.values.get(key) is None else self.values[key]
 
-    def with_defaults(self, defaults: Mapping[str, Any]) -> "Settings":
+    def with_defaults(self, defaults: Mapping[str, object]) -> "Settings":
         """Fills in the keys that are absent. A null stays, as it often turns a feature off."""
         return dataclasses.replace(self, values={**defaults, **self.values})
 
-    def read(self, key: str, kind: type, expected: str, default: Any = None) -> Any:
+    def read(self, key: str, kind: type[T], expected: str, default: T | None = None) -> T:
         value = self.get(key, default)
         if type(value) is not kind:
             raise self.invalid(key, expected)
@@ -74,7 +75,7 @@ class Settings:
     def has(self, key: str) -> bool:
         return self.get(key) is not None
 
-    def require(self, implemented: Mapping[str, Sequence[Any]]) -> None:
+    def require(self, implemented: Mapping[str, Sequence[object]]) -> None:
         """Refuses each of these keys unless it is null, empty, or has one of the given values."""
         for key, values in implemented.items():
             if self.get(key) not in (None, {}, [], *values):
@@ -83,7 +84,7 @@ class Settings:
     def invalid(self, key: str, expected: str) -> CheckpointError:
         return CheckpointError(f"{self._quote(key)}, but it must be {expected}.")
 
-    def not_implemented(self, key: str, implemented: Sequence[Any] = ()) -> CheckpointError:
+    def not_implemented(self, key: str, implemented: Sequence[object] = ()) -> CheckpointError:
         fix = f"with {' or '.join(map(json.dumps, implemented))}" if implemented else "without it"
         return CheckpointError(
             f"{self._quote(key)}, which is not implemented. Use {self.subject} {fix}."

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import numpy as np
@@ -41,12 +40,14 @@ def write_slot(linears: Sequence[Linear], slot: int, halves: Sequence[np.ndarray
 
 
 @jax.jit
-def _read(arrays: list[jax.Array], slot: Any) -> list[jax.Array]:
+def _read(arrays: list[jax.Array], slot: np.int32) -> list[jax.Array]:
     return [array[..., slot, :, :] for array in arrays]
 
 
 @functools.partial(jax.jit, donate_argnums=0)
-def _write(arrays: list[jax.Array], slot: Any, halves: Sequence[Any]) -> list[jax.Array]:
+def _write(
+    arrays: list[jax.Array], slot: np.int32, halves: Sequence[jax.Array | np.ndarray]
+) -> list[jax.Array]:
     return [
         array.at[..., slot, :, :].set(new.reshape(array.shape[:-3] + array.shape[-2:]))
         for array, new in zip(arrays, halves, strict=True)

@@ -3,19 +3,25 @@
 import contextlib
 from collections.abc import Collection, Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from jaxattn.models._errors import IS_AN_ADAPTER, CheckpointError, import_extra
 from jaxattn.models._files import ADAPTER_CONFIG, Files
 
+if TYPE_CHECKING:
+    from safetensors import safe_open
+
+Readers = dict[str, "safe_open"]
+Tensor = tuple["safe_open", str]  # Its file, and its name there.
+
 
 @contextlib.contextmanager
-def open_tensors(files: Files, stem: str = "model") -> Iterator[dict[str, Any]]:
+def open_tensors(files: Files, stem: str = "model") -> Iterator[Readers]:
     """Maps each tensor's name to the open safetensors file that holds it. Reads only headers."""
     safetensors = import_extra("safetensors")
-    readers: dict[str, Any] = {}
+    readers: Readers = {}
     with contextlib.ExitStack() as stack:
         for path in _paths(files, stem):
             try:
@@ -71,7 +77,7 @@ def some(names: Collection[str]) -> str:
     return min(names) + (f" and {len(names) - 1} more" if len(names) > 1 else "")
 
 
-def check_dtype(reader: Any, name: str) -> None:
+def check_dtype(reader: "safe_open", name: str) -> None:
     dtype = reader.get_slice(name).get_dtype()
     if dtype not in ("F64", "F32", "F16", "BF16"):
         raise CheckpointError(
@@ -80,6 +86,6 @@ def check_dtype(reader: Any, name: str) -> None:
         )
 
 
-def read_tensor(reader: Any, name: str) -> np.ndarray:
+def read_tensor(reader: "safe_open", name: str) -> np.ndarray:
     check_dtype(reader, name)
     return reader.get_tensor(name)

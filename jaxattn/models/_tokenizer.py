@@ -45,7 +45,7 @@ def load_tokenizer(files: Files, settings: Settings) -> Any:
     return tokenizer
 
 
-def _unmarked(template: Any) -> Any:
+def _unmarked(template: object) -> object:
     """Without a byte-order mark, which transformers reads as the start of every prompt."""
     if isinstance(template, dict):
         return {name: _unmarked(each) for name, each in template.items()}

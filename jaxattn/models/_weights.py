@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -12,9 +12,10 @@ import numpy as np
 from flax import nnx
 
 from jaxattn.models._errors import CheckpointError
-from jaxattn.models._tensors import check_dtype, read_tensor, some
+from jaxattn.models._tensors import Readers, Tensor, check_dtype, read_tensor, some
 
 HEAD = "lm_head.weight"
+Model = TypeVar("Model")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,11 +47,8 @@ class _Stored:
 
 
 def fill(
-    abstract: Any,
-    layout: Layout,
-    readers: Mapping[str, Any],
-    progress: Callable[[int, int], None] | None,
-) -> Any:
+    abstract: Model, layout: Layout, readers: Readers, progress: Callable[[int, int], None] | None
+) -> Model:
     """Gives a model of shapes its weights. Checks every tensor's header before it loads any."""
     graph, state = nnx.split(abstract)
     leaves, structure = jax.tree.flatten_with_path(state)
@@ -89,7 +87,7 @@ def _stored(layout: Layout, path: jax.tree_util.KeyPath, shape: tuple[int, ...])
     return _Stored(names, shape[::-1] if transposed else shape, stacked, transposed)
 
 
-def _tie(tensors: dict[str, tuple[Any, str]], name: str, alias: str) -> None:
+def _tie(tensors: dict[str, Tensor], name: str, alias: str) -> None:
     """A tied matrix may be stored under either of its names, or under both."""
     other = tensors.pop(alias, None)
     if other is None:
@@ -101,7 +99,7 @@ def _tie(tensors: dict[str, tuple[Any, str]], name: str, alias: str) -> None:
         raise CheckpointError(f"{alias} is tied to {name}, but they differ. {fix}")
 
 
-def _check(sources: list[_Stored], tensors: Mapping[str, tuple[Any, str]]) -> None:
+def _check(sources: list[_Stored], tensors: Mapping[str, Tensor]) -> None:
     shapes = {name: source.shape for source in sources for name in source.names}
     fix = "Check that config.json and the weights belong together."
     for stored in tensors.values():

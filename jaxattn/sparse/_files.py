@@ -67,7 +67,7 @@ def _read(path: str) -> str:
     return to_text(data, path, "replace").lstrip("\ufeff").rstrip("\x1a")
 
 
-def _parse(text: str, hint: str) -> Any:
+def _parse(text: str, hint: str) -> object:
     if not text.lstrip().startswith("{"):
         return _yaml(text)
     try:
@@ -94,7 +94,7 @@ def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return result
 
 
-def _yaml(text: str) -> Any:
+def _yaml(text: str) -> dict[str, object] | None:
     try:
         import yaml
     except ImportError:
@@ -141,7 +141,7 @@ class _Nodes:
                 own = self.entries(other) | own
         return own
 
-    def value(self, node: Any) -> Any:
+    def value(self, node: Any) -> object:
         self._count(1)
         kind, text = node.tag.removeprefix(_TAG), node.value
         if kind == "map":
