@@ -14,11 +14,30 @@ from tests.support import needs_compiler, needs_interpreter
 ROOT = pathlib.Path(__file__).parent.parent
 PAGES = {path.name: path for path in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
 SLOW = pytest.mark.exhaustive
+# A section that is named here runs apart from the rest of its page, with its own marks.
 MARKS = {
-    f"{page}.md": [SLOW] for page in ("encoder-decoder", "engine", "models", "rocket", "sparse")
+    "cache.md#Encoder-decoders": [SLOW],
+    "engine.md": [SLOW],
+    "kernels.md": [SLOW, needs_interpreter, needs_compiler],
+    "models.md": [SLOW],
+    "models.md#LoRA adapters": [],
+    "sparse.md": [SLOW],
+    "sparse.md#Streaming": [],
 }
-MARKS["testing.md"] = [SLOW, needs_interpreter, needs_compiler]
-WITH_CODE = [name for name, path in PAGES.items() if "```python" in path.read_text()]
+
+
+def programs():
+    """The Python blocks that run together, by page or by section."""
+    found = {name: [] for name in MARKS}
+    for page, path in PAGES.items():
+        for section in re.split(r"^## ", path.read_text(), flags=re.MULTILINE):
+            name = f"{page}#{section.splitlines()[0]}"
+            for block in re.findall(r"```python\n(.*?)```", section, re.DOTALL):
+                found.setdefault(name if name in MARKS else page, []).append(block)
+    return found
+
+
+PROGRAMS = programs()
 
 
 @pytest.mark.parametrize("page", PAGES)
@@ -30,11 +49,10 @@ def test_links_lead_somewhere(page):
         assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]
 
 
-@pytest.mark.parametrize("page", [pytest.param(p, marks=MARKS.get(p, ())) for p in WITH_CODE])
-def test_examples_run(page):
-    blocks = re.findall(r"```python\n(.*?)```", PAGES[page].read_text(), re.DOTALL)
-    assert blocks
-    exec("\n".join(blocks), {"__name__": "example"})
+@pytest.mark.parametrize("name", [pytest.param(n, marks=MARKS.get(n, ())) for n in PROGRAMS])
+def test_examples_run(name):
+    assert PROGRAMS[name]
+    exec("\n".join(PROGRAMS[name]), {"__name__": "example"})
 
 
 def test_commands_parse():
