@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -57,7 +57,7 @@ class Quantized:
         """Empty pages of float8_e4m3fn, with a `scale` of 1 unless one is given, or of int8."""
         if jnp.dtype(dtype) == FP8:
             pages = cls(jnp.zeros(shape, _BITS), 1.0 if scale is None else scale)
-            return FORMATS[FP8].checked("pages", pages)
+            return cast(Quantized, checked_pages("pages", pages))
         if jnp.dtype(dtype) != INT8:
             raise TypeError(f"dtype must be float8_e4m3fn or int8, got {jnp.dtype(dtype)}.")
         if scale is not None:

@@ -184,3 +184,9 @@ def test_quantized_takes_no_other_dtype_for_fp8(dtype):
     for use in lambda: pages.dtype, pages.decode, lambda: pages.encode(ones(1, 1, 8)):
         with pytest.raises(TypeError, match=f"must be float8_e4m3fn or int8, got {dtype}"):
             use()
+
+
+@pytest.mark.parametrize("shape", [(4,), (4, 2, 16)])
+def test_empty_fp8_pages_need_four_axes(shape):
+    with pytest.raises(ValueError, match=r"must be \[pages, kv_heads, page_size, dim\]"):
+        ja.Quantized.zeros(shape, "float8_e4m3fn")
