@@ -56,7 +56,8 @@ def wanted(result: Partial, with_lse: bool) -> Partial | jax.Array:
 
     A padding row's LSE is -inf, which `jax.debug_infs` would report to a caller who never asked.
     """
-    return result if with_lse else result[0]
+    out, lse = result
+    return (out, lse) if with_lse else out
 
 
 def poison(x: jax.Array, rows: jax.Array) -> jax.Array:

@@ -142,3 +142,15 @@ def test_a_dense_bias_compiles_and_no_score_matrix_is_built(gpu):
     report = compile_for(gpu, lambda x, mask: ja.dot_product_attention(x, x, x, mask=mask), x, mask)
     assert report.kernels and not any(kernel.spill_bytes for kernel in report.kernels)
     assert report.temp_bytes < 6 * x.size * 2
+
+
+def test_the_result_is_a_tuple_whatever_pair_an_algorithm_returns():
+    class Listed(ja.sparse.Params):
+        in_encoder = True
+
+        def attend(self, call):
+            return list(call.dense())
+
+    x = np.zeros((2, 1, 8), np.float32)
+    result = ja.ragged_attention(x, x, x, [0, 2], sparse=Listed(), return_lse=True)
+    assert type(result) is tuple
