@@ -18,7 +18,7 @@ from jaxattn._ops import boundary
 from jaxattn._ops import layer as traced
 from jaxattn._ops.dispatch import Dispatch, check_modes
 from jaxattn._ops.layer import New
-from jaxattn.backends import Problem
+from jaxattn.backends import Problem, Scoring
 from jaxattn.cache import AttentionMetadata, KVCache
 from jaxattn.cache._metadata import check_step
 
@@ -38,9 +38,8 @@ def with_options(
     list just the step's sequences, in their order.
     """
     check_step(cache, meta)
-    modes: Any = _modes(meta, cascade, batch_invariant)
-    check_modes(**modes)
-    meta = dataclasses.replace(_bounded(meta, max_q_len), **modes, plans=(), planned=())
+    meta = _bounded(_with_modes(meta, cascade, batch_invariant), max_q_len)
+    meta = dataclasses.replace(meta, plans=(), planned=())
     if mask is None:
         return meta
     had_tree, meta = isinstance(meta.mask, Tree), _with_mask(meta, mask)
@@ -75,10 +74,9 @@ def plan(
     scoring = boundary.checked_scoring(heads, 1, None, sinks, bias)
     placement = cache.placement.following(meta.positions)
     for index in () if meta.encoding else indices:
-        stack, shape = cache.spec.stacks[index], _shape(cache, meta, placement, index, heads)
-        mask, modes = traced.mask_for(stack, meta), _modes(meta)
+        stack = cache.spec.stacks[index]
         own = scoring._replace(bias=None) if stack.cross else scoring
-        dispatch = Dispatch.of(backend, shape, mask, own, stack.sparse, soft_cap=soft_cap, **modes)
+        dispatch = _dispatch(cache, meta, placement, index, heads, own, soft_cap, backend)
         if (key := traced.plan_key(dispatch, stack, meta)) not in meta.planned:
             plans = (*meta.plans, traced.plan(placement, index, dispatch, cache, meta))
             meta = dataclasses.replace(meta, plans=plans, planned=(*meta.planned, key))
@@ -166,15 +164,12 @@ def attend(
 
     layer, indices = _stacks_for(cache, layer, check_stack)
     scoring = boundary.checked_scoring(heads, dim, scale, sinks, bias)
-    modes = _modes(meta, cascade, batch_invariant)
+    meta = _with_modes(meta, cascade, batch_invariant)
     placement = cache.placement.following(q, meta.positions)
-
-    def dispatch(index: int) -> Dispatch:
-        stack, shape = cache.spec.stacks[index], _shape(cache, meta, placement, index, heads)
-        mask = traced.mask_for(stack, meta)
-        return Dispatch.of(backend, shape, mask, scoring, stack.sparse, soft_cap=soft_cap, **modes)
-
-    by_stack = tuple((index, dispatch(index)) for index in indices)
+    by_stack = tuple(
+        (index, _dispatch(cache, meta, placement, index, heads, scoring, soft_cap, backend))
+        for index in indices
+    )
     arrays = boundary.no_gradient((q, new, inputs, scoring))
     with_lse = checks.flag("return_lse", return_lse)
     with explaining_no_gpu():
@@ -203,13 +198,15 @@ def append(
     return dataclasses.replace(cache, planes=planes)
 
 
-def _modes(
-    meta: AttentionMetadata, cascade: bool | None = None, batch_invariant: bool | None = None
-) -> dict[str, bool]:
-    return {
-        "cascade": meta.cascade if cascade is None else cascade,
-        "batch_invariant": meta.batch_invariant if batch_invariant is None else batch_invariant,
-    }
+def _with_modes(
+    meta: AttentionMetadata, cascade: bool | None, batch_invariant: bool | None
+) -> AttentionMetadata:
+    if cascade is None and batch_invariant is None:
+        return meta
+    cascade = meta.cascade if cascade is None else cascade
+    batch_invariant = meta.batch_invariant if batch_invariant is None else batch_invariant
+    check_modes(cascade=cascade, batch_invariant=batch_invariant)
+    return dataclasses.replace(meta, cascade=cascade, batch_invariant=batch_invariant)
 
 
 def _bounded(meta: AttentionMetadata, max_q_len: int | None) -> AttentionMetadata:
@@ -237,20 +234,24 @@ def _with_mask(meta: AttentionMetadata, mask: Any) -> AttentionMetadata:
     return dataclasses.replace(meta, mask=mask)
 
 
-def _shape(
-    cache: KVCache, meta: AttentionMetadata, placement: Placement, index: int, heads: int
-) -> Problem:
-    """One device's problem for a stack, with no options."""
+def _dispatch(
+    cache: KVCache,
+    meta: AttentionMetadata,
+    placement: Placement,
+    index: int,
+    heads: int,
+    scoring: Scoring,
+    soft_cap: float | None,
+    backend: str,
+) -> Dispatch:
     spec, stack = cache.spec, cache.spec.stacks[index]
-    # Inside a caller's `shard_map` the arrays are smaller than the spec says.
-    kv_heads = cache.planes[index]["key"].shape[1]
-    head_shards, row_shards = map(placement.shards, (placement.head_axis, placement.batch_axis))
-    return Problem(
-        tokens=meta.padded_tokens // row_shards,
-        seqs=len(meta.table_rows) // row_shards,
+    whole = Problem(
+        tokens=meta.padded_tokens,
+        seqs=len(meta.table_rows),
         max_q_len=meta.max_q_len,
-        heads=heads // head_shards,
-        kv_heads=kv_heads // head_shards,
+        heads=heads,
+        # Inside a caller's `shard_map` the arrays are smaller than the spec says.
+        kv_heads=cache.planes[index]["key"].shape[1],
         head_dim=stack.planes[0].dim,
         v_dim=stack.v_dim,
         page_size=spec.page_size,
@@ -260,7 +261,11 @@ def _shape(
         pools=spec.pools,
         extra=stack.extra,
         mask=None,
+        soft_cap=soft_cap,
+        batch_invariant=meta.batch_invariant,
     )
+    mask = traced.mask_for(stack, meta)
+    return Dispatch.of(backend, placement, whole, mask, scoring, stack.sparse, cascade=meta.cascade)
 
 
 def _check_array(cache: KVCache, name: str, x: object, *, any_dtype: bool = False) -> None:

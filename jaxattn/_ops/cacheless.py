@@ -18,22 +18,22 @@ from jaxattn.sparse._config import checked_params
 PAGE_SIZE = 64
 
 
-def shape_of(
-    placement: Placement, q: jax.Array, v: jax.Array, *, seqs: int, max_q_len: int
+def problem_of(
+    q: jax.Array, v: jax.Array, seqs: int, max_q_len: int, soft_cap: float | None, invariant: bool
 ) -> Problem:
-    """One device's problem, with no options."""
-    head_shards = placement.shards(placement.head_axis)
     return Problem(
-        tokens=math.prod(q.shape[:-2]) // placement.shards(placement.batch_axis),
+        tokens=math.prod(q.shape[:-2]),
         seqs=seqs,
         max_q_len=max_q_len,
-        heads=q.shape[-2] // head_shards,
-        kv_heads=v.shape[-2] // head_shards,
+        heads=q.shape[-2],
+        kv_heads=v.shape[-2],
         head_dim=q.shape[-1],
         v_dim=v.shape[-1],
         page_size=PAGE_SIZE,
         dtype=jnp.dtype(q.dtype),
         mask=None,
+        soft_cap=soft_cap,
+        batch_invariant=invariant,
     )
 
 

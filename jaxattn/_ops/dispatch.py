@@ -18,6 +18,7 @@ from jaxattn._core import checks
 from jaxattn._core.batch import Batch, Pages
 from jaxattn._core.errors import Unsupported
 from jaxattn._core.masks import Causal, Full, Mask, Tree
+from jaxattn._core.mesh import Placement
 from jaxattn._ops import cascade
 from jaxattn.backends import Problem
 from jaxattn.backends._choice import Candidates, warn_of_fallback
@@ -56,32 +57,37 @@ class Dispatch(NamedTuple):
     def of(
         cls,
         backend: str,
-        shape: Problem,
+        placement: Placement,
+        whole: Problem,
         mask: Mask | None,
         scoring: Scoring,
         sparse: Params | None,
         *,
-        soft_cap: float | None,
-        batch_invariant: bool,
         cascade: bool = False,
     ) -> "Dispatch":
-        """Checks the options, adds them to a problem that has none, and chooses its backend.
+        """Makes one device's problem from `whole` and the other arguments, and chooses its backend.
 
+        It checks the `soft_cap` and `batch_invariant` of `whole`, which are as the user gave them.
         A `mask` of `None` means that the batch comes with its `sight`.
         """
-        check_modes(cascade=cascade, batch_invariant=batch_invariant)
-        if (rows := shape.tokens * shape.heads) > _MOST_ROWS:
-            raise ValueError(f"q has {rows} tokens × heads, past the limit of 2**30. Use chunks.")
+        check_modes(cascade=cascade, batch_invariant=whole.batch_invariant)
+        by_head, by_row = map(placement.shards, (placement.head_axis, placement.batch_axis))
         problem = dataclasses.replace(
-            shape,
+            whole,
+            tokens=whole.tokens // by_row,
+            seqs=whole.seqs // by_row,
+            heads=whole.heads // by_head,
+            kv_heads=whole.kv_heads // by_head,
             mask=mask if isinstance(mask, Causal | Full) and not cascade else None,
             tree=isinstance(mask, Tree),
-            soft_cap=None if soft_cap is None else _soft_cap(soft_cap),
+            soft_cap=None if whole.soft_cap is None else _soft_cap(whole.soft_cap),
             sinks=scoring.sinks is not None,
             bias=None if scoring.bias is None else scoring.bias.kind,
             skip_softmax=sparse is not None and sparse.skips,
-            batch_invariant=bool(batch_invariant),
+            batch_invariant=bool(whole.batch_invariant),
         )
+        if (rows := problem.tokens * problem.heads) > _MOST_ROWS:
+            raise ValueError(f"q has {rows} tokens × heads, past the limit of 2**30. Use chunks.")
         if sparse is not None:
             _check_sparse(sparse, mask, problem, cascade=cascade)
         own = cls._choose(problem, Candidates.of(backend))._replace(sparse=sparse)

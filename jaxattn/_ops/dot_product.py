@@ -14,8 +14,8 @@ from jaxattn._core.biases import Bias
 from jaxattn._core.errors import explaining_no_gpu
 from jaxattn._core.masks import Causal, Full, Mask
 from jaxattn._core.mesh import Placement
-from jaxattn._ops import boundary
-from jaxattn._ops.cacheless import PAGE_SIZE, check_arrays, encoder_params, placement_of, shape_of
+from jaxattn._ops import boundary, cacheless
+from jaxattn._ops.cacheless import PAGE_SIZE
 from jaxattn._ops.call import BackendCall
 from jaxattn._ops.dispatch import Dispatch
 from jaxattn.sparse import Params
@@ -68,7 +68,7 @@ def dot_product_attention(
     """
     unbatched = getattr(query, "ndim", None) == 3
     axes = "tokens, heads, dim" if unbatched else "batch, tokens, heads, dim"
-    check_arrays(("query", "key", "value"), (query, key, value), axes)
+    cacheless.check_arrays(("query", "key", "value"), (query, key, value), axes)
     q, k, v = (x[None] if unbatched else x for x in (query, key, value))
     rows, width, heads, dim = q.shape
     checks.same_shape("key", k, (rows, *k.shape[1:]), "its batch is that of query")
@@ -90,13 +90,11 @@ def dot_product_attention(
             rule = Full()
         elif reach[1] == 0 and width == k.shape[1]:
             rule = Causal(None if reach[0] == _FAR else reach[0] + 1)
-    placement = placement_of(q, k)
+    placement = cacheless.placement_of(q, k)
     marked = scoring if dense is None else _with_dense(scoring, dense, None)
-    seqs = rows // placement.shards(placement.batch_axis)
-    shape, sparse = shape_of(placement, q, v, seqs=seqs, max_q_len=width), encoder_params(sparse)
-    dispatch = Dispatch.of(
-        backend, shape, rule, marked, sparse, soft_cap=soft_cap, batch_invariant=batch_invariant
-    )
+    whole = cacheless.problem_of(q, v, rows, width, soft_cap, batch_invariant)
+    sparse = cacheless.encoder_params(sparse)
+    dispatch = Dispatch.of(backend, placement, whole, rule, marked, sparse)
     arrays = boundary.no_gradient((q, k, v, scoring, dense))
     with_lse = checks.flag("return_residual", return_residual)
     with explaining_no_gpu():
@@ -117,10 +115,8 @@ def _batched(
             jnp.full(rows, most, jnp.int32) if given is None else jnp.clip(given, 0, most)
             for given, most in zip(lengths, (width, keys), strict=True)
         )
-        batch, real = (
-            Batch(kv_lens, jnp.arange(rows + 1, dtype=jnp.int32) * width),
-            position < q_lens[row],
-        )
+        batch = Batch(kv_lens, jnp.arange(rows + 1, dtype=jnp.int32) * width)
+        real = position < q_lens[row]
         if (mask := dispatch.problem.mask) is None:
             sight = Sight(position, position - reach[0], position + reach[1] + 1)
             batch = batch._replace(sight=sight.within(0, jnp.where(real, kv_lens[row], 0)))
@@ -140,19 +136,16 @@ def _batched(
 
     batch_axis, head_axis = placement.batch_axis, placement.head_axis
     new, scoring, dense = P(batch_axis, None, head_axis), *arrays[3:5]
-    sizes = (1, 1) if dense is None else dense.shape[:2]
-    split = (
-        axis if n > 1 else None for axis, n in zip((batch_axis, head_axis), sizes, strict=True)
-    )
-    specs = new, new, new, boundary.scoring_specs(scoring, head_axis), P(*split), P(batch_axis)
+    rows, heads = (1, 1) if dense is None else dense.shape[:2]
+    split = P(batch_axis if rows > 1 else None, head_axis if heads > 1 else None)
+    specs = new, new, new, boundary.scoring_specs(scoring, head_axis), split, P(batch_axis)
     return boundary.wanted(placement.run(shard, arrays, specs, new), with_lse)
 
 
 def _with_dense(scoring: Scoring, dense: jax.Array, rows: jax.Array | None) -> Scoring:
-    values = (
-        dense if rows is None else dense.swapaxes(0, 1).reshape(dense.shape[1], -1, dense.shape[3])
-    )
-    return scoring._replace(bias=BiasTable(values, rows, kind=BiasKind.DENSE))
+    if rows is not None:
+        dense = dense.swapaxes(0, 1).reshape(dense.shape[1], -1, dense.shape[3])
+    return scoring._replace(bias=BiasTable(dense, rows, kind=BiasKind.DENSE))
 
 
 def _lengths(name: str, given: jax.Array | None, rows: int, most: int) -> jax.Array | None:

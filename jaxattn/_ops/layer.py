@@ -152,15 +152,13 @@ def append(
 
         def in_stack(index: int, planes: Planes) -> Planes:
             packed = jax.tree.map(meta.pack, own_heads(new))
-            return _with_pages(
-                planes, index, _written(cache, meta, index, layer, planes, packed)[1]
-            )
+            _, pages = _written(cache, meta, index, layer, planes, packed)
+            return _with_pages(planes, index, pages)
 
         return lax.switch(*_cases(cache, layer, stacks, in_stack), cache.planes)
 
     own, rows = _cache_specs(placement, cache), P(placement.batch_axis)
-    arrays = cache, meta, layer, new
-    return placement.run(shard, arrays, (own, rows, P(), new_specs), own.planes)
+    return placement.run(shard, (cache, meta, layer, new), (own, rows, P(), new_specs), own.planes)
 
 
 def _cache_specs(placement: Placement, cache: KVCache) -> Any:
@@ -192,12 +190,7 @@ def _splitting(placement: Placement, meta: AttentionMetadata, new: Any) -> tuple
 
 
 def _checked(
-    cache: KVCache,
-    meta: AttentionMetadata,
-    layer: jax.Array,
-    stacks: Sequence[int],
-    *,
-    writes: bool,
+    cache: KVCache, meta: AttentionMetadata, layer: jax.Array, stacks: Sequence[int], writes: bool
 ) -> AttentionMetadata:
     """`meta` once it has passed, in the checked mode."""
     if not is_checked():

@@ -27,6 +27,7 @@ from pallas_kernels.scoring import Scoring
 
 _CAUSAL = Causal()
 Chosen = ChosenPages | ChosenKeys | None
+_Step = tuple[Mask, jax.Array, Batch]  # With the page table. Every device has all of it.
 
 
 def append_pages(
@@ -133,13 +134,12 @@ def paged_attention(
     params, chosen = _checked_sparse(sparse, LayerSpec(kv_heads, dim), cascade=cascade)
 
     placement = _placement(planes[0], q, head_axis)
-    shards = placement.shards(placement.head_axis)
-    shape = Problem(
+    whole = Problem(
         tokens=tokens,
         seqs=len(table),
         max_q_len=bound,
-        heads=heads // shards,
-        kv_heads=kv_heads // shards,
+        heads=heads,
+        kv_heads=kv_heads,
         head_dim=dim,
         v_dim=_value_size(v_dim, dim, v_pages),
         page_size=page_size,
@@ -147,18 +147,19 @@ def paged_attention(
         kv_dtype=kv_dtype_of(k_pages),
         latent=v_pages is None,
         mask=None,
+        soft_cap=soft_cap,
+        batch_invariant=batch_invariant,
     )
-    modes = {"cascade": cascade, "batch_invariant": batch_invariant}
-    dispatch = Dispatch.of(backend, shape, mask, scoring, params, soft_cap=soft_cap, **modes)
+    dispatch = Dispatch.of(backend, placement, whole, mask, scoring, params, cascade=cascade)
     with_lse = checks.flag("return_lse", return_lse)
     if tokens == 0:
-        out = jnp.zeros((0, heads, shape.v_dim), q.dtype)
+        out = jnp.zeros((0, heads, whole.v_dim), q.dtype)
         return boundary.wanted((out, jnp.zeros((0, heads), jnp.float32)), with_lse)
     if is_checked() and checks.known(table, *batch):
         _checked_reads(batch, Pages.of(planes[0], None, table), dispatch, mask, chosen)
     arrays = boundary.no_gradient((q, planes, scoring))
     with explaining_no_gpu():
-        return _attend(placement, dispatch, with_lse, *arrays, mask, table, batch, chosen)
+        return _attend(placement, dispatch, with_lse, *arrays, (mask, table, batch), chosen)
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -176,14 +177,9 @@ def _append(placement: Placement, *arrays: Any) -> Planes:
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def _attend(placement: Placement, dispatch: Dispatch, with_lse: bool, *arrays: Any) -> Any:
     def shard(
-        q: jax.Array,
-        planes: Planes,
-        scoring: Scoring,
-        mask: Mask,
-        table: jax.Array,
-        given: Batch,
-        chosen: Chosen,
+        q: jax.Array, planes: Planes, scoring: Scoring, step: _Step, chosen: Chosen
     ) -> Partial:
+        mask, table, given = step
         pages = Pages.of(*planes, table)
         given = _checked_reads(given, pages, dispatch, mask, chosen)
         batch = given.clamped(tokens=len(q), max_len=_table_tokens(table, pages.k))
@@ -196,15 +192,7 @@ def _attend(placement: Placement, dispatch: Dispatch, with_lse: bool, *arrays: A
 
     heads, pool = P(None, placement.head_axis), _pool_specs(placement, arrays[1])
     chosen = heads if isinstance(arrays[-1], ChosenPages) else P()
-    specs = (
-        heads,
-        pool,
-        boundary.scoring_specs(arrays[2], placement.head_axis),
-        P(),
-        P(),
-        P(),
-        chosen,
-    )
+    specs = heads, pool, boundary.scoring_specs(arrays[2], placement.head_axis), P(), chosen
     return boundary.wanted(placement.run(shard, arrays, specs, heads), with_lse)
 
 

@@ -14,8 +14,8 @@ from jaxattn._core.checked import check_starts
 from jaxattn._core.errors import explaining_no_gpu
 from jaxattn._core.masks import Full, Mask, checked_mask
 from jaxattn._core.mesh import Placement
-from jaxattn._ops import boundary
-from jaxattn._ops.cacheless import PAGE_SIZE, check_arrays, encoder_params, placement_of, shape_of
+from jaxattn._ops import boundary, cacheless
+from jaxattn._ops.cacheless import PAGE_SIZE
 from jaxattn._ops.call import BackendCall
 from jaxattn._ops.dispatch import Dispatch
 from jaxattn.sparse import Params
@@ -24,6 +24,7 @@ from pallas_kernels.schedule import bucket_of, cdiv, running_total
 from pallas_kernels.scoring import Scoring
 
 _FULL = Full()
+Arrays = tuple[jax.Array, ...]
 
 
 def ragged_attention(
@@ -57,7 +58,7 @@ def ragged_attention(
 
     The options and the result are those of `paged_attention`, but the mask is `Full()` by default.
     """
-    check_arrays(("q", "k", "v"), (q, k, v), "tokens, heads, dim")
+    cacheless.check_arrays(("q", "k", "v"), (q, k, v), "tokens, heads, dim")
     q_starts = checks.indices("q_starts", q_starts, "seqs + 1")
     tokens, seqs = len(q), checks.count("len(q_starts) - 1", len(q_starts) - 1)
     if kv_starts is None and len(k) != tokens:
@@ -72,22 +73,20 @@ def ragged_attention(
     mask = checked_mask(mask, rows=(tokens,), seqs=seqs)
     scoring = boundary.checked_scoring(q.shape[1], q.shape[2], scale, sinks, bias)
 
-    placement = placement_of(q, k)._replace(batch_axis=None)
-    shape, sparse = shape_of(placement, q, v, seqs=seqs, max_q_len=bound), encoder_params(sparse)
-    dispatch = Dispatch.of(
-        backend, shape, mask, scoring, sparse, soft_cap=soft_cap, batch_invariant=batch_invariant
-    )
+    placement = cacheless.placement_of(q, k)._replace(batch_axis=None)
+    whole = cacheless.problem_of(q, v, seqs, bound, soft_cap, batch_invariant)
+    sparse = cacheless.encoder_params(sparse)
+    dispatch = Dispatch.of(backend, placement, whole, mask, scoring, sparse)
     with_lse = checks.flag("return_lse", return_lse)
-    arrays = boundary.no_gradient((q, k, v, scoring))
+    arrays = boundary.no_gradient(((q, k, v), scoring))
     with explaining_no_gpu():
-        return _ragged(placement, dispatch, with_lse, *arrays, mask, q_starts, kv_starts)
+        return _ragged(placement, dispatch, with_lse, *arrays, mask, (q_starts, kv_starts))
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def _ragged(placement: Placement, dispatch: Dispatch, with_lse: bool, *arrays: Any) -> Any:
-    def shard(
-        q: jax.Array, k: jax.Array, v: jax.Array, scoring: Scoring, mask: Mask, *starts: jax.Array
-    ) -> Partial:
+    def shard(qkv: Arrays, scoring: Scoring, mask: Mask, starts: Arrays) -> Partial:
+        q, k, v = qkv
         q_starts = check_starts("q_starts", starts[0], len(q), dispatch.problem.max_q_len)
         kv_starts = check_starts("kv_starts", starts[1], len(k), len(k))
         kv_starts = Batch(kv_starts, kv_starts).clamped(tokens=len(k), max_len=0).q_starts
@@ -98,20 +97,12 @@ def _ragged(placement: Placement, dispatch: Dispatch, with_lse: bool, *arrays: A
         seq = jnp.minimum(bucket_of(ends, page), counts.size - 1)
         first = kv_starts[seq] + (page - (ends - counts)[seq]) * PAGE_SIZE
         source = first[:, None] + jnp.arange(PAGE_SIZE, dtype=jnp.int32)[None]
-        k, v = (x.at[source].get(mode="clip").swapaxes(1, 2) for x in (k, v))
-        columns = jnp.arange(cdiv(len(arrays[1]), PAGE_SIZE), dtype=jnp.int32)
-        pages = Pages.of(k, v, (ends - counts)[:, None] + columns[None])
+        keys, values = (x.at[source].get(mode="clip").swapaxes(1, 2) for x in (k, v))
+        columns = jnp.arange(cdiv(len(k), PAGE_SIZE), dtype=jnp.int32)
+        pages = Pages.of(keys, values, (ends - counts)[:, None] + columns[None])
         result = BackendCall.of(dispatch, mask, batch, q, pages, scoring).finish()
         return boundary.poison_too_long(dispatch.problem, batch, result)
 
     heads = P(None, placement.head_axis)
-    specs = (
-        heads,
-        heads,
-        heads,
-        boundary.scoring_specs(arrays[3], placement.head_axis),
-        P(),
-        P(),
-        P(),
-    )
+    specs = heads, boundary.scoring_specs(arrays[1], placement.head_axis), P(), P()
     return boundary.wanted(placement.run(shard, arrays, specs, heads), with_lse)
