@@ -12,7 +12,7 @@ from jaxattn.cache._ahead import reserved_metadata, tokens_written
 from jaxattn.cache._draft import Draft
 from jaxattn.cache._kv_cache import KVCache, check_cache, check_managed, is_new
 from jaxattn.cache._manager.blocks import MAX_PRIORITY, BlockPool
-from jaxattn.cache._manager.groups.base import Admission, GroupManager, Step
+from jaxattn.cache._manager.groups.base import GroupManager, Step
 from jaxattn.cache._manager.groups.cross import CrossGroup, encoder_input
 from jaxattn.cache._manager.groups.paged import PagedGroup
 from jaxattn.cache._manager.groups.prompt_budget import BudgetedGroup
@@ -111,7 +111,7 @@ class CacheManager:
         found = self._paged.match(trail, limit, priority)
         row = self._seqs.add(seq_id, trail)
         for group in self._groups:
-            group.add(seq_id, row, Admission(found, encoder_len))
+            group.add(seq_id, row, found, encoder_len)
         undo.keep_attributes(self)
         self._prompt_tokens += prompt
         self._reused_tokens += found.length

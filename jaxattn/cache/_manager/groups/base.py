@@ -10,13 +10,6 @@ from jaxattn.cache._draft import Draft
 from jaxattn.cache._manager.groups.tables import Changes, Holding, Tables
 
 
-class Admission(NamedTuple):
-    """A new sequence."""
-
-    found: Holding  # The cached start of its prompt.
-    encoder_len: int
-
-
 class Step(NamedTuple):
     seq_ids: Collection[Hashable]
     rows: np.ndarray
@@ -30,7 +23,8 @@ class GroupManager(Protocol):
     It is called inside `undo.atomic`, and records what it changes.
     """
 
-    def add(self, seq_id: Hashable, row: int, admission: Admission) -> None: ...
+    def add(self, seq_id: Hashable, row: int, found: Holding, encoder_len: int) -> None:
+        """`found` is the cached start of the new sequence's prompt."""
 
     def fork(self, seq_id: Hashable, row: int, new_id: Hashable, new_row: int) -> None: ...
 

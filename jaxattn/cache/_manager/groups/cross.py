@@ -10,7 +10,7 @@ from jaxattn._core import checks
 from jaxattn._support import undo
 from jaxattn.cache._draft import Draft
 from jaxattn.cache._manager.blocks import NOTHING, BlockPool
-from jaxattn.cache._manager.groups.base import Admission, Step, TableGroup
+from jaxattn.cache._manager.groups.base import Step, TableGroup
 from jaxattn.cache._manager.groups.tables import Changes, Holding, Tables
 from jaxattn.cache._manager.prefix import Label, count_ids, encode_ids
 from jaxattn.cache._spec import CacheSpec
@@ -46,10 +46,10 @@ class CrossGroup(TableGroup):
         super().__init__(Tables(spec, {len(spec.pools) - 1: pool}, withdraw=lambda *_: None))
         self._waiting: dict[Hashable, int] = {}  # The lengths of inputs that are not encoded yet.
 
-    def add(self, seq_id: Hashable, row: int, admission: Admission) -> None:
+    def add(self, seq_id: Hashable, row: int, found: Holding, encoder_len: int) -> None:
         undo.keep(self._waiting, seq_id)
-        self._waiting[seq_id] = admission.encoder_len
-        self._fill(row, Holding(0, admission.found.priority, [NOTHING]))
+        self._waiting[seq_id] = encoder_len
+        self._fill(row, Holding(0, found.priority, [NOTHING]))
 
     def fork(self, seq_id: Hashable, row: int, new_id: Hashable, new_row: int) -> None:
         super().fork(seq_id, row, new_id, new_row)

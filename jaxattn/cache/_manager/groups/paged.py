@@ -8,7 +8,7 @@ import numpy as np
 from jaxattn._support import undo
 from jaxattn.cache._draft import Draft
 from jaxattn.cache._manager.blocks import BlockPool
-from jaxattn.cache._manager.groups.base import Admission, Step, TableGroup
+from jaxattn.cache._manager.groups.base import Step, TableGroup
 from jaxattn.cache._manager.groups.offers import Offers
 from jaxattn.cache._manager.groups.reuse import Reuse
 from jaxattn.cache._manager.groups.tables import Changes, Holding, Tables
@@ -35,11 +35,10 @@ class PagedGroup(TableGroup):
             for other, its in self._seqs.trails.items():
                 if its.twins:
                     self.reuse.offer_twins(its, self.holding(other, self._seqs.running.get(other)))
-        reused, blocks, branch = self.reuse.match(trail, limit)
-        return Holding(reused, priority, blocks, trail.prompt, reused=reused, branch=branch)
+        return self.reuse.match(trail, limit, priority)
 
-    def add(self, seq_id: Hashable, row: int, admission: Admission) -> None:
-        self._start(row, admission.found)
+    def add(self, seq_id: Hashable, row: int, found: Holding, encoder_len: int) -> None:
+        self._start(row, found)
 
     def release(self, seq_id: Hashable, row: int | None) -> None:
         trail, holding = self._seqs.trails[seq_id], self._take(seq_id, row)

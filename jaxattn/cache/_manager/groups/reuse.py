@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import numpy as np
 
@@ -12,12 +11,6 @@ from jaxattn.cache._manager.groups.tables import Holding
 from jaxattn.cache._manager.prefix import ID_BYTES, Node, PrefixTree, next_key
 from jaxattn.cache._manager.trail import NEVER, Trail
 from jaxattn.cache._spec import CacheSpec
-
-
-class Match(NamedTuple):
-    length: int
-    blocks: list[np.ndarray]  # For each pool.
-    branch: int  # Where the prompt parts from a sequence whose window has moved on, or 0.
 
 
 class Reuse:
@@ -30,7 +23,7 @@ class Reuse:
         for index, pool in enumerate(pools):
             pool.on_drop = functools.partial(self._forget, index)
 
-    def match(self, trail: Trail, limit: int) -> Match:
+    def match(self, trail: Trail, limit: int, priority: int) -> Holding:
         """The longest prefix, up to `limit`, for which every pool has what it needs."""
         page_size, path = self._spec.page_size, self._path(trail, limit)
         length, last = self._longest(trail, path, limit)
@@ -45,9 +38,11 @@ class Reuse:
 
         seen = np.flatnonzero(path.max(axis=0) >= 0).max(initial=-1).item() + 1
         if seen > whole:  # More would have been reused, had a window pool kept its pages.
-            return Match(length, found, seen * page_size)
-        behind = any((self._pools[i].rank[found[i]] < IN_SIGHT).any() for i in self._windowed)
-        return Match(length, found, length * behind)
+            branch = seen * page_size
+        else:
+            behind = any((self._pools[i].rank[found[i]] < IN_SIGHT).any() for i in self._windowed)
+            branch = length * behind
+        return Holding(length, priority, found, trail.prompt, reused=length, branch=branch)
 
     def _path(self, trail: Trail, limit: int) -> np.ndarray:
         """`[pools, pages]`: the blocks for a prompt's whole pages, or -1. It adds their keys."""

@@ -22,7 +22,7 @@ class Holding(NamedTuple):
     prompt: int = 0
     evicted: int = 0  # Tokens of the prompt that a pool with a `prompt_budget` has lost.
     reused: int = 0
-    branch: int = 0  # See `Match`.
+    branch: int = 0  # Where the prompt parts from a sequence whose window has moved on, or 0.
 
 
 class Changes(NamedTuple):
