@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -41,7 +41,7 @@ def check_batch(
     tokens: int,
     max_q_len: int,
     layers: int = 1,
-    reads_from: Any = None,
+    reads_from: jax.Array | None = None,
     writes: bool = False,
 ) -> Batch:
     """`batch`, once it has passed. `reads_from` is each sequence's first key, if it is dense."""
@@ -61,18 +61,16 @@ def check_starts(name: str, starts: jax.Array, tokens: int, max_q_len: int) -> j
 
 
 def require(condition: jax.Array, message: str, batch: Batch) -> Batch:
-    """`batch`, once `condition` is found true."""
+    """`batch`, once `condition` is found true. Call it only in the checked mode."""
 
     def check(condition: np.ndarray) -> None:
         if not condition:
             raise ValueError(message)
 
-    if not _enabled.value:
-        return batch
     return batch._replace(kv_lens=jnp.where(_on_host(check, condition), batch.kv_lens, 0))
 
 
-def _on_host(check: Any, *arrays: Any) -> Any:
+def _on_host(check: Callable[..., None], *arrays: Any) -> Any:
     """True. Whatever uses it waits for the check, so a call that fails has written nothing."""
 
     def run(*arrays: Any) -> np.ndarray:

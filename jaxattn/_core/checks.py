@@ -1,6 +1,7 @@
 """Argument checks that several public functions share. Each names the argument and the fix."""
 
 import numbers
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -23,6 +24,13 @@ def count(name: str, value: Any, *, least: int = 1) -> int:
     if int(value) < least:
         raise ValueError(f"{name} must be at least {least}, got {value}.")
     return int(value)
+
+
+def normalise_counts(
+    spec: object, *required: str, optional: Sequence[str] = (), least: int = 1
+) -> None:
+    for name in (*required, *(name for name in optional if getattr(spec, name) is not None)):
+        object.__setattr__(spec, name, count(name, getattr(spec, name), least=least))
 
 
 def array(name: str, value: Any, axes: str) -> None:

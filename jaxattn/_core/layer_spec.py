@@ -44,7 +44,7 @@ class LayerSpec:
 
     def __post_init__(self) -> None:
         optional = "window", "v_dim", "chunk", "heads"
-        normalise_counts(self, "kv_heads", "head_dim", optional=optional)
+        checks.normalise_counts(self, "kv_heads", "head_dim", optional=optional)
         if (self.heads or 0) % self.kv_heads:
             raise ValueError(f"heads={self.heads} must be a multiple of kv_heads={self.kv_heads}.")
         for name in "latent", "cross":
@@ -83,13 +83,6 @@ class LayerSpec:
         """float32 `[2, kv_heads]`: what an fp8 cache's keys and values are multiplied by."""
         pair = self.k_scale, self.k_scale if self.latent else self.v_scale
         return np.array([np.broadcast_to(scale, self.kv_heads) for scale in pair], np.float32)
-
-
-def normalise_counts(
-    spec: object, *required: str, optional: Sequence[str] = (), least: int = 1
-) -> None:
-    for name in (*required, *(name for name in optional if getattr(spec, name) is not None)):
-        object.__setattr__(spec, name, checks.count(name, getattr(spec, name), least=least))
 
 
 def _checked_scale(name: str, scale: Any, kv_heads: int) -> float | tuple[float, ...]:

@@ -24,9 +24,7 @@ class _Local:
     chunk: int | None
 
     def __post_init__(self) -> None:
-        for name in "window", "chunk":
-            if (size := getattr(self, name)) is not None:
-                object.__setattr__(self, name, checks.count(name, size))
+        checks.normalise_counts(self, optional=("window", "chunk"))
 
     @property
     def visibility(self) -> Visibility:

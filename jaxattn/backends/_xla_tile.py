@@ -93,9 +93,8 @@ def attend_tile(operands: Operands, tiling: Tiling, tile: Tiles) -> Partial:
 
         if scoring.skip_below is None:
             return add(scores)
-        slight = (scores.max(axis=2, keepdims=True) - state.peak) * left < scoring.skip_below[
-            tile.seq
-        ]
+        above_peak = (scores.max(axis=2, keepdims=True) - state.peak) * left
+        slight = above_peak < scoring.skip_below[tile.seq]
         junk = jnp.arange(queries.shape[1], dtype=jnp.int32) >= tile.rows * group
         skips = (slight | junk[None, :, None]).all(axis=1, keepdims=True)  # For each KV head.
         return lax.cond(skips.all(), lambda: state, lambda: add(jnp.where(skips, -jnp.inf, scores)))

@@ -124,11 +124,10 @@ def _check_placement(spec: CacheSpec, batch: int | None, placement: Placement) -
         raise ValueError("head_axis and batch_axis must be different axes of the mesh.")
     names = placement.mesh.axis_names if placement.mesh is not None else ()
     planes = (plane for stack in spec.stacks for plane in stack.planes)
+    splits: list[tuple[str, str | None, str, int | None]]
     splits = [("head_axis", placement.head_axis, f"the {p.role} heads", p.heads) for p in planes]
-    for name, axis, what, size in [
-        *splits,
-        ("batch_axis", placement.batch_axis, "the batch", batch),
-    ]:
+    splits.append(("batch_axis", placement.batch_axis, "the batch", batch))
+    for name, axis, what, size in splits:
         if axis is not None and axis not in names:
             raise ValueError(
                 f"{name}={axis!r} is not among the mesh's axes {names}. Pass mesh=, or create the "
@@ -142,11 +141,8 @@ def _check_placement(spec: CacheSpec, batch: int | None, placement: Placement) -
             )
     devices = placement.shards(placement.head_axis)
     for stack in spec.stacks:
-        if (
-            stack.sparse
-            and stack.sparse.whole_groups
-            and (heads := stack.planes[0].heads) < devices
-        ):
+        heads = stack.planes[0].heads
+        if stack.sparse and stack.sparse.whole_groups and heads < devices:
             raise ValueError(
                 f"{type(stack.sparse).__name__} needs each KV head on one device, and head_axis="
                 f"{placement.head_axis!r} has {devices} for {heads}. Use a smaller axis."

@@ -135,10 +135,8 @@ def _describe(
             encoder_lens = valid.sum(axis=1, dtype=jnp.int32)
         elif encoder_lens is not None:
             encoded = (encoder_lens > 0) & (encoder_lens <= spec.max_encoder_len)
-            limits, encoder_lens = (
-                jnp.where(encoded, limits, -1),
-                jnp.where(encoded, encoder_lens, 0),
-            )
+            limits = jnp.where(encoded, limits, -1)
+            encoder_lens = jnp.where(encoded, encoder_lens, 0)
         fields = lay_out(cached_lens, valid, limits)
         if placement.batch_axis is not None:
             fields["last_rows"] += lax.axis_index(placement.batch_axis) * valid.size

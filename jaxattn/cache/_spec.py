@@ -11,9 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxattn._core import checks
-from jaxattn._core.checks import MAX_SEQ_LEN
+from jaxattn._core.checks import MAX_SEQ_LEN, normalise_counts
 from jaxattn._core.formats import FORMATS
-from jaxattn._core.layer_spec import LayerSpec, normalise_counts
+from jaxattn._core.layer_spec import LayerSpec
 from jaxattn.cache._pools import PoolSpec, Stack, pools_of, stacks_of, state_bytes, total_bytes
 from jaxattn.sparse import Config
 from jaxattn.sparse._config import checked_params

@@ -78,9 +78,8 @@ def attention(
             total = np.exp(logits - peak).sum(axis=1, keepdims=True) + np.exp(sinks[head] - peak)
             weights = (np.exp(logits - peak) / np.maximum(total, 1)).astype(rounded).astype(work)
             out[rows, head] = (weights @ v_pages[slots].astype(work)).astype(rounded)
-            lse[rows, head] = np.where(total > 0, peak + np.log(np.maximum(total, 1)), -np.inf)[
-                :, 0
-            ]
+            own_lse = np.where(total > 0, peak + np.log(np.maximum(total, 1)), -np.inf)
+            lse[rows, head] = own_lse[:, 0]
     return out, lse
 
 
