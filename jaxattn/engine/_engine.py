@@ -14,7 +14,7 @@ from jaxattn._support import undo
 from jaxattn.engine._compilation import use_compilation_cache
 from jaxattn.engine._ledger import Ledger, Stats
 from jaxattn.engine._model import Model, weights_of
-from jaxattn.engine._requests import Reader, Request, Sample, Token, check_finished, check_request
+from jaxattn.engine._requests import Request, Sample, Token, check_finished, check_request, follow
 from jaxattn.engine._runner import Results, Runner, describe, is_deleted
 from jaxattn.engine._sampling import Sampling, token_set, whole
 from jaxattn.engine._scheduler import Sequence, Step
@@ -125,11 +125,7 @@ class Engine:
         check_request("stream", request)
         if request not in self._ledger and not request.done:
             raise ValueError("request belongs to another Engine. Stream it from that one.")
-        reader = Reader(request)
-        while not request.done:
-            yield from reader.new_tokens()
-            self._work_for(request)
-        yield from reader.new_tokens()
+        yield from follow(request, self._work_for)
         check_finished([request])
 
     def generate(

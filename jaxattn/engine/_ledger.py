@@ -41,7 +41,8 @@ class Ledger:
         self._adapters, self._start = adapters, [*start]
         self._requests: dict[Request, dict[Sequence, None]] = {}  # Those that are not done.
         self._inbox: collections.deque[tuple[Request, bool]] = collections.deque()  # Is it new?
-        self._totals = collections.Counter[str | tuple[int, str]]()
+        self._totals = collections.Counter[str]()
+        self._earlier = self.scheduler.manager.stats().pools  # As of the last `start_anew`.
 
     @property
     def busy(self) -> bool:
@@ -65,25 +66,18 @@ class Ledger:
             self._inbox.append((request, False))
 
     def stats(self) -> Stats:
-        prompt, reused, new, earlier = map(
-            self._totals.__getitem__, ("prompt", "reused", "new", "preemptions")
-        )
         pools = tuple(
-            dataclasses.replace(
-                pool, **{n: getattr(pool, n) + self._totals[i, n] for n in _POOL_TOTALS}
-            )
-            for i, pool in enumerate(self.scheduler.manager.stats().pools)
+            dataclasses.replace(now, **{n: getattr(now, n) + getattr(old, n) for n in _POOL_TOTALS})
+            for now, old in zip(self.scheduler.manager.stats().pools, self._earlier, strict=True)
         )
-        preemptions = earlier + self.scheduler.preemptions
+        prompt, reused, new = (self._totals[name] for name in ("prompt", "reused", "new"))
+        preemptions = self._totals["preemptions"] + self.scheduler.preemptions
         return Stats(pools, prompt, reused, new, preemptions)  # type: ignore[call-arg]
 
     def start_anew(self) -> None:
         """Ends every request and forgets every page, from any state. The totals stay."""
         stats = self.stats()
-        self._totals["preemptions"] = stats.preemptions
-        for index, pool in enumerate(stats.pools):
-            for name in _POOL_TOTALS:
-                self._totals[index, name] = getattr(pool, name)
+        self._earlier, self._totals["preemptions"] = stats.pools, stats.preemptions
         self.scheduler = Scheduler(self.scheduler.spec, self._host_bytes)
         cancelled = self._cancelled()
         for request in list(self._requests):

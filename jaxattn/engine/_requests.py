@@ -2,7 +2,7 @@
 
 import dataclasses
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Literal, NamedTuple
 
 from jaxattn._support import undo
@@ -91,20 +91,18 @@ def add_token(request: Request, number: int, token: int, logprob: float) -> Fini
     return finish_of(request.sampling, token, len(sample.tokens))
 
 
-class Reader:
-    """Follows a request's tokens, at a cost that does not depend on its number of samples."""
-
-    def __init__(self, request: Request) -> None:
-        self._request, self._read, self._seen = request, 0, [0] * len(request.samples)
-
-    def new_tokens(self) -> Iterator[Token]:
-        request, numbers = self._request, sorted(self._request._order[self._read :])
-        self._read += len(numbers)
-        for number in numbers:
-            sample, index = request.samples[number], self._seen[number]
-            token, self._seen[number] = sample.tokens[index], index + 1
-            last = finish_of(request.sampling, token, index + 1) is not None
-            yield Token(request, number, token, sample.logprobs[index], last)
+def follow(request: Request, wait: Callable[[Request], None]) -> Iterator[Token]:
+    """Yields a request's tokens, at a cost that does not depend on its number of samples."""
+    read, seen, done = 0, [0] * len(request.samples), False
+    while not done:
+        done = request.done  # First, since another thread may add the last tokens meanwhile.
+        for number in sorted(request._order[read:]):
+            sample, index = request.samples[number], seen[number]
+            read, seen[number] = read + 1, index + 1
+            last = finish_of(request.sampling, sample.tokens[index], index + 1) is not None
+            yield Token(request, number, sample.tokens[index], sample.logprobs[index], last)
+        if not done:
+            wait(request)
 
 
 def check_request(method: str, request: object) -> None:

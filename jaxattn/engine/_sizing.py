@@ -74,11 +74,8 @@ def size_cache(
     """
     if not len(prompts):
         raise ValueError("prompts is empty. Give at least one.")
-    encoded, new, limit = (
-        isinstance(config, T5Config),
-        sampling.max_new_tokens,
-        config.max_positions,
-    )
+    encoded = isinstance(config, T5Config)
+    new, limit = sampling.max_new_tokens, config.max_positions
     max_seqs, page_size = whole("max_seqs", max_seqs, 1), whole("page_size", page_size, 1)
     for number, prompt in enumerate(prompts, 1):
         checked_prompt(f"prompt {number}", prompt, new, config.vocab_size, limit, encoded * limit)
