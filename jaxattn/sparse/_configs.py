@@ -193,27 +193,22 @@ class SkipSoftmaxConfig(Config):
         self.lower()
 
     def lower(self) -> Params:
-        factors: Any = self.threshold_scale_factor or self._calibrated()
-        return SkipSoftmaxParams(factors[0] or None, factors[1] or None, tuple(self.dense_layers))
+        factors: Any = self.threshold_scale_factor or map(self._calibrated, Phases._fields)
+        prefill, decode = factors
+        return SkipSoftmaxParams(prefill or None, decode or None, tuple(self.dense_layers))
 
-    def _calibrated(self) -> list[float | None]:
+    def _calibrated(self, phase: str) -> float | None:
         if self.target_sparsity is None:
             raise ValueError("skip_softmax needs threshold_scale_factor, or target_sparsity.")
-        factors: list[float | None] = []
-        for phase in Phases._fields:
-            target, curve = (
-                getattr(x, phase, None) for x in (self.target_sparsity, self.calibration)
+        if (target := getattr(self.target_sparsity, phase)) is None:
+            return None
+        if (curve := getattr(self.calibration, phase, None)) is None:
+            raise ValueError(
+                f"target_sparsity needs the model's calibration for {phase}. Add calibration: "
+                f"{{{phase}: {{a: ..., b: ...}}}}, from the threshold_scale_factor in a "
+                "calibrated checkpoint's config.json; or set threshold_scale_factor."
             )
-            if target is not None and curve is None:
-                raise ValueError(
-                    f"target_sparsity needs the model's calibration for {phase}. Add calibration: "
-                    f"{{{phase}: {{a: ..., b: ...}}}}, from the threshold_scale_factor in a "
-                    "calibrated checkpoint's config.json; or set threshold_scale_factor."
-                )
-            factors.append(
-                None if target is None or curve is None else curve.a * math.exp(curve.b * target)
-            )
-        return factors
+        return curve.a * math.exp(curve.b * target)
 
 
 @register
