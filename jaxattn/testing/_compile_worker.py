@@ -18,7 +18,7 @@ import jax
 import numpy as np
 from jax.sharding import AbstractMesh, Mesh
 
-from jaxattn.testing._dumps import read_kernels
+from jaxattn.testing._dumps import read_kernels, read_thunks
 from jaxattn.testing._failures import CompileError
 from jaxattn.testing._reports import CompileReport
 from jaxattn.testing._topology import target_devices
@@ -61,7 +61,7 @@ def _compile(folder: pathlib.Path) -> CompileReport:
         if "in_shardings" in jit_options:
             default = None
         lowered = jax.jit(fn, **jit_options).lower(*jax.tree.map(on_target, args))
-    compiled = _compile_with_dumps(lowered, folder / "assembly")
+    compiled = _compile_with_dumps(lowered, folder)
     memory: Any = compiled.memory_analysis()
     return CompileReport(
         hlo=compiled.as_text() or "",
@@ -70,20 +70,21 @@ def _compile(folder: pathlib.Path) -> CompileReport:
         argument_bytes=memory.argument_size_in_bytes,
         output_bytes=memory.output_size_in_bytes,
         kernels=read_kernels((folder / "assembly").read_text(), folder / "dumps"),
+        thunks=read_thunks(folder / "xla"),
     )
 
 
-def _compile_with_dumps(lowered: Any, path: pathlib.Path) -> Any:
-    """Sends ptxas's logs and the disassemblies to `path`.
+def _compile_with_dumps(lowered: Any, folder: pathlib.Path) -> Any:
+    """Sends ptxas's logs and the disassemblies to `assembly`, and XLA's dumps to `xla`.
 
-    Mosaic writes them to stdout or, with a folder for dumps, to files. But then it also prints the
-    module after every pass, which is 200 MB and takes longer than compiling.
+    Mosaic writes its own to stdout or, with a folder for dumps, to files. But then it also prints
+    the module after every pass, which is 200 MB and takes longer than compiling.
     """
     del os.environ["MOSAIC_GPU_DUMP_TO"]
     os.environ |= {"MOSAIC_GPU_DUMP_PTXAS": "1", "MOSAIC_GPU_DUMP_SASS_CTRL": "1"}
-    with path.open("wb") as file:
+    with (folder / "assembly").open("wb") as file:
         os.dup2(file.fileno(), sys.stdout.fileno())
-    return lowered.compile()
+    return lowered.compile({"xla_dump_to": str(folder / "xla")})
 
 
 def _portable(error: Exception) -> Exception:

@@ -1,4 +1,4 @@
-"""Reads what Mosaic reports about the kernels that it lowers and assembles."""
+"""Reads what Mosaic reports about its kernels, and XLA about the whole program."""
 
 import collections
 import pathlib
@@ -52,6 +52,16 @@ def read_kernels(assembly: str, folder: pathlib.Path) -> tuple[KernelReport, ...
         )
         reports.append(report)
     return tuple(reports)
+
+
+def read_thunks(folder: pathlib.Path) -> str:
+    """From XLA's dumps. The program is the last module, after any that compiling it needed.
+
+    XLA dumps the list again after the passes that make command buffers, if they changed it.
+    """
+    names = "*.thunk_sequence.txt", "*.thunk_sequence_after_thunk_passes.txt"
+    paths = sorted(path for name in names for path in folder.glob(name))
+    return paths[-1].read_text() if paths else ""
 
 
 def _find(pattern: str, text: str) -> str:

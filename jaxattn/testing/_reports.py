@@ -34,3 +34,8 @@ class CompileReport:
     output_bytes: int
     kernels: tuple[KernelReport, ...]
     """In the order lowered. JAX may compile identical launches only once."""
+    thunks: str = dataclasses.field(default="", repr=False)
+    """XLA's list of what it runs, in order. What is under a `kCommandBuffer` is one CUDA graph.
+
+    It is empty if this XLA dumps no such list.
+    """

@@ -55,6 +55,7 @@ def test_hopper_kernels_and_a_donated_pytree(capfd):
     assert report.alias_bytes == state.total.nbytes
     assert report.argument_bytes == state.total.nbytes + 52 * N * N * 2
     assert report.hlo.count('custom_call_target="mosaic_gpu') == 3
+    assert report.thunks.count(": kCustomCall") == 3
     assert len({kernel.sass for kernel in report.kernels}) == 2
     for kernel in report.kernels:
         assert "for 'sm_90a'" in kernel.ptxas_log and "EF_CUDA_SM90" in kernel.sass
