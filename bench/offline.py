@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import heapq
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,11 +11,14 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxattn as ja
+from bench import launches
 from jaxattn.testing import GPUS, KernelReport, compile_for, conformance, interpret_gpu
 from jaxattn.testing.timing import Call
-from pallas_kernels import assume_arch
+from pallas_kernels import assume_arch, schedule
 from pallas_kernels.config import Tuning
-from pallas_kernels.tuning import override_tuning
+from pallas_kernels.sight import Visibility
+from pallas_kernels.target import H100
+from pallas_kernels.tuning import override_tuning, tuned
 
 # These spare time on XLA's own fusions, and do not reach the kernels.
 _HASTY = {"xla_backend_optimization_level": 0, "xla_llvm_disable_expensive_passes": True}
@@ -26,7 +30,7 @@ DECODE_BATCHES = {
 
 
 def compile_kernels(gpu: str, *features: str, **options: Any) -> dict[str, KernelReport]:
-    """The kernels of one `large_call`, by phase."""
+    """The kernels of one `large_call`: "prefill", "decode" and "merge"."""
     found: dict[str, KernelReport] = {}
     for kernel in compile_calls(gpu, [large_call(*features, **options)]):
         phase = kernel.name.split("_")[1]
@@ -76,7 +80,7 @@ def large_call(
 def decode_traffic(
     kv_lens: list[int], *, sms: int = 132, page_size: int = 16, kv_heads: int = 8
 ) -> tuple[float, float]:
-    """Runs Hopper's decode kernel in the interpreter, and counts every byte that it reads.
+    """Runs Hopper's decode and merge in the interpreter, and counts every byte that they read.
 
     Returns them as a multiple of the live keys and values, and the busiest SM's of the mean.
     """
@@ -87,10 +91,29 @@ def decode_traffic(
     arrays: Any = q, pages, pages, table, np.array(kv_lens), np.arange(seqs + 1)
     with interpret_gpu(timeout=900) as recording, assume_arch("sm_90a", sms=sms):
         ja.paged_attention(*arrays, max_q_len=1, backend="mosaic")
-    [launch] = recording.launches
-    by_sm = (launch.copied_bytes + launch.loaded_bytes).sum(axis=1)
+    by_sm, merged = ((x.copied_bytes + x.loaded_bytes).sum(axis=1) for x in recording.launches)
     live = sum(kv_lens) * kv_heads * 2 * dim * pages.itemsize
-    return float(by_sm.sum() / live), float(by_sm.max() / by_sm.mean())
+    return float((by_sm.sum() + merged.sum()) / live), float(by_sm.max() / by_sm.mean())
+
+
+def prefill_balance(new: int, cached: int) -> tuple[float, float]:
+    """An H100's prefill of one sequence at Llama-3-8B's shapes, in multiples of an even share.
+
+    Returns the steps of the longest block, and of the busiest SM if each takes the next block.
+    """
+    from pallas_kernels import attention
+
+    sizes = {"kv_heads": 8, "group": 4, "head_dim": 128, "v_dim": 128, "page_size": 16}
+    rule, dtype = Visibility(True), jnp.dtype(jnp.bfloat16)
+    config = tuned(target=H100, split=False, **sizes, max_q_len=new, dtype=dtype, visibility=rule)
+    spans = schedule.Spans(*jnp.array([[0], [0], [new], [cached + new]], jnp.int32))
+    plan = jax.jit(lambda spans: attention.plan(config, spans, rule, tokens=new))(spans)
+    runs, busy = schedule.Runs(*np.asarray(plan.runs).T), [0] * H100.sms
+    steps = (runs.stop - runs.skip)[runs.segments > 0].tolist()
+    for each in steps:
+        heapq.heapreplace(busy, busy[0] + each)
+    share = sum(steps) / H100.sms
+    return max(steps) / share, max(busy) / share
 
 
 def _row(group: str, name: str, value: float, unit: str) -> dict[str, Any]:
@@ -124,11 +147,30 @@ def _traffic(name: str) -> list[dict[str, Any]]:
     ]
 
 
+def _layer(name: str) -> list[dict[str, Any]]:
+    cost = launches.layer_cost(launches.STEPS[name])
+    return [
+        _row("layer, launches", name, cost.launches, "launches"),
+        _row("layer, written", name, cost.written / 1e6, "MB"),
+        _row("layer, host waits", name, cost.waits, "waits"),
+    ]
+
+
+def _balance(new: int) -> list[dict[str, Any]]:
+    name, (longest, busiest) = f"{new} new after 32k", prefill_balance(new, 32768)
+    return [
+        _row("prefill, longest block", name, longest, "x even share"),
+        _row("prefill, busiest SM", name, busiest, "x even share"),
+    ]
+
+
 CASES: dict[str, Callable[[], list[dict[str, Any]]]] = {
     **{
         f"main loop {size} page {page}": functools.partial(_main_loop, size, page)
         for size, page in ((128, 16), (128, 64), (64, 16))
     },
+    **{f"layer {name}": functools.partial(_layer, name) for name in launches.STEPS},
+    **{f"prefill balance {new}": functools.partial(_balance, new) for new in (32, 64, 256)},
     **{f"resources {gpu}": functools.partial(_resources, gpu) for gpu in GPUS},
     **{f"decode traffic {name}": functools.partial(_traffic, name) for name in DECODE_BATCHES},
 }

@@ -7,7 +7,6 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from pallas_kernels.schedule import cdiv
 from pallas_kernels.scoring import BiasKind
 from pallas_kernels.sight import Visibility
 from pallas_kernels.target import SMEM_BYTES, Target
@@ -50,7 +49,7 @@ class Registers(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Config:
-    """One kernel. With `split`, long sequences are cut so that all SMs have equal work.
+    """One kernel. With `split` it is for decode: a block stays, and takes an equal share of keys.
 
     Attributes:
         visibility: `None` if a `Sight` says what each token sees; with drafts if `tree`.
@@ -122,8 +121,13 @@ class Config:
         return self.row_parts * self.column_parts // self.tuning.consumers
 
     @property
-    def shares_queries(self) -> bool:
+    def relays(self) -> bool:
+        """Whether two consumers share rows, and one computes the scores for both."""
         return self.column_parts > 1 and self.tuning.consumers > 1
+
+    @property
+    def query_tiles(self) -> int:
+        return 1 if self.relays else self.tuning.consumers
 
     @property
     def has_many_descriptors(self) -> bool:
@@ -134,33 +138,23 @@ class Config:
         return self.v_dim // self.column_parts
 
     @property
-    def in_place(self) -> bool:
-        """Whether TMA reads queries and writes outputs where they are, with no pass in XLA."""
-        # A copy may start at any row of shared memory, and must be aligned to 128 bytes.
-        aligned = self.head_dim == self.v_dim <= MAX_HEAD_DIM and self.head_dim % 64 == 0
-        possible = self.target.has_tma and not self.split and self.group <= ROWS and aligned
-        return possible and self._smem_bytes(in_place=True) <= SMEM_BYTES[self.target.arch]
-
-    @property
-    def consumer_rows(self) -> int:
-        """Live rows of a computing warpgroup: whole tokens, if they are copied in place."""
-        return ROWS // self.group * self.group if self.in_place else ROWS
-
-    @property
     def tile_rows(self) -> int:
-        return self.consumer_rows * self.row_parts
+        return ROWS * self.row_parts
 
     @property
-    def stored_rows(self) -> int:
-        """Rows that a warpgroup writes to a slot. A decode tile has few live ones."""
-        return min(ROWS, 8 * cdiv(self.max_q_len * self.group, 8)) if self.split else ROWS
+    def slots(self) -> int:
+        """One for each worker that runs at a time; 0 if no segment may be cut."""
+        blocks = self.target.sms * self.tuning.blocks_per_sm
+        return 0 if self.batch_invariant else max(blocks // self.blocks_per_worker, 1)
 
     @property
-    def stored_columns(self) -> int:
-        """Fewer than 64 rows are stored through shared memory, this many columns at a time."""
-        if self.stored_rows == ROWS:
-            return self.own_columns
-        return math.gcd(self.own_columns, 32 // self.column_parts)
+    def slot_rows(self) -> int:
+        return min(self.tile_rows, self.max_q_len * self.group) if self.split else self.tile_rows
+
+    @property
+    def slot_dtype(self) -> np.dtype:
+        """Prefill's slots have many rows, and would double a layer's temporaries in float32."""
+        return jnp.dtype(jnp.float32) if self.split else self.dtype
 
     @property
     def looks_ahead(self) -> bool:
@@ -217,25 +211,23 @@ class Config:
             return f"{tuning} needs keys in {sizes}, and a stage for each step in flight"
         if not 1 <= tuning.consumers <= 1 + self.target.has_tma:
             return f"{tuning} has too many consumers: a GPU with TMA can have two"
-        if tuning.consumers > 1 and self.stored_rows < ROWS and not self.shares_queries:
+        if tuning.consumers > 1 and self.slot_rows < ROWS and not self.relays:
             return f"{tuning} has too many consumers: decode has too few rows for two"
         if tuning.consumers > 1 and self.kv_dtype is not None and self.v_dim > 128:
             return f"{tuning} has too many consumers for 8-bit pages of this size"
-        if tuning.q_in_registers and not self.target.has_wgmma:
+        if (tuning.q_in_registers or self.relays) and not self.target.has_wgmma:
             return f"{tuning} needs Hopper's matmul"
         if tuning.overlap and (not self.looks_ahead or self.kv_dtype is not None):
             return f"{tuning} needs Hopper's matmul, and 16-bit keys and values of their own"
-        if (needed := self._smem_bytes(self.in_place)) > SMEM_BYTES[self.target.arch]:
+        if (needed := self._smem_bytes()) > SMEM_BYTES[self.target.arch]:
             return f"it needs {needed // 1024} KiB of shared memory, and the GPU has less"
         return None
 
-    def _smem_bytes(self, in_place: bool) -> int:
+    def _smem_bytes(self) -> int:
         tuning, step = self.tuning, self.tuning.keys * sum(self.plane_dims)
-        per_row = (0 if self.target.has_wgmma else tuning.keys) + (self.v_dim if in_place else 0)
-        elements = tuning.consumers * ROWS * per_row
-        elements += (1 if self.shares_queries else tuning.consumers) * ROWS * self.head_dim
+        weights = self.relays if self.target.has_wgmma else tuning.consumers
+        elements = ROWS * (weights * tuning.keys + self.query_tiles * self.head_dim)
         elements += 0 if self.kv_dtype is None else tuning.consumers * step
-        staging = ROWS * self.stored_columns * 4 if self.stored_rows < ROWS else 0
-        other = tuning.stages * step * self.stored_dtype.itemsize + tuning.consumers * staging
+        other = tuning.stages * step * self.stored_dtype.itemsize + 1024 * self.relays
         other += 1024 * (self.kv_dtype == jnp.int8)  # One step's scales, padded as Pallas pads.
         return elements * self.dtype.itemsize + other + _RESERVED_SMEM

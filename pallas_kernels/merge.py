@@ -1,8 +1,8 @@
 """Joins attention over parts of the keys into attention over all of them. Plain JAX.
 
-`schedule.split_evenly` cuts segments into pieces. Their results have one slot per segment, for its
-first piece, and then one per worker, for the piece of an earlier worker's segment that it began
-with, if any. They are merged in a fixed order, with no atomics.
+`merge_splits` serves XLA's attention, where `schedule.split_evenly` cuts segments into pieces.
+Their results have one slot per segment, for its first piece, and then one per worker, for the piece
+of an earlier worker's segment that it began with, if any. They are merged in a fixed order.
 """
 
 from typing import NamedTuple

@@ -2,7 +2,8 @@
 
 A *tile* is a run of one sequence's query rows, with the range of keys that they see. A *step* is
 one block of those keys. A *segment* is one tile under one KV head. A *worker* takes a run of
-consecutive segments, of which the first and the last may be partial.
+consecutive segments, of which the first and the last may be partial. A segment that is *cut* has
+*pieces*. The first is written to the result, and each later one to a *slot* of its own.
 
 Every array's size follows from the numbers of tokens, sequences, heads and workers. None depends on
 how long the sequences are.
@@ -12,8 +13,11 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from pallas_kernels.sight import Sight, Visibility
+
+_SHORTEST_SHARE = 4  # In steps. With less, a piece costs more to start and merge than it saves.
 
 
 class Spans(NamedTuple):
@@ -51,6 +55,18 @@ class Runs(NamedTuple):
     segments: jax.Array
     skip: jax.Array  # Steps of the first segment that earlier workers take.
     stop: jax.Array  # Steps of the last segment up to this worker's end.
+    slot: jax.Array  # For its first piece, if `skip` is not 0. A segment's slots are consecutive.
+
+
+class Joins(NamedTuple):
+    """One entry per segment that is cut. The entries after the first `total` mean nothing."""
+
+    first_row: jax.Array
+    rows: jax.Array
+    head: jax.Array
+    slot: jax.Array  # Of its second piece.
+    pieces: jax.Array  # After the first.
+    total: jax.Array
 
 
 def cdiv(a: int, b: int) -> int:
@@ -113,25 +129,35 @@ def tile_at(
     )
 
 
-def longest_first(tiles: Tiles, *, kv_heads: int, heads_together: jax.Array) -> Runs:
-    """One worker per segment, in the order in which a GPU should start them.
+def longest_first(tiles: Tiles, *, kv_heads: int, heads_together: jax.Array, slots: int) -> Runs:
+    """One worker for each segment or piece, in the order in which a GPU should start them.
 
-    Long tiles go first, so that short ones fill the gaps at the end. Heads go `heads_together` at
+    Long ones go first, so that short ones fill the gaps at the end. Heads go `heads_together` at
     a time (a divisor of `kv_heads`), so that workers running side by side share keys in L2.
+
+    `slots` is how many workers run at once, or 0 to cut nothing. Segments of more than 1.25 even
+    shares are laid end to end, and cut after each share. A share that spans two of them is two
+    pieces, and the SM that finishes the shortest of the long ones gets the longest short one.
     """
-    order = jnp.argsort(-tiles.steps).astype(jnp.int32)
-    live = jnp.sum(tiles.steps > 0, dtype=jnp.int32)
-    worker = jnp.arange(order.size * kv_heads, dtype=jnp.int32)
-    sweep, within = jnp.divmod(worker, jnp.maximum(live, 1) * heads_together)
-    tile = order[within // heads_together]
-    head = sweep * heads_together + within % heads_together
-    busy = worker < live * kv_heads
-    return Runs(
-        first_segment=jnp.where(busy, tile * kv_heads + head, 0),
-        segments=busy.astype(jnp.int32),
-        skip=jnp.zeros_like(worker),
-        stop=tiles.steps[tile],
-    )
+    steps = jnp.repeat(tiles.steps, kv_heads)
+    segment, zero = jnp.arange(steps.size, dtype=jnp.int32), jnp.zeros_like(steps)
+    runs, sweep = Runs(segment, zero, zero, steps, zero), segment % kv_heads // heads_together
+    if slots:
+        whole, rest = (x.sum(dtype=jnp.int32) for x in jnp.divmod(steps, slots))  # No overflow.
+        share = jnp.maximum(whole + (rest + slots - 1) // slots, _SHORTEST_SHARE)
+        long = steps > share + share // 4
+        ends = running_total(jnp.where(long, steps, 0))
+        starts, slot = ends - steps, jnp.arange(slots, dtype=jnp.int32)
+        cut = jnp.minimum(bucket_of(ends, slot * share), steps.size - 1)
+        skip = jnp.where(slot * share < ends[-1], slot * share - starts[cut], 0)
+        stop = jnp.where(skip > 0, jnp.minimum(skip + share, steps[cut]), 0)
+        firsts = runs._replace(stop=jnp.where(long, share - starts % share, steps))
+        runs = jax.tree.map(jnp.append, firsts, Runs(cut, 0 * slot, skip, stop, slot))
+        sweep = jnp.append(jnp.where(long.any(), 0, sweep), 0 * slot)
+    length = runs.stop - runs.skip
+    keys = jnp.where(length > 0, sweep, kv_heads), -length
+    runs = runs._replace(segments=(length > 0).astype(jnp.int32))
+    return Runs(*lax.sort((*keys, *runs), num_keys=2)[2:])
 
 
 def split_evenly(tiles: Tiles, *, kv_heads: int, workers: int) -> Runs:
@@ -150,4 +176,17 @@ def split_evenly(tiles: Tiles, *, kv_heads: int, workers: int) -> Runs:
         segments=jnp.where(busy, last - first + 1, 0),
         skip=jnp.where(busy, start - (ends - steps)[first], 0),
         stop=stop - (ends - steps)[last],
+        slot=worker[:-1],
     )
+
+
+def joins(tiles: Tiles, runs: Runs, *, kv_heads: int, slots: int) -> Joins:
+    index = jnp.arange(slots, dtype=jnp.int32)
+    fills = (runs.skip > 0)[None] & (runs.slot[None] == index[:, None])
+    continued = jnp.where(fills, runs.first_segment[None], -1).max(axis=1)
+    second = (continued >= 0) & (continued != jnp.append(jnp.int32(-1), continued[:-1]))
+    slot = jnp.minimum(bucket_of(running_total(second), index), slots - 1)
+    tile, head = jnp.divmod(continued[slot], kv_heads)
+    pieces = (continued[slot][:, None] == continued[None]).sum(axis=1, dtype=jnp.int32)
+    total = jnp.full(slots, second.sum(dtype=jnp.int32))
+    return Joins(tiles.first_row[tile], tiles.rows[tile], head, slot, pieces, total)

@@ -33,9 +33,9 @@ def tuned(**fields: Any) -> Config:
             )
     if config.kv_dtype is None:
         return config
-    # As many 8-bit stages as fit beside the converted ones, and beside in-place queries.
+    # As many 8-bit stages as fit beside the converted ones.
     choices = (_with(config, stages=n) for n in range(2 * config.tuning.stages, 0, -1))
-    return max(choices, key=lambda choice: (choice.refusal() is None, choice.in_place))
+    return max(choices, key=lambda choice: choice.refusal() is None)
 
 
 @contextlib.contextmanager

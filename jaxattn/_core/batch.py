@@ -49,6 +49,14 @@ class Batch(NamedTuple):
         return seq, self.kv_lens[seq] - self.q_starts[seq + 1] + row, real
 
 
+class New(NamedTuple):
+    """What a step writes to a layer: rows `[tokens, heads, dim]` for each of its planes."""
+
+    k: jax.Array
+    v: jax.Array | None
+    extra: dict[str, jax.Array]
+
+
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Pages:
@@ -102,7 +110,9 @@ class Pages:
             # Indexing the heads too keeps the scattered axes in front, or XLA would transpose
             # the whole pool.
             head = jnp.arange(plane.shape[1])[None]
-            return plane.at[page[:, None], head, slot[:, None]].set(new, mode="drop")
+            return plane.at[page[:, None], head, slot[:, None]].set(
+                new, mode="drop", unique_indices=True
+            )
 
         def write(plane: Plane, x: jax.Array | None) -> Plane:
             return plane if x is None else by_page(put, plane, format_of(plane).encode(plane, x))

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxattn._core import checks
+from jaxattn._core.batch import New
 from jaxattn._core.biases import Bias
 from jaxattn._core.errors import explaining_no_gpu
 from jaxattn._core.masks import Full, Mask, Tree, checked_mask
@@ -17,7 +18,6 @@ from jaxattn._core.mesh import Placement
 from jaxattn._ops import boundary
 from jaxattn._ops import layer as traced
 from jaxattn._ops.dispatch import Dispatch, check_modes
-from jaxattn._ops.layer import New
 from jaxattn.backends import Problem, Scoring
 from jaxattn.cache import AttentionMetadata, KVCache
 from jaxattn.cache._metadata import check_step

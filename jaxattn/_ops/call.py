@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxattn._core.batch import Batch, Pages
+from jaxattn._core.batch import Batch, New, Pages
 from jaxattn._core.errors import Unsupported
 from jaxattn._core.formats import Planes, by_page, with_head_scale
 from jaxattn._core.masks import Full, Mask
@@ -52,9 +52,17 @@ class BackendCall(Call):
         bound = dispatch.problem.max_q_len
         return cls(q, pages, batch, bound, scoring.scale, {}, dispatch, mask, scoring)
 
+    def appended(self, new: New) -> "BackendCall":
+        """The call once the step's own keys and values are in its pages."""
+        plans = self.plans or self.dispatch.plan(self.mask, self.batch, self.pages)
+        pages = self.dispatch.append(plans[0].own, self.batch, self.pages, new)
+        return dataclasses.replace(self, pages=pages, plans=plans)
+
     def finish(self) -> Partial:
         """The result, by the sparse algorithm if there is one."""
-        return self.dense() if self.dispatch.sparse is None else self.dispatch.sparse.attend(self)
+        if self.dispatch.sparse is None:
+            return self.dense()
+        return self.dispatch.attend_sparsely(self.dispatch.sparse, self, self.scoring)
 
     def dense(self, skip_below: jax.Array | None = None) -> Partial:
         if (skip_below is not None) != self.dispatch.problem.skip_softmax:
@@ -87,11 +95,8 @@ class BackendCall(Call):
         return dataclasses.replace(self, batch=with_keys_for(self.batch, seqs), plans=None)
 
     def when_decoding(self, finish: Callable[[Call], Partial]) -> Partial:
-        problem, (_, _, counts, kv_lens) = self.dispatch.problem, self.batch.spans
-        decoding = counts == 1
-        if self.prompt_lens is not None:
-            decoding &= kv_lens > self.prompt_lens
-        others = (counts > 0) & ~decoding
+        problem, decoding = self.dispatch.problem, self._decoding
+        others = (self.batch.spans.tokens > 0) & ~decoding
         result = lax.cond(others.any(), self.only(others).dense, lambda: no_keys(problem))
 
         part = Decoding.of(problem, self.batch._replace(sight=self.sight), decoding)

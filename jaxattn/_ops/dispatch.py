@@ -9,13 +9,14 @@ import functools
 import math
 import numbers
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
+from jax import lax
 from jax.extend.backend import get_default_device
 
 from jaxattn._core import checks
-from jaxattn._core.batch import Batch, Pages
+from jaxattn._core.batch import Batch, New, Pages
 from jaxattn._core.errors import Unsupported
 from jaxattn._core.masks import Causal, Full, Mask, Tree
 from jaxattn._core.mesh import Placement
@@ -25,7 +26,7 @@ from jaxattn.backends._choice import Candidates, warn_of_fallback
 from jaxattn.backends._deferred import deferred
 from jaxattn.backends._phases import no_keys
 from jaxattn.backends._registry import Choice
-from jaxattn.sparse import Params
+from jaxattn.sparse import Call, Params
 from pallas_kernels.merge import Partial
 from pallas_kernels.scoring import Scoring
 from pallas_kernels.target import other_device, target_of
@@ -33,6 +34,7 @@ from pallas_kernels.target import other_device, target_of
 _MOST_ROWS = 2**30  # So that a row's index, and a tile past it, fit in int32.
 _FEW_QUERIES = 64  # Up to here, a step's sequences are decoding or checking drafts.
 
+T = TypeVar("T")
 Operands = tuple[Batch, jax.Array, Pages, Scoring]
 
 
@@ -131,6 +133,23 @@ class Dispatch(NamedTuple):
             for each, (batch, rows) in zip(self.passes, parts, strict=True)
         )
 
+    def append(self, plan: object, batch: Batch, pages: Pages, new: New) -> Pages:
+        """By the backend on the default device, and by XLA on the other kind."""
+        plainly = functools.partial(pages.append, batch, *new)
+        if self.choice is None:
+            return plainly()
+        here = functools.partial(
+            self.choice.backend.append_step, self.problem, plan, batch, pages, new
+        )
+        return self._either(here, plainly)
+
+    def attend_sparsely(self, params: Params, call: Call, scoring: Scoring) -> Partial:
+        """By the backend's own means if it has them, and else by the algorithm's."""
+        choice, plainly = self.choice, functools.partial(params.attend, call)
+        if choice is None or (own := choice.backend.own_sparse(self.problem, params)) is None:
+            return plainly()
+        return self._either(lambda: choice.checked(self.problem, own(call, scoring)), plainly)
+
     def run(self, plan: object, operands: Operands) -> Partial:
         """One pass, on the default device."""
         if self.choice is None:
@@ -144,7 +163,14 @@ class Dispatch(NamedTuple):
     def branches(self, plan: object, operands: Operands) -> dict[str, Callable[[], Partial]]:
         """The same on either kind of device, for `lax.platform_dependent`."""
         here = functools.partial(self.run, plan, operands)
-        there = functools.partial(self._run_on, self.elsewhere, operands)
+        return self._by_platform(here, functools.partial(self._run_on, self.elsewhere, operands))
+
+    def _either(self, here: Callable[[], T], there: Callable[[], T]) -> T:
+        if self.elsewhere is None:
+            return here()
+        return lax.platform_dependent(**self._by_platform(here, there))
+
+    def _by_platform(self, here: T, there: T) -> dict[str, T]:
         cuda, default = (there, here) if self.problem.gpu is None else (here, there)
         return {"cuda": cuda, "default": default}
 

@@ -3,14 +3,14 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.sharding import PartitionSpec as P
 
-from jaxattn._core.batch import Batch, Pages
+from jaxattn._core.batch import Batch, New, Pages
 from jaxattn._core.checked import check_batch, is_checked, require
 from jaxattn._core.masks import Full, ImageSpans, Mask
 from jaxattn._core.mesh import Placement, spec_of
@@ -26,14 +26,6 @@ from pallas_kernels.sight import Visibility
 
 T = TypeVar("T")
 Planes = tuple[dict[str, jax.Array], ...]
-
-
-class New(NamedTuple):
-    """What a step writes to a layer."""
-
-    k: jax.Array
-    v: jax.Array | None
-    extra: dict[str, jax.Array]
 
 
 def plan_key(dispatch: Dispatch, stack: Stack, meta: AttentionMetadata) -> Hashable:
@@ -104,15 +96,16 @@ def attend(
 
         def in_stack(index: int, planes: Planes) -> tuple[Partial, Planes]:
             dispatch, stack = dispatches[index], meta.spec.stacks[index]
-            place, pages = _written(cache, meta, index, layer, planes, new)
+            place, pages = _pages_of(cache, meta, index, layer, planes)
             ready = dict(zip(meta.planned, meta.plans, strict=True))
             plans = jax.tree.map(lambda x: x[0], ready.get(plan_key(dispatch, stack, meta)))
             mask, batch = _mask_and_batch(stack, meta)
             own_q = boundary.poison(q, place == len(stack.layers))
             call = BackendCall.of(dispatch, mask, batch, own_q, pages, scoring)
             call = dataclasses.replace(call, inputs=inputs, plans=plans)
+            call = call if new is None else call.appended(new)
             if dispatch.sparse is None:
-                return call.dense(), _with_pages(planes, index, pages)
+                return call.dense(), _with_pages(planes, index, call.pages)
             call = _with_prompts(call, stack, meta, place)
             if new is not None:
                 call = dataclasses.replace(call, pages=dispatch.sparse.write(call))
@@ -151,8 +144,9 @@ def append(
         meta = _checked(cache, meta, layer, stacks, writes=True)
 
         def in_stack(index: int, planes: Planes) -> Planes:
-            packed = jax.tree.map(meta.pack, own_heads(new))
-            _, pages = _written(cache, meta, index, layer, planes, packed)
+            _, pages = _pages_of(cache, meta, index, layer, planes)
+            batch = _stored_batch(meta.spec.stacks[index], meta)
+            pages = pages.append(batch, *jax.tree.map(meta.pack, own_heads(new)))
             return _with_pages(planes, index, pages)
 
         return lax.switch(*_cases(cache, layer, stacks, in_stack), cache.planes)
@@ -222,20 +216,15 @@ def _cases(
     return _look_up(which, layer, 0), [functools.partial(fn, index) for index in stacks]
 
 
-def _written(
-    cache: KVCache,
-    meta: AttentionMetadata,
-    index: int,
-    layer: jax.Array,
-    planes: Planes,
-    new: New | None,
+def _pages_of(
+    cache: KVCache, meta: AttentionMetadata, index: int, layer: jax.Array, planes: Planes
 ) -> tuple[jax.Array, Pages]:
-    """The layer's place in a stack, and its pages with `new` in them."""
+    """The layer's place in a stack, and its pages."""
     stack = cache.spec.stacks[index]
     # A layer that is not here lands past the last page, where writes are dropped.
     place = _look_up({n: i for i, n in enumerate(stack.layers)}, layer, len(stack.layers))
     pages = layer_pages(dataclasses.replace(cache, planes=planes), index, place, meta.table_rows)
-    return place, pages if new is None else pages.append(_stored_batch(stack, meta), *new)
+    return place, pages
 
 
 def _with_pages(planes: Planes, index: int, pages: Pages) -> Planes:

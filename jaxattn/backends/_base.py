@@ -2,15 +2,17 @@
 
 import abc
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import numpy as np
 
-from jaxattn._core.batch import Batch, Pages
+from jaxattn._core.batch import Batch, New, Pages
 from jaxattn._core.formats import FORMATS
 from jaxattn._core.masks import Causal, Full
 from jaxattn.cache import PlaneSpec, PoolSpec
+from jaxattn.sparse import Call, Params
 from pallas_kernels import Target, current_target
 from pallas_kernels.scoring import BiasKind, Scoring
 from pallas_kernels.sight import Sight, Visibility
@@ -20,6 +22,7 @@ FEATURES = frozenset(
     {*_FLAGS, "sight", "chunk", *(kind.value for kind in BiasKind)}
     | {each.feature for each in FORMATS.values() if each.feature}
 )
+SparseRun = Callable[[Call, Scoring], tuple[jax.Array, jax.Array]]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -108,6 +111,16 @@ class Backend(abc.ABC):
     def plan(self, problem: Problem, batch: Batch) -> Any:
         """Work that all layers of a step can share, as a pytree of arrays for `run`."""
         return ()
+
+    def append_step(
+        self, problem: Problem, plan: Any, batch: Batch, pages: Pages, new: New
+    ) -> Pages:
+        """Writes `attend`'s `new.k`, `new.v` and `new.extra` before `run`. XLA's scatters do."""
+        return pages.append(batch, *new)
+
+    def own_sparse(self, problem: Problem, params: Params) -> SparseRun | None:
+        """A function of `(call, scoring)` that is a faster way to `params.attend(call)`, if any."""
+        return None
 
     @abc.abstractmethod
     def run(

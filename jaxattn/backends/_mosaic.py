@@ -1,14 +1,17 @@
 """The Pallas Mosaic GPU kernels, as a backend."""
 
+import dataclasses
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from jaxattn._core.batch import Batch, Pages
-from jaxattn._core.formats import Quantized, format_of
-from jaxattn.backends._base import Backend, Problem
-from jaxattn.backends._phases import Phases, count_sinks, put_rows
+from jaxattn._core.batch import Batch, New, Pages
+from jaxattn._core.formats import Quantized, by_page, format_of
+from jaxattn.backends import _mosaic_rocket
+from jaxattn.backends._base import Backend, Problem, SparseRun
+from jaxattn.backends._phases import Phases
+from jaxattn.sparse import Call, Params
 from pallas_kernels.config import ROWS, Config
 from pallas_kernels.schedule import Spans
 from pallas_kernels.scoring import Scoring
@@ -36,21 +39,30 @@ class MosaicBackend(Backend):
     def plan(self, problem: Problem, batch: Batch) -> dict[str, Any]:
         from pallas_kernels import attention  # Loads Pallas, which takes a while.
 
-        phases, configs, tokens = _phases(problem), _configs(problem), problem.tokens
-        plan: dict[str, Any] = {}
-        sight = problem.rule_or_sight(batch)
-        wanted = jnp.arange(tokens, dtype=jnp.int32)
-        if "prefill" in configs:
-            spans = _with_padding(phases.prefill_spans(batch), batch, tokens)
-            plan["prefill"] = attention.plan(
-                configs["prefill"], spans, sight, wanted, tokens=tokens
-            )
-        if "decode" in configs:
-            if "prefill" in configs:  # Then decode takes only sequences of one new token.
-                plan["rows"] = wanted = phases.decode_rows(batch, tokens)
-            spans = phases.decode_spans(batch)
-            plan["decode"] = attention.plan(configs["decode"], spans, sight, wanted, tokens=tokens)
+        phases, tokens, sight = _phases(problem), problem.tokens, problem.rule_or_sight(batch)
+        seq, position, real = batch.locate(tokens)
+        plan: dict[str, Any] = {"places": jnp.stack([seq, jnp.where(real, position, -1)], axis=1)}
+        for index, (phase, config) in enumerate(_configs(problem).items()):
+            spans = phases.decode_spans(batch) if config.split else phases.prefill_spans(batch)
+            spans = spans if index else _with_padding(spans, batch, tokens)
+            plan[phase] = attention.plan(config, spans, sight, tokens=tokens)
         return plan
+
+    def append_step(
+        self, problem: Problem, plan: dict[str, Any], batch: Batch, pages: Pages, new: New
+    ) -> Pages:
+        from pallas_kernels import attention
+
+        stored = format_of(pages.k)
+        both = (pages.k, new.k), (pages.v, new.v)
+        pairs = [(plane, x) for plane, x in both if plane is not None and x is not None]
+        parts = tuple(part for plane, _ in pairs for part in stored.parts(plane))
+        rows = [part for plane, x in pairs for part in stored.parts(stored.encode(plane, x))]
+        paged = attention.Paged(parts, pages.table, pages.rows, pages.offset)
+        written = iter(attention.append(problem.gpu or H100, paged, rows, plan["places"]))
+        k, *v = (by_page(lambda _: next(written), plane) for plane, _ in pairs)
+        pages = dataclasses.replace(pages, k=k, v=v[0] if v else None)
+        return pages.append(batch, None, None, new.extra) if new.extra else pages
 
     def run(
         self,
@@ -60,6 +72,7 @@ class MosaicBackend(Backend):
         q: jax.Array,
         pages: Pages,
         scoring: Scoring,
+        chosen: jax.Array | None = None,
     ) -> tuple[jax.Array, jax.Array]:
         from pallas_kernels import attention
 
@@ -67,15 +80,20 @@ class MosaicBackend(Backend):
         narrow = [plane for plane in planes if isinstance(plane, Quantized)]
         scales = tuple(plane.scale.reshape(plane.scale.shape[:3]) for plane in narrow)
         values = tuple(format_of(plane).parts(plane)[0] for plane in planes)
-        paged = attention.Paged(values, pages.table, pages.rows, pages.offset, scales)
-        results = {
-            phase: attention.attend(config, plan[phase], q, paged, scoring, batch.sight)
-            for phase, config in _configs(problem).items()
-        }
-        out, lse = results.popitem()[1]
-        if results:
-            out, lse = put_rows(results["prefill"], plan["rows"], (out, lse))
-        return out, count_sinks(lse, scoring.sinks, batch)
+        paged = attention.Paged(values, pages.table, pages.rows, pages.offset, scales, chosen)
+        phases = [(config, plan[phase]) for phase, config in _configs(problem).items()]
+        out, lse = attention.attend(phases, q, paged, scoring, batch.sight)
+        if scoring.sinks is not None:  # To the kernel, padding is rows that see only their sink.
+            lse = jnp.where(batch.locate(len(q))[2][:, None], lse, -jnp.inf)
+        return out, lse
+
+    def own_sparse(self, problem: Problem, params: Params) -> SparseRun | None:
+        def run(call: Call, scoring: Scoring) -> tuple[jax.Array, jax.Array]:
+            batch, chosen = _mosaic_rocket.choose(problem, params, call)
+            plan = self.plan(problem, batch)  # XLA keeps one for all layers.
+            return self.run(problem, plan, batch, call.q, call.pages, scoring, chosen)
+
+        return run if _mosaic_rocket.has_kernel(problem, params) else None
 
 
 def _phases(problem: Problem) -> Phases:

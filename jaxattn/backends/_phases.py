@@ -111,9 +111,9 @@ def count_sinks(lse: jax.Array, sinks: jax.Array | None, batch: Batch) -> jax.Ar
 
 
 def put_rows(result: Partial, rows: jax.Array, new: Partial) -> Partial:
-    """Overwrites `rows` of an output and its log-sum-exp. Rows past the end are dropped."""
+    """Overwrites distinct `rows` of an output and its log-sum-exp. Any past the end are dropped."""
     out, lse = (
-        old.at[rows].set(part.astype(old.dtype), mode="drop")
+        old.at[rows].set(part.astype(old.dtype), mode="drop", unique_indices=True)
         for old, part in zip(result, new, strict=True)
     )
     return out, lse

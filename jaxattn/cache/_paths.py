@@ -105,7 +105,7 @@ def _keep_shard(
             return pages[..., None], heads, slot[..., None, None]
 
         entries = plane.at[slots(path, found)].get(mode="fill", fill_value=nan)
-        return plane.at[slots(place, moves)].set(entries, mode="drop")
+        return plane.at[slots(place, moves)].set(entries, mode="drop", unique_indices=True)
 
     # `None` is NaN in a float plane, which for int8 is that of the scales.
     nans = {"key": FORMATS[spec.kv_dtype].nan}

@@ -44,6 +44,12 @@ class Call(abc.ABC):
     state_rows: jax.Array | None = None
 
     @property
+    def _decoding(self) -> jax.Array:
+        """bool `[seqs]`: those that `when_decoding` picks out."""
+        one = self.batch.spans.tokens == 1
+        return one if self.prompt_lens is None else one & (self.batch.kv_lens > self.prompt_lens)
+
+    @property
     @abc.abstractmethod
     def sight(self) -> Sight:
         """Each row's position, and the keys that the mask lets it see."""

@@ -95,7 +95,7 @@ class RocketParams(Params):
         keys = read(pages.k, lambda x: x.at[index].get(mode="clip"), jnp.float32)
         bounds = _bounds.encode(keys.min(axis=2), keys.max(axis=2), plane.dtype)
         page = jnp.where(real[:, None], page, len(plane))
-        plane = plane.at[page, head, row].set(bounds, mode="drop")
+        plane = plane.at[page, head, row].set(bounds, mode="drop", unique_indices=True)
         return dataclasses.replace(pages, extra=pages.extra | {"key_bounds": plane})
 
     def choose_kept(
@@ -128,6 +128,19 @@ class RocketParams(Params):
             raise Unsupported("A tree mask cannot go with rocket. Drop one of them.")
         return call.when_decoding(self._decode)
 
+    def probes(self, q: jax.Array, kv_heads: int) -> jax.Array:
+        """float32 `[rows, kv_heads, group, 2 * dim]`. A block's logit is one times its bounds."""
+        dim = q.shape[2]
+        q = q.reshape(len(q), kv_heads, -1, dim).astype(jnp.float32)
+        if self.topr < dim:  # Comparing all pairs is one operation, where `top_k` is a sort.
+            size = jnp.abs(q).sum(axis=2, keepdims=True)
+            other, earlier = size.swapaxes(2, 3), ~jnp.tri(dim, dtype=bool)[None, None]
+            ahead = (other > size) | ((other == size) & earlier)
+            q = jnp.where(ahead.sum(axis=2, keepdims=True, dtype=jnp.int32) < self.topr, q, 0)
+        # Zeros pick each channel's bound. On a CPU that is much faster than selecting among them.
+        upward, q = q.sum(axis=2, keepdims=True) > 0, q * dim**-0.5
+        return jnp.concatenate([jnp.where(upward, 0, q), jnp.where(upward, q, 0)], axis=3)
+
     def _with_last_queries(self, call: Call) -> dict[str, jax.Array]:
         """The state, with those of the step's queries that are among their prompt's last."""
         assert call.state_rows is not None and call.prompt_lens is not None
@@ -145,22 +158,17 @@ class RocketParams(Params):
         new = jnp.pad(call.q.reshape(tokens, heads, -1), ((0, 0), (0, 0), (0, room - group * dim)))
         pair = jnp.stack([jnp.asarray(x, jnp.float32) for x in (call.scale, group)])
         return {
-            "queries": queries.at[row, head, slot[:, None]].set(new, mode="drop"),
+            "queries": queries.at[row, head, slot[:, None]].set(
+                new, mode="drop", unique_indices=True
+            ),
             "query_terms": terms.at[row, head, 0].set(pair, mode="drop"),
         }
 
     def _decode(self, call: Call) -> Partial:
         """Row `i` of `call.q` is sequence `i`'s, and the sequences with a token come first."""
-        _, heads, page_size, dim = call.pages.k.shape
-        q = call.q.reshape(len(call.q), heads, -1, dim).astype(jnp.float32)
-        if self.topr < dim:
-            channels = lax.top_k(jnp.abs(q).sum(axis=2), self.topr)[1]
-            strong = jax.nn.one_hot(channels, dim, dtype=bool).any(axis=2, keepdims=True)
-            q = jnp.where(strong, q, 0)
-        # Zeros pick each channel's bound. On a CPU that is much faster than selecting among them.
-        upward = q.sum(axis=2, keepdims=True) > 0
-        q = jnp.concatenate([jnp.where(upward, 0, q), jnp.where(upward, q, 0)], axis=3)
-        find = functools.partial(self._top_blocks, call.pages, call.batch, q * dim**-0.5)
+        _, heads, page_size, _ = call.pages.k.shape
+        q = self.probes(call.q, heads)
+        find = functools.partial(self._top_blocks, call.pages, call.batch, q)
         blocks = lax.platform_dependent(
             cpu=functools.partial(find, **_ON_A_CPU), default=functools.partial(find, **_ON_A_GPU)
         )

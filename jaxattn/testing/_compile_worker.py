@@ -10,6 +10,8 @@ import os
 import pathlib
 import pickle
 import resource
+import shlex
+import shutil
 import sys
 import traceback
 from typing import Any
@@ -62,6 +64,8 @@ def _compile(folder: pathlib.Path) -> CompileReport:
             default = None
         lowered = jax.jit(fn, **jit_options).lower(*jax.tree.map(on_target, args))
     compiled = _compile_with_dumps(lowered, folder)
+    if wanted := _own_dump_folder(jit_options):
+        shutil.copytree(folder / "xla", wanted, dirs_exist_ok=True)
     memory: Any = compiled.memory_analysis()
     return CompileReport(
         hlo=compiled.as_text() or "",
@@ -72,6 +76,13 @@ def _compile(folder: pathlib.Path) -> CompileReport:
         kernels=read_kernels((folder / "assembly").read_text(), folder / "dumps"),
         thunks=read_thunks(folder / "xla"),
     )
+
+
+def _own_dump_folder(jit_options: dict[str, Any]) -> str | None:
+    """Where the caller has asked for XLA's dumps. XLA writes them to only one folder."""
+    flags = dict(flag.partition("=")[::2] for flag in shlex.split(os.environ.get("XLA_FLAGS", "")))
+    options = jit_options.get("compiler_options") or {}
+    return options.get("xla_dump_to", flags.get("--xla_dump_to"))
 
 
 def _compile_with_dumps(lowered: Any, folder: pathlib.Path) -> Any:

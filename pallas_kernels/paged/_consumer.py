@@ -20,7 +20,8 @@ from pallas_kernels.paged._logits import Logits
 from pallas_kernels.paged._matmul import Matmul, Wgmma
 from pallas_kernels.paged._operands import Operands
 from pallas_kernels.paged._pipeline import KEYS, VALUES, Source
-from pallas_kernels.paged._queries import Rows, SlottedQueries
+from pallas_kernels.paged._queries import Queries, Rows
+from pallas_kernels.paged._relay import Relay
 from pallas_kernels.paged._softmax import Softmax, row_peaks
 from pallas_kernels.paged._tiles import Ref, by_row, full
 from pallas_kernels.paged._work import Item
@@ -58,12 +59,13 @@ class Consumer:
         config: Config,
         refs: Operands,
         source: Source,
-        queries: SlottedQueries,
+        queries: Queries,
         matmul: Matmul,
         turns: Turns,
+        relay: Relay,
     ) -> None:
         self.config, self.refs, self.source = config, refs, source
-        self.queries, self.matmul, self.turns = queries, matmul, turns
+        self.queries, self.matmul, self.turns, self.relay = queries, matmul, turns, relay
 
     def attend(self, item: Item) -> None:
         config, layout = self.config, self.matmul.layout
@@ -71,8 +73,7 @@ class Consumer:
         q = self.queries.load(item)
         if config.tuning.q_in_registers:
             q = plgpu.load(q, layout=layout)
-        row = plgpu.broadcasted_iota(jnp.int32, (ROWS,), 0, layout=layout.reduce(1))
-        rows = self.queries.rows(item, row)
+        rows = self.queries.rows(item, layout)
         logits = Logits(config, self.refs, item, rows, layout)
         state = full((ROWS, config.own_columns), 0.0, layout), Softmax.empty(layout)
         self.turns.take()
@@ -84,10 +85,14 @@ class Consumer:
         self.turns.give()
 
         sinks = self.refs.sinks
-        if sinks is not None:
+        if sinks is not None:  # A sink counts once, in its segment's first piece.
             sinks = gather(sinks, rows.head, layout=layout.reduce(1))
-        gain = self.refs.pages.scales[-1][item.head] if config.fp8 else 1.0
-        self.queries.store(item, *softmax.finish(acc, sinks, gain))
+            sinks = jnp.where(item.slot < 0, sinks, -jnp.inf)
+        factor, lse = softmax.finish(sinks)
+        if config.fp8:
+            factor *= self.refs.pages.scales[-1][item.head]
+        self.relay.send(factor)
+        self.queries.store(item, acc * by_row(factor, acc), lse, layout)
 
     def _one_by_one(self, item: Item, q: Ref, logits: Logits, rows: Rows, state: State) -> State:
         """Scores, softmax, values; the last two only if some row needs them, with skip-softmax."""
@@ -101,8 +106,14 @@ class Consumer:
 
             def weigh(values: Callable[[], Ref], state: State) -> State:
                 softmax, weights, decay = state[1].update(scores, logits.factor)
-                acc, weights = state[0] * by_row(decay, state[0]), weights.astype(self.config.dtype)
+                weights = weights.astype(self.config.dtype)
+                self.relay.send(decay, weights)
+                acc = state[0] * by_row(decay, state[0])
                 return matmul.add_values(acc, weights, values()), softmax
+
+            def skip(state: State) -> State:
+                self.relay.skip()
+                return state
 
             if self.refs.skip_below is None:
                 state = weigh(lambda: source.acquire(VALUES, item, i), state)
@@ -111,9 +122,7 @@ class Consumer:
                 slight = margin < self.refs.skip_below[item.tile.seq]
                 needed = any_row(rows.live & ~slight, matmul.layout.reduce(1))
                 values = source.acquire(VALUES, item, i)
-                state = lax.cond(
-                    needed, functools.partial(weigh, lambda: values), lambda x: x, state
-                )
+                state = lax.cond(needed, functools.partial(weigh, lambda: values), skip, state)
             source.release(VALUES, item, i)
             return state
 

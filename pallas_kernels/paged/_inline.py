@@ -1,8 +1,10 @@
-"""Two operations that Pallas lacks, written in Mosaic GPU's own terms.
+"""Operations that Pallas lacks, written in Mosaic GPU's own terms.
 
 Each has a `numpy_equivalent`, which is what an interpreter runs in its place.
 """
 
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -12,37 +14,85 @@ from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.mosaic.gpu import utils
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
-from jaxlib.mlir.dialects import arith, memref
+from jaxlib.mlir.dialects import arith, llvm, memref, vector
 
 from pallas_kernels.paged._tiles import Layout, Ref
 
 _READ_ONLY = plgpu.RefType(write=False) if hasattr(plgpu.RefType, "write") else plgpu.RefType()
 
 
-def gather(ref: Ref, *indices: jax.Array, layout: Layout) -> jax.Array:
-    """`ref[indices]` for an untiled `ref`, element by element. The indices must be in range."""
+def gather(ref: Ref, *indices: jax.Array, layout: Layout, in_runs: bool = False) -> jax.Array:
+    """`ref[indices]` for an untiled `ref`. The indices must be in range.
+
+    `in_runs` promises that the elements of each of the layout's vectors lie side by side in global
+    memory, aligned to their total size. Each vector is then one load.
+    """
     shape = jnp.broadcast_shapes(*(jnp.shape(index) for index in indices))
-    indices = tuple(plgpu.layout_cast(jnp.broadcast_to(i, shape), layout) for i in indices)
-    signed = True if jnp.issubdtype(ref.dtype, jnp.integer) else None
+    integer = jnp.issubdtype(ref.dtype, jnp.integer)
+    signed = jnp.issubdtype(ref.dtype, jnp.signedinteger) if integer else None
 
     def gather_elements(_: Any, source: Any, *arrays: Any) -> Any:
-        elements = zip(*map(_elements, arrays), strict=True)
+        places = list(zip(*map(_elements, arrays), strict=True))
 
-        def load(*_: Any) -> Any:
-            return memref.load(
-                source, [arith.index_castui(ir.IndexType.get(), i) for i in next(elements)]
-            )
+        def load(place: Sequence[ir.Value]) -> Any:
+            return memref.load(source, [arith.index_castui(ir.IndexType.get(), i) for i in place])
 
-        return arrays[0].foreach(load, create_array=True, is_signed=signed)
+        def load_runs(length: int) -> Iterator[ir.Value]:
+            kind = ir.VectorType.get((length,), source.type.element_type)
+            for place in places[::length]:
+                run = llvm.load(kind, _address(source, place), alignment=utils.bytewidth(kind))
+                yield from (vector.extract(run, [], [i]) for i in range(length))
 
-    def in_numpy(source: np.ndarray, *arrays: np.ndarray) -> np.ndarray:
-        np.ravel_multi_index(arrays, source.shape)  # Raises, where a negative index would wrap.
-        return source[arrays]
+        values = (
+            load_runs(len(places) // arrays[0].registers.size) if in_runs else map(load, places)
+        )
+        return arrays[0].foreach(lambda *_: next(values), create_array=True, is_signed=signed)
 
-    gather_elements.numpy_equivalent = in_numpy  # type: ignore[attr-defined]
+    _in_numpy(gather_elements, lambda source, *arrays: source[arrays])
     result = plgpu.ShapeDtypeStruct(shape, ref.dtype, layout=layout)
-    types = _READ_ONLY, *[layout] * len(indices)
-    return plgpu.inline_mgpu(arg_types=types, return_type=result)(gather_elements)(ref, *indices)
+    inlined = plgpu.inline_mgpu(
+        arg_types=(_READ_ONLY, *[layout] * len(indices)), return_type=result
+    )
+    return inlined(gather_elements)(ref, *_laid_out(indices, shape, layout))
+
+
+def scatter(
+    ref: Ref,
+    indices: Sequence[jax.Array],
+    values: jax.Array,
+    mask: jax.Array,
+    *,
+    layout: Layout,
+    in_runs: bool = False,
+    after_reads: bool = False,
+) -> None:
+    """`ref[indices] = values` in global memory, where `mask` is set. The rest is as for `gather`.
+
+    A store is whole 32-bit words. Pass `after_reads` if another warp of the warpgroup has read what
+    is overwritten.
+    """
+
+    def scatter_elements(_: Any, target: Any, own: Any, wanted: Any, *arrays: Any) -> None:
+        if after_reads:
+            utils.warpgroup_barrier()
+        parts = list(own.registers.flat) if in_runs else _elements(own)
+        places = list(zip(*map(_elements, (wanted, *arrays)), strict=True))
+        i32, count = ir.IntegerType.get_signless(32), utils.bytewidth(parts[0].type) // 4
+        listed = ", ".join(f"${i + 1}" for i in range(count))
+        kind, listed = (f"v{count}.b32", f"{{{listed}}}") if count > 1 else ("b32", listed)
+        code = f"st.global.{kind} [$0], {listed};"
+        for part, (flag, *place) in zip(parts, places[:: len(places) // len(parts)], strict=True):
+            packed = llvm.bitcast(ir.VectorType.get((count,), i32), part)
+            words = (vector.extract(packed, [], [i]) for i in range(count))
+            utils.inline_ptx(code, _address(target, place), *words, predicate=flag)
+
+    def assign(target: Any, own: np.ndarray, wanted: np.ndarray, *arrays: np.ndarray) -> None:
+        target[tuple(index[wanted] for index in arrays)] = own[wanted]
+
+    _in_numpy(scatter_elements, assign)
+    arrays = _laid_out((values, mask, *indices), values.shape, layout)
+    inlined = plgpu.inline_mgpu(arg_types=(plgpu.RefType(), *[layout] * len(arrays)))
+    inlined(scatter_elements)(ref, *arrays)
 
 
 def any_row(flags: jax.Array, layout: Layout) -> jax.Array:
@@ -66,6 +116,23 @@ def any_row(flags: jax.Array, layout: Layout) -> jax.Array:
     result = plgpu.ShapeDtypeStruct((), jnp.dtype("int32"), layout=plgpu.Layout.WG_SPLAT(()))
     inlined = plgpu.inline_mgpu(arg_types=(layout,), return_type=result)(vote)
     return inlined(plgpu.layout_cast(flags.astype(jnp.int32), layout)) != 0
+
+
+def _in_numpy(inlined: Any, equivalent: Callable[..., Any]) -> None:
+    inlined.numpy_equivalent, inlined.by_element = equivalent, True
+
+
+def _laid_out(arrays: Sequence[jax.Array], shape: Sequence[int], layout: Layout) -> list[jax.Array]:
+    return [plgpu.layout_cast(jnp.broadcast_to(x, shape), layout) for x in arrays]
+
+
+def _address(ref: Any, place: Sequence[ir.Value]) -> ir.Value:
+    """In 64 bits, since a pool may have more than 2**31 elements."""
+    i64, (strides, _) = ir.IntegerType.get_signless(64), ref.type.get_strides_and_offset()
+    pairs = zip(place, strides, strict=True)
+    terms = (arith.muli(arith.extui(i64, i), utils.c(stride, i64)) for i, stride in pairs)
+    offset = functools.reduce(arith.addi, terms)
+    return utils.getelementptr(utils.memref_ptr(ref), [offset], ref.type.element_type)
 
 
 def _elements(array: Any) -> list[Any]:

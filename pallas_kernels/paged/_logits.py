@@ -37,18 +37,16 @@ class Logits:
         self.factor = self._scale if self._plain else None
 
         if config.visibility is not None:
-            position = jnp.minimum(rows.token + item.tile.shift, item.tile.kv_len - 1)
+            position = rows.token + item.tile.shift
             self._sight = Sight(position, *config.visibility.keys(position, item.tile.kv_len))
         else:
             assert refs.sight is not None
-            self._token = jnp.minimum(rows.token, refs.sight.start.shape[0] - 1)
             by_token = refs.sight._replace(drafts=None)
-            self._sight = jax.tree.map(lambda ref: self._per_row(ref, self._token), by_token)
+            self._sight = jax.tree.map(lambda ref: self._per_row(ref, rows.token), by_token)
         if config.bias is BiasKind.SLOPE:
             self._slope = self._per_row(refs.bias, rows.head)
         elif config.bias is BiasKind.DENSE:
-            token = jnp.minimum(rows.token, refs.bias_rows.shape[0] - 1)
-            self._bias_row = self._per_row(refs.bias_rows, token)
+            self._bias_row = self._per_row(refs.bias_rows, rows.token)
 
     def of(self, scores: jax.Array, step: jax.Array, *, masked: bool) -> jax.Array:
         if self._plain and not masked:
@@ -99,7 +97,7 @@ class Logits:
         drafts, draft = self._refs.sight.drafts, key - by_row(self._sight.first_draft, key)
         assert drafts is not None
         column = jnp.minimum(jnp.maximum(draft, 0), drafts.shape[1] - 1)
-        listed = gather(drafts, by_row(self._token, key), column, layout=self._layout)
+        listed = gather(drafts, by_row(self._rows.token, key), column, layout=self._layout)
         return jnp.where(draft >= 0, listed, distance)
 
     def _per_row(self, ref: jax.Array, index: jax.Array) -> jax.Array:

@@ -35,9 +35,9 @@ class Wgmma:
         return pl.run_scoped(product, plgpu.ACC((ROWS, k.shape[0]), jnp.float32))
 
     def add_values(
-        self, acc: jax.Array, weights: jax.Array, v: Ref, meanwhile: Meanwhile = lambda: None
+        self, acc: jax.Array, weights: Ref, v: Ref, meanwhile: Meanwhile = lambda: None
     ) -> jax.Array:
-        """`acc + weights @ v`."""
+        """`acc + weights @ v`. The weights are in registers or in shared memory."""
 
         def product(acc: Ref) -> None:
             plgpu.wgmma(acc, weights, v)

@@ -120,6 +120,10 @@ def _swizzle(config: Config, columns: int) -> int:
     return width if config.target.has_tma or divides else width // 2
 
 
+def _entry(ref: Ref, *index: jax.Array) -> jax.Array:
+    return ref[index]
+
+
 class Pipeline(Source):
     """What does not depend on the copy instruction. 8-bit tiles are left for others to clean."""
 
@@ -142,15 +146,15 @@ class Pipeline(Source):
     def tile(self, role: int, item: Item, step: jax.Array) -> Ref:
         return self.scratch["rings"][role].at[self._stage(item, step)]
 
-    def in_pool(self, listed: jax.Array) -> jax.Array:
-        """The page that an entry of the table names, moved inside the pool if it is not there."""
-        last = self.pages.planes[KEYS].shape[0] - 1
-        return jnp.minimum(jnp.maximum(listed + self.pages.offset[0], 0), last)
-
-    def _page(self, item: Item, key: jax.Array) -> jax.Array:
-        table, row = self.pages.table, self.pages.rows[item.tile.seq]
-        column = jnp.minimum(div(key, self.config.page_size), table.shape[1] - 1)
-        return self.in_pool(table[row, column])
+    def page(self, item: Item, key: jax.Array, read: Callable[..., Any] = _entry) -> jax.Array:
+        """The one that holds this key. For an array of keys, `read` must gather."""
+        pages, seq, column = self.pages, item.tile.seq, div(key, self.config.page_size)
+        if item.has_chosen is not None:
+            place = jnp.minimum(column + 1, pages.chosen.shape[2] - 1)
+            listed = jnp.maximum(read(pages.chosen, seq, item.head, place), 0)
+            column = jnp.where(item.has_chosen, listed, column)
+        column = jnp.minimum(column, pages.table.shape[1] - 1)
+        return pages.in_pool(read(pages.table, pages.rows[seq], column))
 
     def _source(self, role: int, item: Item, page: jax.Array, key: jax.Array) -> Ref:
         rows, whole = self.config.copy_rows, self.pages.planes[role].at[page, item.head]
@@ -180,7 +184,7 @@ class TmaPipeline(Pipeline):
         return super().scratch_types(config) | {
             "full": [ring(copies) for _ in config.plane_dims],
             "free": [ring(readers) for _ in config.plane_dims],
-            "landed": plgpu.Barrier(num_arrivals=copies),
+            "landed": [plgpu.Barrier(num_arrivals=copies) for _ in ("in the loop", "after it")],
         }
 
     @property
@@ -192,15 +196,14 @@ class TmaPipeline(Pipeline):
         rows, pool = self.config.copy_rows, self.pages.planes[KEYS].shape[0]
         offsets = range(0, self.keys, rows)
 
-        @pl.loop(item.begin, item.end)
-        def one_step(step: jax.Array) -> None:
+        def one_step(landed: Ref, step: jax.Array) -> None:
             stage, keys = self._stage(item, step), [step * self.keys + i for i in offsets]
             # TMA fills what lies past the pool with zeros, and reads no memory for it.
             used = [
                 (key < item.tile.live_stop) & (key + rows > item.tile.live_start) for key in keys
             ]
             pages = [
-                jnp.where(wanted, self._page(item, key), pool)
+                jnp.where(wanted, self.page(item, key), pool)
                 for key, wanted in zip(keys, used, strict=True)
             ]
 
@@ -214,8 +217,8 @@ class TmaPipeline(Pipeline):
                     plgpu.copy_gmem_to_smem(self._source(role, item, page, key), into, barrier)
 
             def copy_and_clean(role: int, full: Ref) -> None:
-                copy(role, self.scratch["landed"])
-                plgpu.barrier_wait(self.scratch["landed"])
+                copy(role, landed)
+                plgpu.barrier_wait(landed)
                 self._clean(role, item, step, commit=True)
                 for _ in offsets:
                     plgpu.barrier_arrive(full)
@@ -224,10 +227,21 @@ class TmaPipeline(Pipeline):
                 wait_until_free(role)
                 full = self.scratch["full"][role].at[stage]
                 plain, careful = (functools.partial(f, role, full) for f in (copy, copy_and_clean))
-                if role == self.cleaned and self._loader_cleans:
+                if role == self.cleaned and landed is not None:
                     lax.cond(_has_unused_rows(self.config, item, step), careful, plain)
                 else:
                     plain()
+
+        cleans = self._loader_cleans and self.cleaned is not None
+        early, last = self.scratch["landed"] if cleans else (None, None)
+        if self.config.split or not cleans:
+            pl.loop(item.begin, item.end)(functools.partial(one_step, early))
+            return
+        # The last step stands apart, so that its wait has a constant parity. Only then does ptxas
+        # move the slow path of every wait out of line, which is 12 instructions of the main loop.
+        early = early if self.config.has_start else None
+        pl.loop(item.begin, item.end - 1)(functools.partial(one_step, early))
+        one_step(last, item.end - 1)
 
     def start(self, item: Item) -> None:
         """The loader has started already."""
@@ -277,7 +291,7 @@ class AsyncCopyPipeline(Pipeline):
                 jnp.minimum(step * self.keys + offset, tile.live_stop - 1), tile.live_start
             )
             plgpu.copy_gmem_to_smem(
-                self._source(role, item, self._page(item, key), key),
+                self._source(role, item, self.page(item, key), key),
                 self.tile(role, item, step).at[pl.ds(offset, rows)],
                 oob_mode=plgpu.OOBFillMode.PROMISE_IN_BOUNDS,
             )

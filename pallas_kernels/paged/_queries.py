@@ -1,6 +1,10 @@
-"""Moves a warpgroup's 64 query rows into shared memory, and its results out."""
+"""Moves a warpgroup's 64 query rows into shared memory, and its results out.
 
-import functools
+`q` and the result are `[tokens, heads, dim]`, and are read and written where they lie, each row
+through an address of its own. So a sequence may start at any token, and a group may have any size.
+"""
+
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -10,12 +14,15 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.config import MAX_HEAD_DIM, ROWS, Config
-from pallas_kernels.paged._rules import nth_slice, rows_for_tma
+from pallas_kernels.paged._inline import gather, scatter
+from pallas_kernels.paged._rules import nth_slice
 from pallas_kernels.paged._tiles import (
+    Layout,
     Ref,
     changing_zero,
     copy_layout,
     div,
+    iota,
     rem,
     swizzle_columns,
     tiled_smem,
@@ -24,176 +31,104 @@ from pallas_kernels.paged._work import Item, Part
 
 
 class QueryRefs(NamedTuple):
+    """The slots are for the pieces of a segment after its first. With no cuts there are none."""
+
     q: Ref
     out: Ref
     lse: Ref
+    slot_out: Ref = None
+    slot_lse: Ref = None
 
 
 class Rows(NamedTuple):
-    """For each of a warpgroup's rows. The token of one that is not live may be out of range."""
+    """For each of a warpgroup's rows. One that is not live repeats the tile's last."""
 
     token: jax.Array  # Its index in the batch.
     head: jax.Array  # The query head.
     live: jax.Array
+    in_tile: jax.Array  # Its number among the tile's rows.
 
 
-class SlottedQueries:
-    """Works for any shape. XLA lays the queries out by KV head, and collects the results.
-
-    `q` is `[kv_heads, tokens * group + padding, dim]`, and each item has its own slot of `out`.
-    """
-
+class Queries:
     def __init__(
         self, config: Config, refs: QueryRefs, scratch: dict[str, Any], part: Part
     ) -> None:
         self.config, self.refs, self.scratch, self.part = config, refs, scratch, part
-        self.tile = scratch["q"].at[0 if config.shares_queries else part.consumer]
+        self.tile = scratch["q"].at[0 if config.relays else part.consumer]
 
     @classmethod
     def scratch_types(cls, config: Config) -> dict[str, Any]:
-        consumers = config.tuning.consumers
-        tiles = 1 if config.shares_queries else consumers
-        types = {"q": tiled_smem((tiles, ROWS, config.head_dim), config.dtype)}
-        if config.shares_queries:
-            types["meeting"] = plgpu.Barrier(num_arrivals=consumers)
-        if config.stored_rows < ROWS:
-            types["staging"] = plgpu.SMEM((consumers, ROWS, config.stored_columns), jnp.float32)
-        return types
+        return {"q": tiled_smem((config.query_tiles, ROWS, config.head_dim), config.dtype)}
 
-    def rows(self, item: Item, row: jax.Array) -> Rows:
-        row, group = self._first_row(item) + row, self.config.group
-        live = row < item.tile.first_row + item.tile.rows
-        return Rows(div(row, group), item.head * group + rem(row, group), live)
+    def rows(self, item: Item, layout: Layout) -> Rows:
+        """As columns beside a tile with this layout."""
+        own, group = self.part.rows * ROWS + iota((ROWS,), 0, layout.reduce(1)), self.config.group
+        row = item.tile.first_row + jnp.minimum(own, item.tile.rows - 1)
+        return Rows(div(row, group), item.head * group + rem(row, group), own < item.tile.rows, own)
 
     def load(self, item: Item) -> Ref:
-        source = self.refs.q.at[item.head]
-        if not self.config.shares_queries:
-            self._retile(source.at[pl.ds(self._first_row(item), ROWS)], self.tile)
-            return self.tile
-        half, consumer = ROWS // 2, self.part.consumer
-        source = source.at[pl.ds(self._first_row(item) + consumer * half, half)]
-        self._meet()  # The other has finished with the last item's queries.
-        self._retile(source, self.tile.at[nth_slice(consumer, half)])
-        self._meet()
+        columns = self.config.head_dim
+        shape = ROWS, columns if columns <= MAX_HEAD_DIM else swizzle_columns(columns)
+        layout = copy_layout(shape, self.config.dtype)
+        rows = self.rows(item, layout)
+
+        def read(first: jax.Array | int) -> jax.Array:
+            index = _grid((rows.token, rows.head), first, shape, layout)
+            return gather(self.refs.q, *index, layout=layout, in_runs=True)
+
+        if shape[1] == columns:
+            self.tile[...] = read(0)
+        else:
+
+            @pl.loop(0, columns // shape[1], unroll=3)
+            def some_columns(index: jax.Array) -> None:
+                self.tile[:, nth_slice(index, shape[1])] = read(index * shape[1])
+
+        if self.config.target.has_wgmma:
+            plgpu.commit_smem()
         return self.tile
 
     def in_step(self, q: Ref, step: jax.Array) -> Ref:
         """The loaded queries, as a step should address them."""
         return self.scratch["q"].at[changing_zero(step)] if self.config.has_many_descriptors else q
 
-    def store(self, item: Item, out: jax.Array, lse: jax.Array) -> None:
-        @pl.when(self.part.columns == 0 if self.config.column_parts > 1 else True)
-        def store_lse() -> None:
-            self.refs.lse[item.slot, self.part.rows] = lse
+    def store(self, item: Item, out: jax.Array, lse: jax.Array | None, layout: Layout) -> None:
+        """Writes the live rows, to their places or to the item's slot."""
+        config, refs, first_layout = self.config, self.refs, layout
+        if not config.split and out.shape == self.tile.shape:
+            # A detour through the queries' tile, after which a thread stores 16 bytes and not 4.
+            self.tile[...] = out.astype(config.dtype)
+            out = plgpu.load(self.tile, layout=(layout := copy_layout(out.shape, config.dtype)))
 
-        self._store_output(item, out.astype(self.refs.out.dtype))
+        def write(to_out: Ref, to_lse: Ref, *, to_slot: bool) -> None:
+            def place(rows: Rows) -> tuple[jax.Array, jax.Array]:
+                return (item.slot, rows.in_tile) if to_slot else (rows.token, rows.head)
 
-    def _meet(self) -> None:
-        plgpu.barrier_arrive(self.scratch["meeting"])
-        plgpu.barrier_wait(self.scratch["meeting"])
+            rows, first = self.rows(item, layout), self.part.columns * config.own_columns
+            live, *index = _grid((rows.live, *place(rows)), first, out.shape, layout)
+            scatter(to_out, index, out.astype(to_out.dtype), live, layout=layout, in_runs=True)
+            if lse is not None:
+                rows = self.rows(item, first_layout)
+                live = rows.live & (self.part.columns == 0)
+                scatter(to_lse, place(rows), lse, live, layout=first_layout.reduce(1))
 
-    def _first_row(self, item: Item) -> jax.Array:
-        return item.tile.first_row + self.part.rows * self.config.consumer_rows
-
-    def _retile(self, source: Ref, target: Ref) -> None:
-        rows, columns = source.shape
-        width = columns if columns <= MAX_HEAD_DIM else swizzle_columns(columns)
-        layout = copy_layout((rows, width), source.dtype)
-
-        def move(part: Any) -> None:
-            target[:, part] = plgpu.load(source.at[:, part], layout=layout, optimized=False)
-
-        if width == columns:
-            move(slice(None))
-        else:
-            pl.loop(0, columns // width, unroll=3)(lambda index: move(nth_slice(index, width)))
-        if self.config.target.has_wgmma:
-            plgpu.commit_smem()
-
-    def _store_output(self, item: Item, out: jax.Array) -> None:
-        slot = self.refs.out.at[item.slot, self.part.rows, self.part.columns]
-        pieces, rows, columns = slot.shape
-        if rows == ROWS:
-            _store_untiled(slot.at[0], out)
-            return
-        # Registers can be stored only 64 rows at a time.
-        staging = self.scratch["staging"].at[self.part.consumer]
-        for piece in range(pieces):
-            _store_untiled(staging, out[:, piece * columns : (piece + 1) * columns])
-            slot[piece] = staging[:rows]
-
-
-class InPlaceQueries(SlottedQueries):
-    """TMA reads `q` and writes `out`, both `[tokens, heads, dim]`, one head of the group at a time.
-
-    So a tile's rows run through its tokens once for each head. A tiled copy could start only at
-    every eighth token, so the copies go through an untiled buffer.
-    """
-
-    @classmethod
-    def scratch_types(cls, config: Config) -> dict[str, Any]:
-        consumers = config.tuning.consumers
-        return super().scratch_types(config) | {
-            "staging": plgpu.SMEM((consumers, ROWS, config.head_dim), config.dtype),
-            "staged": plgpu.Barrier(num_arrivals=config.group, num_barriers=consumers),
-        }
-
-    @property
-    def _length(self) -> int:
-        return ROWS // self.config.group
-
-    def rows(self, item: Item, row: jax.Array) -> Rows:
-        group, head = self.config.group, div(row, self._length)
-        token = self._first_token(item) + rem(row, self._length)
-        live = (head < group) & (token * group < item.tile.first_row + item.tile.rows)
-        return Rows(token, item.head * group + jnp.minimum(head, group - 1), live)
-
-    def load(self, item: Item) -> Ref:
-        staged = self.scratch["staged"].at[self.part.consumer]
-        for in_smem, in_gmem in self._views(item, self.refs.q, 0, self._length):
-            plgpu.copy_gmem_to_smem(in_gmem, in_smem, staged)
-        plgpu.barrier_wait(staged)
-        self._retile(self.scratch["staging"].at[self.part.consumer], self.tile)
-        return self.tile
-
-    def _first_token(self, item: Item) -> jax.Array:
-        return div(self._first_row(item), self.config.group)
-
-    def _views(self, item: Item, array: Ref, token: Any, count: int) -> list[tuple[Ref, Ref]]:
-        """For each head: `count` of the tile's tokens in the staging buffer, and in `array`."""
-        staging, group = self.scratch["staging"].at[self.part.consumer], self.config.group
-        tokens = pl.ds(self._first_token(item) + token, count)
-        return [
-            (
-                rows_for_tma(staging, head * self._length + token, stride=1, count=count),
-                array.at[tokens, item.head * group + head],
-            )
-            for head in range(group)
-        ]
-
-    def _store_output(self, item: Item, out: jax.Array) -> None:
-        self.tile[...] = out  # A detour, but neither store then has bank conflicts.
-        rows = plgpu.load(self.tile, layout=copy_layout(out.shape, out.dtype))
-        _store_untiled(self.scratch["staging"].at[self.part.consumer], rows)
-        plgpu.commit_smem()
-
-        def copy(token: Any, count: int) -> None:
-            for in_smem, in_gmem in self._views(item, self.refs.out, token, count):
-                plgpu.copy_smem_to_gmem(in_smem, in_gmem)
-
-        # Rows past the tile's last token belong to the next sequence.
-        live = div(item.tile.rows, self.config.group) - self.part.consumer * self._length
-        lax.cond(
-            live >= self._length,
-            functools.partial(copy, 0, self._length),
-            lambda: pl.loop(0, jnp.maximum(live, 0))(functools.partial(copy, count=1)),
+        if refs.slot_out is None:
+            return write(refs.out, refs.lse, to_slot=False)
+        return lax.cond(
+            item.slot < 0,
+            lambda: write(refs.out, refs.lse, to_slot=False),
+            lambda: write(refs.slot_out, refs.slot_lse, to_slot=True),
         )
-        plgpu.wait_smem_to_gmem(0, wait_read_only=True)
 
 
-def _store_untiled(ref: Ref, value: jax.Array) -> None:
-    """A store that is allowed to have bank conflicts, which before JAX 0.12 every store was."""
-    if hasattr(plgpu, "store"):
-        plgpu.store(ref, value, optimized=False)
-    else:
-        ref[...] = value
+def _grid(
+    by_row: Sequence[jax.Array], first: jax.Array | int, shape: tuple[int, ...], layout: Layout
+) -> list[jax.Array]:
+    """These for each element of a tile, and then its column, counted from `first`.
+
+    With an iota of the whole tile, the compiler could not see which elements share a row.
+    """
+    columns = first + iota(shape[1:], 0, layout.reduce(0))
+    pairs = *((x, 0) for x in by_row), (columns, 1)
+    spread = (lax.broadcast_in_dim(x, shape, [axis] * x.ndim) for x, axis in pairs)
+    return [plgpu.layout_cast(x, layout) for x in spread]

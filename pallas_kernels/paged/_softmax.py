@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from pallas_kernels.config import ROWS
-from pallas_kernels.paged._tiles import STRIP, Layout, by_row, full, strips
+from pallas_kernels.paged._tiles import LOWEST, STRIP, Layout, by_row, full, strips
 
 
 class Softmax(NamedTuple):
@@ -22,8 +22,7 @@ class Softmax(NamedTuple):
     @classmethod
     def empty(cls, layout: Layout) -> "Softmax":
         # The peak is finite, so a row that has seen no key gets weights of 0 and not NaN.
-        lowest = float(jnp.finfo(jnp.float32).min)
-        return cls(full((ROWS,), lowest, layout.reduce(1)), full((ROWS, STRIP), 0.0, layout))
+        return cls(full((ROWS,), LOWEST, layout.reduce(1)), full((ROWS, STRIP), 0.0, layout))
 
     def update(
         self, logits: jax.Array, factor: jax.Array | None
@@ -35,14 +34,18 @@ class Softmax(NamedTuple):
         totals = sum(strips(weights).values(), self.totals * by_row(decay, self.totals))
         return Softmax(peak, totals), weights, decay
 
-    def finish(
-        self, acc: jax.Array, sinks: jax.Array | None, gain: jax.Array | float
-    ) -> tuple[jax.Array, jax.Array]:
-        """The output times `gain`, and the log-sum-exp in natural log, which leaves out sinks."""
+    def finish(self, sinks: jax.Array | None) -> tuple[jax.Array, jax.Array]:
+        """The factor that makes the weighted sum the output, and the log-sum-exp in natural log."""
         total = self.totals.sum(axis=1)
-        whole = total if sinks is None else total + jnp.exp2(sinks - self.peak)
-        inverse = gain / jnp.where(total == 0.0, 1.0, whole)
-        return acc * by_row(inverse, acc), self.peak * math.log(2) + jnp.log(total)
+        factor = 1.0 / jnp.where(total == 0.0, 1.0, total)
+        lse = self.peak * math.log(2) + jnp.log(total)
+        if sinks is None:
+            return factor, lse
+        sinks = jnp.minimum(sinks, -LOWEST)
+        top = jnp.maximum(jnp.maximum(lse, sinks), LOWEST)
+        own = jnp.exp(lse - top)
+        whole = own + jnp.exp(sinks - top)
+        return factor * own / jnp.where(whole == 0.0, 1.0, whole), top + jnp.log(whole)
 
 
 def row_peaks(logits: jax.Array, factor: jax.Array | None) -> jax.Array:

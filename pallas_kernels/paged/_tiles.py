@@ -1,6 +1,7 @@
 """Small helpers for tiles in registers and in shared memory."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -12,6 +13,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 Ref = Any  # Pallas has no one public type for a reference and its views.
 Layout = Any
 STRIP = 8
+LOWEST = float(np.finfo(np.float32).min)
 
 
 def swizzle_columns(columns: int) -> int:
@@ -30,6 +32,33 @@ def tiled_smem(shape: tuple[int, ...], dtype: np.dtype, width: int | None = None
 def copy_layout(shape: tuple[int, ...], dtype: np.dtype) -> Layout:
     """Spreads a tile over threads in runs of 16 bytes, for moving it rather than multiplying it."""
     return plgpu.Layout.SMEM_GMEM_COPY(shape, dtype, swizzle_columns(shape[1]) * dtype.itemsize)
+
+
+def one_run_each(length: int) -> tuple[Layout, jax.Array, jax.Array]:
+    """A layout in which each thread holds `length` elements, and their threads and places."""
+    shape = 128, length
+    layout = plgpu.Layout.WG_STRIDED(shape, vec_size=length)
+    return layout, iota(shape, 0, layout), iota(shape, 1, layout)
+
+
+def iota(shape: tuple[int, ...], axis: int, layout: Layout) -> jax.Array:
+    return plgpu.broadcasted_iota(jnp.int32, shape, axis, layout=layout)
+
+
+def store_untiled(ref: Ref, value: jax.Array) -> None:
+    """A store that is allowed to have bank conflicts, which before JAX 0.12 every store was."""
+    if hasattr(plgpu, "store"):
+        plgpu.store(ref, value, optimized=False)
+    else:
+        ref[...] = value
+
+
+def for_each_index(
+    first: jax.Array, end: jax.Array | int, step: int
+) -> Callable[[Callable[[jax.Array], None]], None]:
+    """A decorator, which runs a function for `range(first, end, step)`. `first` is below `step`."""
+    turns = div(end - first + (step - 1), step)
+    return lambda body: lax.fori_loop(0, turns, lambda i, _: body(first + i * step), None)
 
 
 def full(shape: tuple[int, ...], value: float, layout: Layout) -> jax.Array:

@@ -5,6 +5,7 @@ consumer does. fp8 converts exactly, and its scales are applied to the scores an
 int8 row is multiplied by its own scale here.
 """
 
+import functools
 from typing import Any
 
 import jax
@@ -20,7 +21,6 @@ from pallas_kernels.paged._tiles import (
     Layout,
     Ref,
     changing_zero,
-    div,
     rem,
     swizzle_columns,
     tiled_smem,
@@ -120,9 +120,7 @@ class Widening(Source):
         layout = plgpu.Layout.WG_STRIDED((_THREADS,), vec_size=1)
         thread = plgpu.broadcasted_iota(jnp.int32, (_THREADS,), 0, layout=layout)
         key = step * keys + jnp.minimum(thread, keys - 1)
-        column = jnp.minimum(div(key, size), pages.table.shape[1] - 1)
-        listed = gather(pages.table, pages.rows[item.tile.seq], column, layout=layout)
-        page = self.narrow.in_pool(listed)
+        page = self.narrow.page(item, key, functools.partial(gather, layout=layout))
         return gather(pages.scales[role], page, item.head, rem(key, size), layout=layout)
 
 

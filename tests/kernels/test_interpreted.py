@@ -1,9 +1,11 @@
 """The paths that conformance on Hopper does not reach: other generations, and other tunings."""
 
+import functools
 import os
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
 import jaxattn as ja
@@ -12,6 +14,7 @@ from jaxattn.testing import conformance, interpret_gpu
 from pallas_kernels import assume_arch
 from pallas_kernels.config import Tuning
 from pallas_kernels.tuning import override_tuning
+from tests.kernels import scenes
 from tests.support import EXHAUSTIVE, MATRIX, case, needs_interpreter
 
 pytestmark = [needs_interpreter, pytest.mark.strict]
@@ -73,27 +76,48 @@ def test_decode_reads_each_byte_once_and_shares_the_work_evenly(kv_lens):
 def test_a_window_costs_what_its_own_tokens_cost():
     with interpret_gpu() as recording:
         conformance.check(case("window-128-over-32k"), backend="mosaic")
-    pages = sum(launch.copied_bytes[:, 1:3].sum() for launch in recording.launches)
+    pages = sum(launch.copied_bytes.sum() for launch in recording.launches)
     keys = 8 * 16 + 10 * 16  # The pages that hold keys 32640 to 32767, and 31867 to 32000.
     assert pages == keys * 2 * 64 * 2
 
 
-IN_JAX_INTERPRETER = """
-from jax.experimental.pallas import mosaic_gpu as plgpu
-from jaxattn.testing import conformance
-from pallas_kernels import assume_arch
+def test_the_append_writes_its_rows_and_no_others():
+    scenes.check_append(interpret_gpu)
 
-case = conformance.Case("both phases", ((1, 600), (40, 430)), head_dim=128, page_size=64)
-with plgpu.force_gpu_interpret_mode(plgpu.InterpretGPUParams(detect_races=True)):
-    with assume_arch("sm_90a"):
-        print(conformance.check(case, backend="mosaic"))
-"""
+
+@pytest.mark.parametrize(("stored", "best"), [("uint8", 40), ("uint16", 1), ("uint8", 3000)])
+def test_the_best_summaries_choose_the_pages(stored, best):
+    scenes.check_choice(interpret_gpu, np.dtype(stored), best)
+
+
+@pytest.mark.parametrize(
+    ("arch", "options"),
+    [
+        ("sm_90a", {}),
+        pytest.param("sm_90a", {"batch_invariant": True}, marks=EXHAUSTIVE),
+        pytest.param("sm_80", {"kv_dtype": "int8"}, marks=EXHAUSTIVE),
+    ],
+    ids=str,
+)
+def test_rocket_reads_the_pages_that_its_kernel_chooses(arch, options):
+    assert "paged_choose" in scenes.check_rocket(functools.partial(interpret_gpu, arch), **options)
+
+
+def test_merging_reads_only_the_pieces_that_exist():
+    """Three workers cut one segment twice, and leave the others whole."""
+    seqs = (1, 3000), *[(1, 9)] * 5
+    one = conformance.Case("one long", seqs, group=4, kv_heads=1, head_dim=128, max_q_len=1)
+    with interpret_gpu() as recording:
+        conformance.check(one, backend="mosaic")
+    merge, rows = recording.launches[-1], 4
+    read = [merge.loaded_bytes[:, i].sum() for i, x in enumerate(merge.inputs) if x.ndim == 3]
+    assert merge.name == "paged_merge" and read == [2 * rows * 128 * 4, rows * 128 * 2]
 
 
 @pytest.mark.exhaustive
 def test_jax_own_interpreter_agrees():
     """A second opinion on `interpret_gpu`. It needs spare threads, or it may hang."""
     environment = os.environ | {"JAX_PLATFORMS": "cpu", "PJRT_NPROC": "8"}
-    command = [sys.executable, "-c", IN_JAX_INTERPRETER]
+    command = [sys.executable, "-m", "tests.kernels.second_opinion"]
     done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=400)
     assert done.stdout.startswith("Errors("), done.stderr[-3000:]

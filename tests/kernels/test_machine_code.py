@@ -7,6 +7,7 @@ import jax
 import pytest
 
 import jaxattn as ja
+from bench.launches import Step, compile_layers
 from bench.offline import compile_calls, compile_kernels, large_call
 from jaxattn.testing import GPUS, conformance
 from pallas_kernels import assume_arch
@@ -17,6 +18,7 @@ pytestmark = needs_compiler
 
 DECODE = {"seqs": 32, "max_q_len": 1}
 WINDOW = ja.Causal(window=1000)
+WIDE_BOUNDS = ja.sparse.RocketConfig(kt_cache_dtype="bfloat16")
 SMALL = [gpu for gpu in GPUS if GPUS[gpu].smem_bytes < 2**17]
 OTHER_SHAPES = [
     ("h100", {"mask": WINDOW, "page_size": 256, "dtype": "float16", "group": 1}),
@@ -62,7 +64,7 @@ def test_hopper_main_loop(page_size):
     kernels = compile_kernels("h100", page_size=page_size)
     assert_fits("h100", kernels.values())
     unmasked, _ = kernels["prefill"].loops
-    assert unmasked["HGMMA"] == 16 and unmasked.total() <= 477
+    assert unmasked["HGMMA"] == 16 and unmasked.total() <= 460
     assert all("UTMALDG" in kernels[phase].sass for phase in ("prefill", "decode"))
 
 
@@ -70,8 +72,28 @@ def test_hopper_main_loop(page_size):
 @pytest.mark.parametrize("gpu", GPUS)
 def test_every_generation(gpu):
     kernels = compile_calls(gpu, [large_call(head_dim=size) for size in (64, 128, 256)])
-    assert sorted(kernel.name for kernel in kernels) == ["paged_decode"] * 3 + ["paged_prefill"] * 3
+    names = sorted(kernel.name.removeprefix("paged_") for kernel in kernels)
+    assert names == sorted(["decode", "merge", "prefill"] * 3)
     assert_fits(gpu, kernels)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    ("gpu", "layer", "options"),
+    [
+        ("h100", ja.LayerSpec(8, 256, heads=16), {"kv_dtype": "int8"}),
+        ("a10", ja.LayerSpec(2, 128, heads=32), {"sparse": WIDE_BOUNDS}),
+        pytest.param("b200", ja.LayerSpec(4, 80, heads=28), {}, marks=MATRIX),
+        pytest.param("l4", ja.LayerSpec(8, 128, heads=32), {"kv_dtype": "int8"}, marks=MATRIX),
+    ],
+    ids=["h100", "a10", "b200", "l4"],
+)
+def test_the_append_and_rocket(gpu, layer, options):
+    step = Step(512, True, layer, **{"sparse": ja.sparse.RocketConfig()} | options)
+    kernels = compile_layers(step, 1, gpu, "mosaic").kernels
+    assert len({kernel.name for kernel in kernels}) == 5
+    assert_fits(gpu, kernels)
+    assert not any("ATOM" in kernel.sass for kernel in kernels)
 
 
 def in_groups(calls, size=8):
@@ -115,9 +137,9 @@ def test_features_that_stand_for_others_do_have_their_kernels(monkeypatch):
     def kernels(features):
         seen, original = set(), attention.launch
 
-        def launch(config, operands, out_type):
+        def launch(config, operands, outputs):
             seen.add((config, operands.sinks is None))
-            return original(config, operands, out_type)
+            return original(config, operands, outputs)
 
         one = conformance.BOTH_PHASES.using(*features)
         with monkeypatch.context() as patch, fresh_trace(object()):

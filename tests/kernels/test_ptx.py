@@ -5,6 +5,7 @@ One process assembles for one GPU, so each GPU's tests are kept together.
 
 import ast
 import dataclasses
+import functools
 import pathlib
 import re
 
@@ -24,6 +25,7 @@ from jaxattn.testing import (
     interpret_gpu,
 )
 from jaxattn.testing.conformance import Case
+from tests.kernels import scenes
 from tests.support import (
     check_last_pages_of_a_huge_pool,
     fresh_trace,
@@ -73,6 +75,8 @@ LOOK_UPS = changed(
     head_dim=64,
     seqs=((12, 330), (5, 5)),
 )
+# A prefill that is cut, into more pieces than the merge reads at once.
+CUT = changed(BOTH, "cut", seqs=((20, 3100), (1, 9)), head_dim=64, sinks=True, padding=(1, 0))
 EVERY_PATH = [
     (PREFILL, "bfloat16"),
     (DECODE, "bfloat16"),
@@ -84,6 +88,7 @@ EVERY_PATH = [
 PATHS = {
     "h100": [
         *EVERY_PATH,
+        (changed(MLA, "cut-prefill", seqs=((9, 600), (1, 70)), max_q_len=None), "bfloat16"),
         # Rows that are narrower than a swizzle, and pages that are no power of two.
         (changed(PREFILL.using("alibi"), "head-80-page-24", head_dim=80, page_size=24), "bfloat16"),
     ],
@@ -112,7 +117,7 @@ FAULTS = {
         "no wgmma fence": (r"wgmma\.fence\S*;", "", RaceError, "wgmma.fence"),
         "no wgmma wait": (r"wgmma\.wait_group\S*\s+0;", "", RaceError, "accumulator"),
         "no barrier among warps": (r"bar\.sync\s+\S+, 128;", "", RaceError, "not ordered"),
-        "no wait for the store": (r"cp\.async\.bulk\.wait_group.*;", "", RaceError, "TMA store"),
+        "no wait for the last kernel": (r"griddepcontrol\.wait;", "", RaceError, "dependent"),
         "ldmatrix misaligned": (r"(ldmatrix.*\[%rd?\d+)\]", r"\1+8]", KernelError, "aligned"),
         "too many registers": (r"(setmaxnreg\.inc\S+)\s+232", r"\1 240", DeadlockError, "setmax"),
     },
@@ -120,12 +125,7 @@ FAULTS = {
         "ldmatrix not transposed": (r"\.x4\.trans", ".x4", *WRONG),
         "a lax wait": (r"(cp\.async\.wait_group)\s+\d+", r"\1 99", RaceError, "cp.async"),
         "no barrier among warps": (r"bar\.sync\s+\S+, 128;", "", RaceError, "not ordered"),
-        "stores astray": (
-            r"(st(\.global)?\.b32\s+\[%rd\d+)\]",
-            r"\1+1048576]",
-            OutOfBoundsError,
-            "",
-        ),
+        "stores astray": (r"(st\.global\S+\s+\[%rd\d+)\]", r"\1+1048576]", OutOfBoundsError, ""),
     },
 }
 
@@ -162,9 +162,28 @@ def check_path(gpu, case, dtype):
         again = attend(*given)
     assert [np.asarray(x).tobytes() for x in again] == [np.asarray(x).tobytes() for x in result]
     phases = ["prefill"] * (case.max_q_len != 1) + ["decode"] * (not case.batch_invariant)
+    phases += ["merge"] * (not case.batch_invariant)
+    assert_reached(recording, "scatter")
     assert {launch.name for launch in recording.launches} == {f"paged_{each}" for each in phases}
     if case.sinks or case.kv_dtype == "int8":
         assert_reached(recording, "gather")
+
+
+def check_cut(gpu):
+    with run_ptx(gpu, sms=6) as recording:
+        conformance.check(CUT, backend="mosaic")
+    assert_reached(recording, "scatter")
+    with pytest.raises(AssertionError, match="off by"), run_ptx(gpu, sms=6, edit=_unweighted):
+        conformance.check(CUT, backend="mosaic")
+
+
+def _unweighted(text):
+    """A fault in the merge alone."""
+    return re.sub(r"ex2\.approx\S*", "abs.f32", text) if "paged_merge" in text else text
+
+
+def check_scene(gpu, scene, *arguments):
+    scene(functools.partial(run_ptx, gpu), *arguments)
 
 
 def check_fault(gpu, pattern, replacement, error, message):
@@ -244,8 +263,12 @@ def proofs():
         if gpu in ("h100", "a100"):
             checks |= {f"every {t} code": (check_every_code, t) for t in ("fp8", "int8")}
             checks["vote"] = (check_vote,)
+            checks["append"] = check_scene, scenes.check_append
+            stored, kv_dtype = ("uint8", None) if gpu == "h100" else ("uint16", "int8")
+            checks["choice"] = check_scene, scenes.check_choice, np.dtype(stored), 40
+            checks["rocket"] = check_scene, scenes.check_rocket, kv_dtype
         if gpu == "h100":
-            checks["dense bias"] = (check_dense_bias,)
+            checks |= {"dense bias": (check_dense_bias,), "cut": (check_cut,)}
         if gpu == "a100":  # With TMA, the addresses are the hardware's work.
             checks["huge pool"] = (check_huge_pool,)
         for name, (check, *arguments) in checks.items():
@@ -256,7 +279,7 @@ def proofs():
 
 def test_every_inline_function_has_a_case():
     """A new one needs a case here that calls `assert_reached`."""
-    assert inline_functions().keys() == {"gather", "any_row"}
+    assert inline_functions().keys() == {"gather", "scatter", "any_row"}
 
 
 @EXHAUSTIVE

@@ -5,11 +5,11 @@ The calls are found in the source, so a new one is covered as soon as it is writ
 
 import ast
 import contextlib
-import dataclasses
 import os
 import pathlib
 import sys
 
+import numpy as np
 import pytest
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
@@ -122,14 +122,14 @@ def test_keys_released_while_their_matmul_runs_are_a_race(monkeypatch):
         run("sm_90a", PREFILL)
 
 
-@pytest.mark.parametrize(
-    ("field", "value", "message"),
-    [
-        ("in_place", True, "aligned to 128 bytes"),
-        ("registers", Registers(240, 40), "504 registers"),
-    ],
-)
-def test_hardware_rules_are_checked_while_tracing(monkeypatch, field, value, message):
-    monkeypatch.setattr(Config, field, value)
-    with fresh_trace(object()), pytest.raises(ValueError, match=message):
-        run("sm_90a", dataclasses.replace(PREFILL, head_dim=80, group=3))
+def test_registers_are_counted_while_tracing(monkeypatch):
+    monkeypatch.setattr(Config, "registers", Registers(240, 40))
+    with fresh_trace(object()), pytest.raises(ValueError, match="504 registers"):
+        run("sm_90a", PREFILL)
+
+
+def test_a_copy_s_alignment_is_checked_while_tracing():
+    from pallas_kernels.paged._rules import rows_for_tma
+
+    with pytest.raises(ValueError, match="aligned to 128 bytes"):
+        rows_for_tma(np.zeros((64, 80), np.float16), 1, stride=3, count=3)

@@ -64,6 +64,7 @@ class LaunchSpec:
     smem: int
     params: list[int]  # A pointer, or the address of tensor maps that are passed by value.
     maps: dict[int, TensorMap]  # By address.
+    dependent: bool = False  # Whether it may start while the kernel before it still runs.
 
     @property
     def threads(self):
@@ -140,13 +141,13 @@ class _Host:
 
     def _launch(self, _spec, *arguments):
         grid, cluster, block = arguments[:3], arguments[3:6], arguments[6:9]
-        smem, _, count, slots, widths = arguments[9:]
+        smem, dependent, count, slots, widths = arguments[9:]
         if max(cluster) > 1:
             raise NotImplementedError("The kernel runs in clusters.")
         by_value = self._array(widths, count, width=4)
         slots = zip(self._array(slots, count), by_value, strict=True)
         params = [slot if width else self.memory[slot] for slot, width in slots]
-        return LaunchSpec(grid, block, smem, params, self.maps)
+        return LaunchSpec(grid, block, smem, params, self.maps, bool(dependent))
 
 
 def _size(kind):

@@ -48,6 +48,7 @@ class Warp:
         mask: The lanes that run the statement, or None for all.
         pending: By identity, the accumulators that a `wgmma` has yet to deliver.
         fenced: By identity, the values that a `wgmma` may use.
+        early: Whether the kernel before this one may still be running.
     """
 
     def __init__(self, block, index, registers):
@@ -56,11 +57,18 @@ class Warp:
         self.groups = {kind: Groups() for kind in ("cp.async", "cp.async.bulk", "wgmma")}
         self.pending, self.fenced = {}, {}
         self.meeting, self.registers = None, block.program.registers
+        self.early = block.dependent
         self.tick()
 
     @property
     def now(self):
         return self.clock[0, self.index]
+
+    @property
+    def memory(self):
+        if self.early:
+            raise RaceError("A dependent launch touches global memory before griddepcontrol.wait.")
+        return self.block.memory
 
     def tick(self):
         self.clock[0, self.index] += 1
@@ -116,7 +124,7 @@ class _Load(NamedTuple):
 class Block:
     def __init__(self, program, spec, memory, index, fill):
         self.program, self.maps, self.memory, self.index = program, spec.maps, memory, index
-        self.size = spec.threads // 32
+        self.size, self.dependent = spec.threads // 32, spec.dependent
         self.shared = SharedMemory(spec.smem, self.size, fill, program.statements)
         self.mbarriers, self.meetings, self.spare_registers, self._loads = {}, {}, 0, []
 

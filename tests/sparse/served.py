@@ -10,7 +10,7 @@ import jaxattn as ja
 from tests.support import able_to_run
 
 
-@functools.partial(jax.jit, static_argnames="backend", donate_argnums=0)
+@functools.partial(jax.jit, static_argnames=("backend", "batch_invariant"), donate_argnums=0)
 def step(cache, meta, q, k, v, backend="xla", **options):
     """Every layer gets the same `q` and `k`, and values that tell it from the others."""
 
@@ -49,6 +49,7 @@ class Served:
             lambda x: x * np.nan if x.ndim == 4 and x.dtype == spec.dtype else x, cache
         )
         self.tokens, self.prompts, self.options = {}, {}, {}
+        self.device = lambda: able_to_run(self.backend)
         self.one_shape = True  # For all steps, which saves compiling.
         self.atol = 2e-5 if spec.dtype == np.float32 else 3e-2
 
@@ -84,7 +85,7 @@ class Served:
         given = [np.array([rows[name][i][at] for name, at in places]) for i in range(3)]
         spare = (0, meta.padded_tokens - len(places)), (0, 0), (0, 0)
         given = [np.pad(x, spare).astype(self.spec.dtype) for x in given]
-        with able_to_run(self.backend):
+        with self.device() as self.recording:
             self.cache, outs = step(self.cache, meta, *given, self.backend, **self.options)
             outs = np.asarray(outs)
         for layer, out in enumerate(outs):

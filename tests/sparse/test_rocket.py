@@ -295,7 +295,7 @@ def test_the_decode_step_compiles_for_an_h100_and_copies_no_pool():
         "h100", lambda *x: step(*x, "mosaic"), cache, meta, *given, donate_argnums=0
     )
     planes = [x.size * x.dtype.itemsize for x in jax.tree.leaves(cache.planes)]
-    assert len(report.kernels) and not any(kernel.spill_bytes for kernel in report.kernels)
+    assert len(report.kernels) == 4 and not any(kernel.spill_bytes for kernel in report.kernels)
     assert report.alias_bytes >= sum(planes)
     assert report.temp_bytes < cache.planes[0]["key_bounds"].size / 8
 

@@ -41,7 +41,7 @@ def bf16(*shape, sharding=None):
 
 
 @needs_compiler
-def test_hopper_kernels_and_a_donated_pytree(capfd):
+def test_hopper_kernels_and_a_donated_pytree(capfd, tmp_path, monkeypatch):
     def step(state, a, b):
         first = pipelined_matmul(a, b[: state.steps])
         again = pipelined_matmul(-a, b[: state.steps])
@@ -49,6 +49,7 @@ def test_hopper_kernels_and_a_donated_pytree(capfd):
 
     state = State(jnp.zeros((2, N, N)), steps=40)
     capfd.readouterr()  # What JAX logs on starting in this process.
+    monkeypatch.setenv("XLA_FLAGS", f"--xla_dump_to={tmp_path}")
     report = compile_for("h100", step, state, integers(2, N, N), bf16(50, N, N), donate_argnums=0)
 
     assert pickle.loads(pickle.dumps(report)) == report
@@ -56,6 +57,7 @@ def test_hopper_kernels_and_a_donated_pytree(capfd):
     assert report.argument_bytes == state.total.nbytes + 52 * N * N * 2
     assert report.hlo.count('custom_call_target="mosaic_gpu') == 3
     assert report.thunks.count(": kCustomCall") == 3
+    assert report.thunks in [path.read_text() for path in tmp_path.glob("*thunk*.txt")]
     assert len({kernel.sass for kernel in report.kernels}) == 2
     for kernel in report.kernels:
         assert "for 'sm_90a'" in kernel.ptxas_log and "EF_CUDA_SM90" in kernel.sass

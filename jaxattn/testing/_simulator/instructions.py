@@ -14,7 +14,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxattn.testing._failures import KernelError, OutOfBoundsError
 from jaxattn.testing._simulator.arithmetic import matmul
-from jaxattn.testing._simulator.memory import Buffer, Locator, View, locator, poison
+from jaxattn.testing._simulator.memory import Locator, View, locator, poison
 from jaxattn.testing._simulator.ordering import Barrier, Kind, Warpgroup
 
 Instruction = Callable[..., Any]
@@ -42,7 +42,7 @@ def _locators(eqn: Any, trees: Sequence[str], first_index: int) -> list[Locator]
     return locators
 
 
-def _touch(group: Warpgroup, view: View, action: str, *, write: bool) -> np.ndarray:
+def touch(group: Warpgroup, view: View, action: str, *, write: bool) -> np.ndarray:
     """A synchronous access."""
     view.require_inside(group, action)
     return view.buffer.access(view, group, group.stream, group.record(action), write=write)
@@ -53,7 +53,7 @@ def _load(eqn: Any) -> Instruction:
 
     def load(group: Warpgroup, *operands: Any) -> Any:
         view = locate(operands)
-        values = _touch(group, view, "load", write=False)
+        values = touch(group, view, "load", write=False)
         if view.buffer.operand is not None:
             group.block.loaded_bytes[view.buffer.operand] += view.nbytes
         return values.copy() if view.shape else values[()]
@@ -65,7 +65,7 @@ def _store(eqn: Any) -> Instruction:
     locate, swaps = locator(0, eqn.params["tree"], 2), bool(eqn.outvars)
 
     def store(group: Warpgroup, *operands: Any) -> Any:
-        values = _touch(group, locate(operands), "store", write=True)
+        values = touch(group, locate(operands), "store", write=True)
         old = values.copy() if swaps else None
         values[...] = operands[1]
         return old
@@ -247,13 +247,13 @@ def _read_accumulator(eqn: Any) -> Instruction:
     def read(group: Warpgroup, acc: Any) -> np.ndarray:
         if eqn.params["wait_n"] is not None:
             group.wait_groups(Kind.WGMMA, eqn.params["wait_n"])
-        return _touch(group, acc.whole, "read of an accumulator", write=False).copy()
+        return touch(group, acc.whole, "read of an accumulator", write=False).copy()
 
     return read
 
 
 def _write_accumulator(group: Warpgroup, acc: Any, value: np.ndarray) -> np.ndarray:
-    _touch(group, acc.whole, "write to an accumulator", write=True)[...] = value
+    touch(group, acc.whole, "write to an accumulator", write=True)[...] = value
     return value
 
 
@@ -321,35 +321,6 @@ def _set_max_registers(eqn: Any) -> Instruction:
     return set_max_registers
 
 
-def _inline(eqn: Any) -> Instruction:
-    """Inline MLIR cannot run here, so its author says what it computes. It may read references."""
-    inlined, tree = eqn.params["mgpu_fn"], eqn.params["pytree_args"]
-    equivalent = getattr(inlined, "numpy_equivalent", None)
-    if equivalent is None or any(
-        eqn.params["pytree_ref_transforms"].unflatten(eqn.invars[tree.num_leaves :])
-    ):
-        raise NotImplementedError(
-            f"interpret_gpu cannot run the inline_mgpu function {inlined.__name__}. If it only "
-            "reads arrays and whole references, set its `numpy_equivalent` attribute to a function "
-            "of NumPy arrays."
-        )
-    avals = [variable.aval for variable in eqn.outvars]
-
-    def read(group: Warpgroup, operand: Any) -> Any:
-        if not isinstance(operand, Buffer):
-            return operand
-        values = _touch(group, operand.whole, "inline load", write=False).view()
-        values.flags.writeable = False
-        return values
-
-    def run(group: Warpgroup, *operands: Any) -> list[np.ndarray]:
-        results = equivalent(*tree.unflatten([read(group, operand) for operand in operands]))
-        pairs = zip(jax.tree.leaves(results), avals, strict=True)
-        return [np.asarray(x, aval.dtype).reshape(aval.shape) for x, aval in pairs]
-
-    return run
-
-
 def _debug_print(eqn: Any) -> Instruction:
     return lambda _, *values: print(eqn.params["fmt"].format(*values))
 
@@ -373,7 +344,6 @@ BUILDERS: dict[str, Callable[[Any], Instruction]] = {
     "get": _load,
     "griddepcontrol_launch_dependents": _no_effect,
     "griddepcontrol_wait": _no_effect,
-    "inline_mgpu": _inline,
     "load": _load,
     "multiple_of": _multiple_of,
     "print_layout": _no_effect,

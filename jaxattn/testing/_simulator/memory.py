@@ -107,7 +107,7 @@ class Buffer:
             known = max(group.clock.get(required, 0), floor)
             if latest <= known:
                 continue
-            earlier = int(self._elements(self._events[key], view).max(initial=0))
+            earlier = int(self._elements(self._events[key], view)[view.picked].max(initial=0))
             if earlier > known:
                 cause = stream if earlier > group.clock.get(stream, 0) else required
                 events = group.block.events
@@ -120,7 +120,7 @@ class Buffer:
         key = stream, write
         if key not in self._events:
             self._events[key] = np.zeros(self.data.size, np.int32)
-        self._elements(self._events[key], view)[...] = event
+        self._elements(self._events[key], view)[view.picked] = event
         self._latest[key] = event
 
     def _elements(self, events: np.ndarray, view: "View") -> np.ndarray:
@@ -143,6 +143,7 @@ class View(NamedTuple):
     missed: bool = False  # An axis that is now indexed away was out of range.
     negative: bool = False  # Some index was below zero.
     member: Any = None  # Which member of a `RefUnion` this is.
+    picked: Any = ...  # Arrays of indices, if an access is to only those elements.
 
     @classmethod
     def of(cls, buffer: Buffer, offset: int, shape: Sequence[int], dtype: Any) -> "View":

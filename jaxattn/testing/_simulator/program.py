@@ -11,6 +11,7 @@ from jax._src import source_info_util
 from jax.extend.core import Literal
 
 from jaxattn.testing._simulator.arithmetic import function_for
+from jaxattn.testing._simulator.inline import inline
 from jaxattn.testing._simulator.instructions import BUILDERS, Instruction
 from jaxattn.testing._simulator.memory import Buffer, Space
 from jaxattn.testing._simulator.ordering import Barrier, Kind, Warpgroup
@@ -193,6 +194,7 @@ _CONTROL_FLOW: dict[str, Callable[[Any], Instruction]] = {
     "custom_jvp_call": _call,
     "custom_vjp_call": _call,
     "eval_jaxpr": _call,
+    "inline_mgpu": inline,
     "jit": _call,
     "run_scoped": _run_scoped,
     "run_state": _run_state,

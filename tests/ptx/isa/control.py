@@ -27,6 +27,14 @@ def _nothing(operands):
     return lambda warp: None
 
 
+@instruction(r"griddepcontrol\.(wait|launch_dependents)")
+def _dependent_launch(operands, action):
+    def control(warp):
+        warp.early &= action != "wait"
+
+    return control
+
+
 @instruction(r"elect\.sync")
 def _elect(operands):
     lane, flag = map(operands.target, operands[0].split("|"))

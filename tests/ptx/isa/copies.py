@@ -70,7 +70,7 @@ def _tensor_load(operands):
         box = locate(warp)
         data = np.zeros((box.inside.size, box.item), np.uint8)
         if box.addresses.size:
-            data[box.inside] = warp.block.memory.load(box.addresses, box.item, box.item)
+            data[box.inside] = warp.memory.load(box.addresses, box.item, box.item)
         warp.block.start_load(warp, box.cells, data.ravel().view(np.uint16), _lone(barrier(warp)))
 
     return load
@@ -87,7 +87,7 @@ def _tensor_store(operands):
             raise OutOfBoundsError("A TMA store starts at a negative coordinate.")
         data = _read_for_store(warp, box.cells).reshape(-1, box.item)
         if box.addresses.size:
-            warp.block.memory.store(box.addresses, data[box.inside], box.item, warp.block.index)
+            warp.memory.store(box.addresses, data[box.inside], box.item, warp.block.index)
 
     return store
 
@@ -103,12 +103,12 @@ def _bulk_copy(operands, loads):
         if count % 16 or not count:
             raise KernelError(f"A bulk copy of {count} bytes.")
         if loads:
-            data = block.memory.load(source(warp), count, 16).view(np.uint16)
+            data = warp.memory.load(source(warp), count, 16).view(np.uint16)
             cells = block.shared.cells(target(warp), count, 16)
             block.start_load(warp, cells, data, _lone(barrier(warp)))
         else:
             data = _read_for_store(warp, block.shared.cells(source(warp), count, 16))
-            block.memory.store(target(warp), data, 16, block.index)
+            warp.memory.store(target(warp), data, 16, block.index)
 
     return copy
 
@@ -121,7 +121,7 @@ def _lane_copy(operands):
 
     def copy(warp):
         cells = warp.block.shared.cells(target(warp), size, size)
-        data = warp.block.memory.load(source(warp), size, size).view(np.uint16)
+        data = warp.memory.load(source(warp), size, size).view(np.uint16)
         warp.block.shared.store(warp, cells, data, in_flight=True)
         warp.groups["cp.async"].open.append(cells)
 

@@ -27,7 +27,7 @@ def _load(operands, space, kind):
             shared = warp.block.shared
             data = shared.load(warp, shared.cells(address(warp), width, width))
         else:
-            data = warp.block.memory.load(address(warp), width, width)
+            data = warp.memory.load(address(warp), width, width)
         values = np.zeros((len(targets), 32), stored)
         values[:, slice(None) if warp.mask is None else warp.mask] = data.view(dtype).T
         for slot, lanes in zip(targets, values, strict=True):
@@ -48,7 +48,7 @@ def _store(operands, space, kind):
             cells = block.shared.cells(address(warp), width, width)
             block.shared.store(warp, cells, data.view(np.uint16))
         else:
-            block.memory.store(address(warp), data.view(np.uint8), width, block.index)
+            warp.memory.store(address(warp), data.view(np.uint8), width, block.index)
 
     return store
 

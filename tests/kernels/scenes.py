@@ -1,0 +1,94 @@
+"""Checks of the append and of RocketKV's kernels, for the interpreter and for the PTX runner.
+
+`device` makes the context in which kernels run.
+"""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jaxattn as ja
+from jaxattn.sparse import _bounds
+from pallas_kernels import current_target
+from tests.sparse.rocket_rules import rocket
+from tests.sparse.served import Served, softmax, text
+
+
+def check_append(device):
+    """Rows of 16, 8 and 4 bytes to a thread, and more than a block's threads can move at once."""
+    from pallas_kernels import attention
+
+    rng, table = np.random.default_rng(0), np.int32([[9, 9], [3, 0], [-2, 4], [1, 2**31 - 1]])
+    rows, offset = np.int32([1, 2, 3]), np.int32(1)
+    places = [(0, i) for i in range(-1, 34)] + [(1, 3), (1, 16), (2, 15), (2, 16), (2, -1)]
+    kinds = (9, 128, "bfloat16"), (9, 24, "int8"), (9, 1, "float32")
+    new = [rng.integers(1, 99, (len(places), *kind[:2])).astype(kind[2]) for kind in kinds]
+    planes = tuple(np.zeros((5, heads, 16, dim), dtype) for heads, dim, dtype in kinds)
+    with device() as recording:
+        append = jax.jit(lambda *arrays: attention.append(current_target(), *arrays))
+        got = append(attention.Paged(planes, table, rows, offset), new, np.int32(places))
+    for plane, own, result in zip(planes, new, got, strict=True):
+        wanted = np.zeros_like(plane)
+        wanted[4], wanted[1] = own[1:17].swapaxes(0, 1), own[17:33].swapaxes(0, 1)
+        wanted[2, :, 15] = own[-3]
+        np.testing.assert_array_equal(result, wanted)
+    return recording
+
+
+def check_choice(device, stored, best, lengths=(0, 1, 70, 4500)):
+    """The longest has three spans. Head 1 has only three kinds of summary, so most are tied."""
+    from pallas_kernels import attention
+
+    rng, width, seqs = np.random.default_rng(0), 300, len(lengths)
+    values = rng.standard_normal((seqs * width, 2, 8, 32), np.float32)
+    values[:, 1] = values[0, 1, rng.integers(0, 3, (seqs * width, 8))]
+    bits = np.array(_bounds.encode(values[..., :16], values[..., 16:], stored))
+    values = np.asarray(_bounds.decode(bits), float)
+    table = rng.permutation(seqs * width).astype(np.int32).reshape(seqs, width)
+    probes, rows = rng.standard_normal((seqs, 2, 3, 32), np.float32), np.arange(seqs)[::-1]
+    wanted = {}
+    for seq, head in np.ndindex(seqs, 2):
+        count, own = -(-lengths[seq] // 2), table[rows[seq]]
+        past = np.arange(count, 8 * width)
+        bits[own[past // 8], head, past % 8] = np.iinfo(stored).max  # NaN
+        if count:
+            logits = (probes[seq, head, :, None] * values[own, head].reshape(-1, 32)[:count]).sum(2)
+            top = np.argsort(-softmax(logits).sum(axis=0), kind="stable")[:best]
+            columns = sorted({*(top // 8).tolist(), (lengths[seq] - 1) // 16})
+            wanted[seq, head] = [lengths[seq] - 16 * (columns[-1] + 1 - len(columns)), *columns]
+
+    def choose(*arrays):
+        return attention.choose_pages(current_target(), *arrays, page_size=16, best=best)
+
+    with device():
+        summaries = attention.Paged((bits,), table + 2, np.int32(rows), np.int32(-2))
+        chosen = np.asarray(jax.jit(choose)(summaries, probes, np.int32(lengths)))
+    for place in np.ndindex(seqs, 2):
+        listed = wanted.get(place, [-1])
+        assert chosen[place][: len(listed)].tolist() == listed, place
+
+
+def check_rocket(device, kv_dtype=None, **options):
+    """Prompts are read with XLA. Then come a decode step, and one with a prompt's last token."""
+
+    def stored(x):
+        step = abs(x).max(axis=2, keepdims=True) * np.float32(1 / 127)
+        return np.round(x / step) * step if kv_dtype else x
+
+    def expected(served, name, _, position):
+        q, k, v = served.qkv(name)
+        return rocket(spec, q, stored(k), stored(v), served.prompts[name], position)
+
+    sparse = ja.sparse.RocketConfig(prompt_budget=400, topr=32, topk=10)
+    sizes = {"max_seq_len": 512, "max_seqs": 4, "max_step_tokens": 512, "kv_dtype": kv_dtype}
+    layers = [ja.LayerSpec(2, 128 if kv_dtype else 64)]
+    spec = ja.CacheSpec(layers, dtype=jnp.bfloat16, sparse=sparse, **sizes)
+    served = Served(spec, expected)
+    served.atol *= 2 if kv_dtype else 1
+    for seed, (name, prompt) in enumerate({"a": 450, "b": 37, "c": 300, "d": 20}.items()):
+        served.add(name, text(seed, 460), prompt)
+    served.step(a=450, b=37), served.step(c=299)
+    served.backend, served.device, served.options, served.one_shape = "mosaic", device, options, 0
+    served.step(b=1, a=1)
+    served.step(d=20, c=1, a=1)
+    return {launch.name for launch in served.recording.launches}
