@@ -1,6 +1,7 @@
 """The engine against transformers' `generate`: SmolLM2-135M-Instruct, greedy, in float32.
 
 Neither side stops at an end token, compiling is not timed, and the tokens of both are compared.
+One more case compares the host's time for a step with the manager's `prepare`.
 """
 
 import functools
@@ -10,7 +11,9 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import numpy as np
+from flax import nnx
 
 import jaxattn as ja
 from bench.case import Row, Skip
@@ -159,4 +162,64 @@ def _cached_prefix() -> list[Row]:
     ]
 
 
-CASES = {"single stream": _single_stream, "cached prefix": _cached_prefix, "64 requests": _mixed}
+def _host_time(layers: int, *, scan_layers: bool) -> list[Row]:
+    """`Engine.step` against a bare manager's `prepare`, for the same 64 decoding sequences.
+
+    Both are timed in the calling thread's CPU time, which leaves out the device's work and other
+    processes'. They take turns at rounds of 80 steps, in which each sequence opens five pages and
+    offers five, and each figure is the mean of its best round. The model is narrow, since the
+    host's time depends on the number of its arrays and not on their size.
+    """
+    seqs, steps, rounds = 64, 80, 12
+    sizes: Any = {"vocab_size": 256, "features": 8, "mlp_features": 8, "max_positions": 2048}
+    config = models.DecoderConfig(**sizes, layers=layers, heads=1, kv_heads=1, head_dim=8)
+    model = models.Decoder(config, scan_layers=scan_layers, rngs=nnx.Rngs(0))
+    spec = ja.CacheSpec(config.layer_specs, max_seq_len=2048, max_seqs=seqs, dtype=model.dtype)
+    served, manager = engine.Engine(model, spec), ja.CacheManager(spec)
+    cache = ja.KVCache.create(spec)
+    for seq in range(seqs):
+        prompt = [seq] * (1 + seq % 16)
+        served.add(prompt, engine.Sampling(max_new_tokens=2000, temperature=1, top_p=0.9))
+        manager.add(seq, prompt)
+        cache, _ = manager.prepare(cache, {seq: len(prompt)})
+    while len(served.step()) < seqs:
+        pass
+
+    def step() -> float:
+        start = time.thread_time()
+        tokens = served.step()
+        seconds = time.thread_time() - start
+        assert len(tokens) == seqs
+        return seconds
+
+    def prepare() -> float:
+        nonlocal cache
+        counts = dict.fromkeys(range(seqs), 1)
+        for seq in counts:
+            manager.extend(seq, [1])
+        start = time.thread_time()
+        cache, meta = manager.prepare(cache, counts)
+        seconds = time.thread_time() - start
+        jax.block_until_ready(meta.positions)
+        return seconds
+
+    means = [
+        [statistics.mean(run() for _ in range(steps)) for run in (step, prepare)]
+        for _ in range(rounds)
+    ]
+    whole, part = 1e6 * np.min(means, axis=0)
+    kind = "scanned" if scan_layers else "unrolled"
+    row = {"group": f"engine: host time to decode 64, {layers} {kind} layers", "unit": "µs"}
+    return [
+        row | {"name": "Engine.step", "value": whole, "note": f"{whole / part:.2f}x prepare"},
+        row | {"name": "CacheManager.prepare", "value": part},
+    ]
+
+
+CASES = {
+    "single stream": _single_stream,
+    "cached prefix": _cached_prefix,
+    "64 requests": _mixed,
+    "host time": functools.partial(_host_time, 2, scan_layers=True),
+    "host time, unrolled": functools.partial(_host_time, 32, scan_layers=False),
+}

@@ -15,7 +15,7 @@ from jaxattn.engine._compilation import use_compilation_cache
 from jaxattn.engine._ledger import Ledger, Stats
 from jaxattn.engine._model import Model, weights_of
 from jaxattn.engine._requests import Request, Sample, Token, check_finished, check_request, follow
-from jaxattn.engine._runner import Results, Runner, describe, is_deleted
+from jaxattn.engine._runner import Runner, describe, is_deleted, read
 from jaxattn.engine._sampling import Sampling, token_set, whole
 from jaxattn.engine._scheduler import Sequence, Step
 from jaxattn.engine._sizing import capacity, checked_prompt
@@ -84,7 +84,7 @@ class Engine:
         self._runner = Runner(model, adapters, options, on_compile)
         self._runner.cache = new_cache(spec)
         self._lock = threading.RLock()
-        self._in_flight: tuple[list[tuple[int, Sequence]], Results] | None = None
+        self._in_flight: tuple[list[tuple[int, Sequence]], jax.Array] | None = None
 
     @property
     def busy(self) -> bool:
@@ -236,7 +236,7 @@ class Engine:
             if (results := self._runner.launch(cache, step)) is not None:
                 launched = [(s.row, s) for s in step.counts if s.row is not None], results
         earlier, self._in_flight = self._in_flight, launched
-        return [] if earlier is None else self._ledger.collect(*earlier)
+        return [] if earlier is None else self._ledger.collect(earlier[0], *read(earlier[1]))
 
     def _work_for(self, request: Request) -> None:
         """Takes a step, or waits briefly for the thread that is taking one."""

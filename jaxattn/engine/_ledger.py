@@ -6,13 +6,12 @@ import math
 import time
 from collections.abc import Iterable
 
-import jax
 import numpy as np
 
 import jaxattn as ja
 from jaxattn._support import undo
-from jaxattn.engine._requests import Finish, Request, Token, add_token
-from jaxattn.engine._sampling import noise_key
+from jaxattn.engine._requests import Finish, Request, Token, add_token, drop_undelivered
+from jaxattn.engine._sampling import draw_of, noise_key
 from jaxattn.engine._scheduler import Scheduler, Sequence
 from jaxattn.models import Adapters
 
@@ -41,7 +40,7 @@ class Ledger:
         self._adapters, self._start = adapters, [*start]
         self._requests: dict[Request, dict[Sequence, None]] = {}  # Those that are not done.
         self._inbox: collections.deque[tuple[Request, bool]] = collections.deque()  # Is it new?
-        self._totals = collections.Counter[str]()
+        self._totals, self._new_tokens = collections.Counter[str](), 0
         self._earlier = self.scheduler.manager.stats().pools  # As of the last `start_anew`.
 
     @property
@@ -70,7 +69,7 @@ class Ledger:
             dataclasses.replace(now, **{n: getattr(now, n) + getattr(old, n) for n in _POOL_TOTALS})
             for now, old in zip(self.scheduler.manager.stats().pools, self._earlier, strict=True)
         )
-        prompt, reused, new = (self._totals[name] for name in ("prompt", "reused", "new"))
+        prompt, reused, new = self._totals["prompt"], self._totals["reused"], self._new_tokens
         preemptions = self._totals["preemptions"] + self.scheduler.preemptions
         return Stats(pools, prompt, reused, new, preemptions)  # type: ignore[call-arg]
 
@@ -81,6 +80,7 @@ class Ledger:
         self.scheduler = Scheduler(self.scheduler.spec, self._host_bytes)
         cancelled = self._cancelled()
         for request in list(self._requests):
+            drop_undelivered(request)
             self._end(request, "cancelled" if request in cancelled else "error")
         self.read_inbox()
 
@@ -94,15 +94,16 @@ class Ledger:
             self._inbox.popleft()
 
     def collect(
-        self, chosen: list[tuple[int, Sequence]], results: Iterable[jax.Array]
+        self, chosen: list[tuple[int, Sequence]], ids: list[int], logprobs: list[float]
     ) -> list[Token]:
-        ids, logprobs = (array.tolist() for array in results)
         tokens, poisoned = [], False  # Whether bad pages may be on offer, among the others.
+        page_size = self.scheduler.spec.page_size
         for row, seq in chosen:
             request = seq.request
             if seq not in self._requests.get(request, ()):  # It ended while this step ran.
                 continue
-            if math.isnan(logprobs[row]):
+            token, logprob = ids[row], logprobs[row]
+            if math.isnan(logprob):
                 poisoned |= not self.scheduler.holds(seq)
                 self._fail(seq)
                 continue
@@ -114,10 +115,12 @@ class Ledger:
                 for other in self._requests[request]:
                     other.max_reuse = None
             seq.unproven = False
-            self._totals["new"] += 1
-            self.scheduler.tell(seq, ids[row])
-            finish = add_token(request, seq.number, ids[row], logprobs[row])
-            tokens.append(Token(request, seq.number, ids[row], logprobs[row], finish is not None))
+            self._new_tokens += 1
+            finish = add_token(request, seq.number, token, logprob)
+            tokens.append(Token(request, seq.number, token, logprob, finish is not None))
+            seq.known += 1
+            if not seq.known % page_size:
+                self.scheduler.tell(seq)
             if finish and len(self._requests[request]) == 1:
                 self._end(request, finish)
             elif finish:
@@ -135,11 +138,11 @@ class Ledger:
         prompt = np.array(self._start or request.prompt)
         key = noise_key(request.sampling.seed or 0, request.prompt)
         limit = len(prompt) + request.sampling.max_new_tokens
-        samples = [
-            Sequence(request, n, key, prompt, limit, len(prompt) + len(request.samples[n].tokens))
-            for n in numbers
-        ]
-        for seq in samples:
+        samples = []
+        for number in numbers:
+            draw = draw_of(request.sampling, key, number, len(prompt) - 1)
+            size = len(prompt) + len(request.samples[number].tokens)
+            samples.append(seq := Sequence(request, number, draw, prompt, limit, size, size, size))
             seq.max_reuse, self._requests[request][seq] = max_reuse, None
         self.scheduler.add(samples)
 

@@ -1,11 +1,11 @@
 """A request, and what comes of it."""
 
+import collections
 import dataclasses
 import time
 from collections.abc import Callable, Iterator
 from typing import Literal, NamedTuple
 
-from jaxattn._support import undo
 from jaxattn.engine._sampling import Sampling
 from jaxattn.models import Adapter
 
@@ -79,16 +79,20 @@ def finish_of(sampling: Sampling, token: int, count: int) -> Finish | None:
     return "length" if count == sampling.max_new_tokens else None
 
 
-@undo.atomic
 def add_token(request: Request, number: int, token: int, logprob: float) -> Finish | None:
     """Gives a sample its next token. The caller sets the `finish` that this returns."""
     sample = request.samples[number]
-    for items in sample.logprobs, sample.tokens, request._order:
-        undo.keep_end(items)
     sample.logprobs.append(logprob)
     sample.tokens.append(token)
     request._order.append(number)  # Last, for a thread that is streaming.
     return finish_of(request.sampling, token, len(sample.tokens))
+
+
+def drop_undelivered(request: Request) -> None:
+    """Takes back what an interrupted `add_token` did."""
+    delivered = collections.Counter(request._order)
+    for number, sample in enumerate(request.samples):
+        del sample.tokens[delivered[number] :], sample.logprobs[delivered[number] :]
 
 
 def follow(request: Request, wait: Callable[[Request], None]) -> Iterator[Token]:

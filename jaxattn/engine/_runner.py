@@ -1,26 +1,32 @@
 """Owns what is on the device, and launches steps without waiting for them."""
 
-import functools
+import array
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 import jaxattn as ja
 from jaxattn._support import undo
 from jaxattn.engine._model import Model
-from jaxattn.engine._sampling import Draw, choose, pack
+from jaxattn.engine._sampling import GREEDY, choose
 from jaxattn.engine._scheduler import Step
 from jaxattn.models import Adapters
 
 _Leaves = list[jax.Array]
-Results = tuple[jax.Array, jax.Array]  # Each row's token and log-probability.
 
 
 class Runner:
-    """The jitted functions of a model. `jitted` is `(weights, cache, meta, tokens, last, lora)`."""
+    """The jitted functions of a model.
+
+    Attributes:
+        jitted: `(weights, cache, meta, tokens, last, lora) -> (logits, cache)`.
+        step: `(weights, cache, meta, inputs, last, lora) -> (results, cache)`, which samples too.
+            `inputs` is from `pack`, and `last` is the step before's results; see `read`.
+    """
 
     def __init__(
         self,
@@ -35,7 +41,8 @@ class Runner:
         self.weights = list(map(jnp.asarray, jax.tree.leaves(model.weights)))
         self._adapters = adapters
         self.cache: ja.KVCache | None = None  # What the last launch returned.
-        self._last: jax.Array | None = None  # The tokens that the last step chose.
+        self._last: jax.Array | None = None  # The last step's results.
+        self._sent: tuple[bytes, jax.Array] | None = None  # Its inputs, here and on the device.
         apply, encoder = model.apply, model.encode  # Not `model`, whose weights may be replaced.
 
         def begin(
@@ -45,7 +52,7 @@ class Runner:
                 on_compile(describe(meta))
             return jax.tree.unflatten(structure, weights), ja.with_options(cache, meta, **options)
 
-        def step(weights: Any, cache: Any, meta: Any, tokens: Any, last: Any, lora: Any) -> Any:
+        def forward(weights: Any, cache: Any, meta: Any, tokens: Any, last: Any, lora: Any) -> Any:
             tree, meta = begin(weights, cache, meta)
             tokens = jnp.where(tokens < 0, last[jnp.maximum(~tokens, 0)], tokens)
             rows = meta.last_rows[: meta.padded_tokens]  # There are no more sequences than tokens.
@@ -57,54 +64,59 @@ class Runner:
                 )
             return logits, cache
 
+        def step(weights: Any, cache: Any, meta: Any, inputs: Any, last: Any, lora: Any) -> Any:
+            count, rows = meta.padded_tokens, meta.last_rows[: meta.padded_tokens]
+            tokens, slots, draws = jnp.split(inputs, [count, count if lora is None else 2 * count])
+            lora = () if lora is None else (lora, slots)
+            logits, cache = forward(weights, cache, meta, tokens, last[0], lora)
+            # The sampler compares logits with their maximum, so all must be rounded just once.
+            logits = lax.optimization_barrier(logits)
+            ids, logprobs = choose(logits, draws.reshape(len(rows), -1), meta.positions[rows])
+            results = jnp.stack([ids, lax.bitcast_convert_type(logprobs, jnp.int32)])
+            return jnp.pad(results, ((0, 0), (0, last.shape[1] - len(rows)))), cache
+
         def encode(
             weights: _Leaves, cache: ja.KVCache, meta: ja.AttentionMetadata, tokens: jax.Array
         ) -> ja.KVCache:
             tree, meta = begin(weights, cache, meta)
             return encoder(tree, tokens, cache, meta)  # type: ignore[misc]
 
-        self.jitted = jax.jit(step, donate_argnames="cache")
+        self.jitted = jax.jit(forward, donate_argnames="cache")
+        self.step = jax.jit(step, donate_argnames="cache")
         self._encode = jax.jit(encode, donate_argnames="cache")
 
-    def launch(self, cache: ja.KVCache, step: Step) -> Results | None:
-        """Replaces `self.cache`. A decoder step gives a token and log-probability for each row."""
-        meta, seqs, self.cache = step.meta, step.meta.spec.max_seqs, cache
-        tokens = meta.pad(step.tokens)
+    def launch(self, cache: ja.KVCache, step: Step) -> jax.Array | None:
+        """Replaces `self.cache`. A decoder step has results, which start for the host at once."""
+        meta, self.cache = step.meta, cache
         try:
             if meta.encoding:
-                self.cache = self._encode(self.weights, cache, meta, tokens)
+                self.cache = self._encode(self.weights, cache, meta, meta.pad(step.tokens))
                 return None
-            logits = self._decode(step, tokens)
+            results = self._last = self._decode(step)
         except (RuntimeError, ValueError):
             fix = "Pass the new ones to engine.set_weights, or give the engine a copy."
             _check_alive("The engine's weights", self.weights, fix)
             raise
-        draws: list[Draw | None] = []
-        for seq in step.counts:
-            options = seq.request.sampling
-            index = seq.cached - seq.limit + options.max_new_tokens
-            draws.append(None if seq.row is None else (options, seq.key, seq.number, index))
-        self._last, logprobs = _choose(logits, *pack(draws, len(logits)), seqs)
-        for array in self._last, logprobs:
-            array.copy_to_host_async()
-        return self._last, logprobs
+        results.copy_to_host_async()
+        return results
 
-    def _decode(self, step: Step, tokens: np.ndarray) -> jax.Array:
-        # Tokens from the host would compile apart from those that a step left on the device.
-        last = self._last if self._last is not None else jnp.zeros_like(step.meta.last_rows)
-        arguments = self.weights, self.cache, step.meta, tokens, last
+    def _decode(self, step: Step) -> jax.Array:
+        inputs = pack(step, slots=self._adapters is not None)
+        if self._sent is None or self._sent[0] != inputs:  # A run of decode steps sends them once.
+            self._sent = inputs, jax.device_put(np.frombuffer(inputs, np.int32))
+        # Results from the host would compile apart from those that a step left on the device.
+        last = self._last if self._last is not None else jnp.stack([0 * step.meta.last_rows] * 2)
+        arguments = self.weights, self.cache, step.meta, self._sent[1], last
         if self._adapters is None:
-            logits, self.cache = self.jitted(*arguments, ())
-            return logits
-        own = [seq.request.adapter.slot if seq.request.adapter else -1 for seq in step.counts]
-        slots = step.meta.pad(np.repeat(np.array(own, np.int32), [*step.counts.values()]), -1)
+            results, self.cache = self.step(*arguments, None)
+            return results
         with self._adapters.arrays() as arrays:
-            logits, self.cache = self.jitted(*arguments, (arrays, slots))
-        return logits
+            results, self.cache = self.step(*arguments, arrays)
+        return results
 
     def forget(self) -> None:
         """Drops the last step's results, which hold its error if it failed."""
-        self.cache = self._last = None
+        self.cache = self._last = self._sent = None
 
     def set_weights(self, weights: object) -> None:
         leaves, structure = jax.tree.flatten_with_path(weights)
@@ -130,6 +142,26 @@ class Runner:
         self.weights = placed
 
 
+def pack(step: Step, *, slots: bool) -> bytes:
+    """As int32: each token's id, then its adapter's slot if there are `slots`, then the draws."""
+    count = step.meta.padded_tokens
+    padding = count - len(step.tokens)
+    words = step.tokens + [0] * padding
+    if slots:
+        for seq, tokens in step.counts.items():
+            words += [seq.request.adapter.slot if seq.request.adapter else -1] * tokens
+        words += [-1] * padding
+    draws = [GREEDY if seq.row is None else seq.draw for seq in step.counts]
+    draws += [GREEDY] * (min(count, step.meta.spec.max_seqs) - len(draws))
+    return b"".join([array.array("i", words), *draws])
+
+
+def read(results: jax.Array) -> tuple[list[int], list[float]]:
+    """Each row's token and log-probability. This waits for their step."""
+    ids, logprobs = np.asarray(results)
+    return ids.tolist(), logprobs.view(np.float32).tolist()
+
+
 def is_deleted(tree: object) -> bool:
     arrays = (x for x in jax.tree.leaves(tree) if isinstance(x, jax.Array))
     return any(not isinstance(x, jax.core.Tracer) and x.is_deleted() for x in arrays)
@@ -145,8 +177,3 @@ def _check_alive(name: str, weights: object, fix: str) -> None:
 def describe(meta: ja.AttentionMetadata) -> str:
     kind = "encoder" if meta.encoding else "decode" if meta.max_q_len == 1 else "prefill"
     return f"{meta.padded_tokens}-token {kind} step"
-
-
-@functools.partial(jax.jit, static_argnums=3)
-def _choose(logits: jax.Array, floats: jax.Array, ints: jax.Array, seqs: int) -> list[jax.Array]:
-    return [jnp.pad(x, (0, seqs - len(x))) for x in choose(logits, floats, ints)]

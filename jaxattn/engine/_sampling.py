@@ -3,7 +3,8 @@
 import dataclasses
 import hashlib
 import numbers
-from collections.abc import Collection, Sequence
+import struct
+from collections.abc import Collection
 
 import jax
 import jax.numpy as jnp
@@ -68,7 +69,8 @@ def token_set(name: str, tokens: object, vocab_size: int = 2**31) -> frozenset[i
     return frozenset(whole(f"Each of {name}", token, 0, vocab_size) for token in tokens)
 
 
-Draw = tuple[Sampling, int, int, int]  # With the noise's key, the sample's number and the token's.
+_DRAW = struct.Struct("=2f5I")
+GREEDY = bytes(_DRAW.size)
 
 
 def noise_key(seed: int, prompt: list[int]) -> int:
@@ -77,19 +79,25 @@ def noise_key(seed: int, prompt: list[int]) -> int:
     return int.from_bytes(hashlib.sha256(data).digest()[:8])
 
 
-def pack(draws: Sequence[Draw | None], rows: int) -> tuple[np.ndarray, np.ndarray]:
-    """The last two arguments of `choose`. A row with no draw is greedy."""
-    floats, ints = np.zeros((rows, 2), np.float32), np.zeros((rows, 5), np.uint32)
-    for row, draw in enumerate(draws):
-        if draw is not None and draw[0].temperature:
-            options, key, sample, index = draw
-            floats[row] = max(options.temperature, _TINY), max(options.top_p, _TINY)
-            ints[row] = options.top_k or 0, *divmod(key, 2**32), sample, index
-    return floats, ints
+def draw_of(options: Sampling, key: int, sample: int, first: int) -> bytes:
+    """A row of `choose`'s `draws`, for a sample whose prompt ends at position `first`."""
+    if not options.temperature:
+        return GREEDY
+    floats = max(options.temperature, _TINY), max(options.top_p, _TINY)
+    return _DRAW.pack(*floats, options.top_k or 0, *divmod(key, 2**32), sample, first)
 
 
-def choose(logits: jax.Array, floats: jax.Array, ints: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """A token for each row, and its log-probability under the logits as they are."""
+def choose(
+    logits: jax.Array, draws: jax.Array, positions: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """A token for each row, and its log-probability under the logits as they are.
+
+    Args:
+        draws: Each row's `draw_of`, as int32.
+        positions: Those of the tokens that the logits came from.
+    """
+    floats = lax.bitcast_convert_type(draws[:, :2], jnp.float32)
+    ints = jnp.column_stack([draws[:, 2:6], positions - draws[:, 6]]).astype(jnp.uint32)
     logits = logits.astype(jnp.float32)
     top, ids = logits.max(axis=-1, keepdims=True), jnp.arange(logits.shape[1], dtype=jnp.int32)
     best = jnp.where(logits == top, ids[None], ids[-1]).min(axis=-1)  # A CPU's argmax is slow.
@@ -136,15 +144,37 @@ def _gumbel(key: jax.Array, count: int) -> jax.Array:
 def _nearest(gaps: jax.Array, mass: jax.Array, wanted: jax.Array, applies: jax.Array) -> jax.Array:
     """Marks the smallest gaps whose mass reaches `wanted`, and all in other rows than `applies`.
 
-    Floats that are not negative order as their bits do, so the bound is found bit by bit, unsorted.
+    Floats that are not negative order as their bits do, so the bound is found in those, unsorted.
     """
-    bits = lax.bitcast_convert_type(gaps, jnp.int32)
+    bits = lax.bitcast_convert_type(gaps, jnp.uint32)
+
+    def search() -> jax.Array:
+        bound = lax.platform_dependent(bits, mass, wanted, cpu=_by_bits, default=_by_digits)
+        return lax.optimization_barrier(bound)  # Or XLA searches whether or not any row needs it.
+
+    bound = lax.cond(applies.any(), search, lambda: jnp.zeros(wanted.shape, jnp.uint32))
+    return (bits <= bound) | ~applies
+
+
+def _by_bits(bits: jax.Array, mass: jax.Array, wanted: jax.Array) -> jax.Array:
+    """The highest bound with less than `wanted` below it, in the least arithmetic."""
 
     def try_bit(index: jax.Array, bound: jax.Array) -> jax.Array:
-        higher = bound | (2**30 >> index)
+        higher = bound | (2**30 >> index).astype(jnp.uint32)
         below = jnp.where(bits < higher, mass, 0).sum(axis=-1, keepdims=True)
         return jnp.where(below < wanted, higher, bound)
 
-    rounds = 31 * applies.any().astype(jnp.int32)
-    bound = lax.fori_loop(jnp.int32(0), rounds, try_bit, jnp.zeros(wanted.shape, jnp.int32))
-    return (bits <= bound) | ~applies
+    return lax.fori_loop(0, 31, try_bit, jnp.zeros(wanted.shape, jnp.uint32))
+
+
+def _by_digits(bits: jax.Array, mass: jax.Array, wanted: jax.Array) -> jax.Array:
+    """The same in eight passes and no loop, which would keep the step out of a CUDA graph."""
+
+    def try_digits(bound: jax.Array, unit: jax.Array) -> tuple[jax.Array, None]:
+        parts = [jnp.where(bits < bound + digit * unit, mass, 0) for digit in range(1, 16)]
+        # One reduction with 15 results reads the row once.
+        below = lax.reduce(parts, [np.float32(0)] * 15, lambda a, b: [*map(lax.add, a, b)], [1])
+        return bound + sum(jnp.where(each[:, None] < wanted, unit, 0) for each in below), None
+
+    units = 16 ** np.arange(8, dtype=np.uint32)[::-1]
+    return lax.scan(try_digits, jnp.zeros(wanted.shape, jnp.uint32), units, unroll=True)[0]

@@ -12,16 +12,18 @@ from jaxattn.engine._requests import Request
 from jaxattn.engine._sizing import pages_held
 
 
-@dataclasses.dataclass(eq=False)
+@dataclasses.dataclass(eq=False, slots=True)
 class Sequence:
     """One sample of a request. It is its own id in the manager."""
 
     request: Request
     number: int
-    key: int  # Of its noise.
+    draw: bytes  # How its tokens are chosen.
     prompt: np.ndarray  # The decoder's, which all samples share.
     limit: int  # How many tokens it has in the end, the prompt's included.
     size: int  # How many there are, with those still on the device.
+    known: int  # How many have reached the host.
+    told: int  # How many of those the manager has.
     cached: int = 0
     max_reuse: int | None = None
     unproven: bool = False  # It has reused pages, and has had no finite logits since.
@@ -72,9 +74,11 @@ class Scheduler:
     def holds(self, seq: Sequence) -> bool:
         return seq in self.running or seq in self.suspended or seq in self.finishing
 
-    def tell(self, seq: Sequence, token: int) -> None:
-        if self.holds(seq):
-            self.manager.extend(seq, [token])
+    def tell(self, seq: Sequence) -> None:
+        """Gives the manager the new ids. It needs them only when they fill a page, or end."""
+        if seq.told < seq.known and self.holds(seq):
+            self.manager.extend(seq, seq.ids(seq.told, seq.known))
+            seq.told = seq.known
 
     def remove(self, seq: Sequence, *, reusable: bool = True) -> None:
         self._release(seq, reusable)
@@ -87,7 +91,8 @@ class Scheduler:
             self.manager.suspend(seq)
             self.finishing[seq], self._full = self.running.pop(seq), False
         self._fork()
-        self._admit()
+        if self.waiting:
+            self._admit()
         budget, before = self.spec.max_step_tokens, len(self.running)
         while self.running:
             try:
@@ -140,7 +145,7 @@ class Scheduler:
             adapter=request.adapter and request.adapter.key,
             salt=request.salt,
         )
-        seq.unproven = seq.cached > 0
+        seq.unproven, seq.told = seq.cached > 0, seq.known
 
     def _owed(self, seq: Sequence) -> list[int]:
         """Each pool's pages to read what it has or, if none may be computed again, to finish."""
@@ -180,7 +185,7 @@ class Scheduler:
 
     def _encoder_step(self, cache: ja.KVCache) -> tuple[ja.KVCache, Step] | None:
         counts, tokens = {}, list[int]()
-        for seq in self.running:
+        for seq in self.running if self.spec.max_encoder_len else ():
             prompt = seq.request.prompt
             if not seq.encoded and len(tokens) + len(prompt) <= self.spec.encoder_buckets[-1]:
                 counts[seq] = len(prompt)
@@ -194,22 +199,34 @@ class Scheduler:
 
     def _decoder_step(self, cache: ja.KVCache, budget: int) -> tuple[ja.KVCache, Step]:
         self._fork()
-        budget = self._trimmed(min(budget, sum(seq.unread for seq in self.running)))
-        counts = {}
-        for seq in sorted(self.running, key=lambda seq: seq.unread > 1):  # Decoding comes first.
-            if count := min(seq.unread, budget):
-                counts[seq] = count
-                budget -= count
+        counts = self._counts(budget)
         prefill = max(counts.values()) > 1
         cache, meta = self.manager.prepare(cache, counts, pad_to=prefill * self.prefill_buckets[0])
         self._full &= not prefill  # Reading a prompt may free pages, as behind a window.
         tokens: list[int] = []
         for row, (seq, count) in enumerate(counts.items()):
-            tokens += seq.ids(seq.cached, seq.cached + count) or [~(seq.row or 0)]
+            if seq.cached < seq.known:
+                tokens += seq.ids(seq.cached, seq.cached + count)
+            else:
+                tokens.append(~(seq.row or 0))
             seq.cached += count
-            seq.row = row if seq.cached == seq.size else None
-            seq.size += seq.row is not None
+            if seq.cached == seq.size:
+                seq.row, seq.size = row, seq.size + 1
+            else:
+                seq.row = None
         return cache, Step(meta, counts, tokens)
+
+    def _counts(self, budget: int) -> dict[Sequence, int]:
+        """Shares out a step's tokens. Decoding comes first."""
+        unread = {seq: seq.unread for seq in self.running}
+        if len(unread) <= budget and set(unread.values()) == {1}:
+            return unread
+        counts, budget = {}, self._trimmed(min(budget, sum(unread.values())))
+        for seq in sorted(unread, key=lambda seq: unread[seq] > 1):
+            if count := min(unread[seq], budget):
+                counts[seq] = count
+                budget -= count
+        return counts
 
     def _trimmed(self, tokens: int) -> int:
         """Leaves the end of a prompt for the next step, if this one would be much padding."""
@@ -249,6 +266,7 @@ class Scheduler:
         return bool(finishing)
 
     def _release(self, seq: Sequence, reusable: bool = True) -> None:
+        self.tell(seq)
         for holders in self.running, self.suspended, self.finishing:
             if seq in holders:
                 del holders[seq]

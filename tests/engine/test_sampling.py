@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from jaxattn.engine import Sampling
-from jaxattn.engine._sampling import _gumbel, choose, noise_key, pack
+from jaxattn.engine._sampling import _by_bits, _by_digits, _gumbel, choose, draw_of, noise_key
 
 pytestmark = pytest.mark.strict
 LOGITS = np.float32([0.5, -np.inf, 2.0, -1.0, 1.5, 0.0, -3.0, 1.0])
@@ -14,8 +14,14 @@ DRAWS = 4000
 jitted = jax.jit(choose)
 
 
+def pack(draws):
+    """Each is a `Sampling`, with the noise's key, the sample's number and the token's."""
+    rows = [np.frombuffer(draw_of(*each[:3], first=7), np.int32) for each in draws]
+    return np.stack(rows), np.int32([7 + each[3] for each in draws])
+
+
 def draw(draws):
-    return np.asarray(jitted(np.tile(LOGITS, (DRAWS, 1)), *pack(draws, DRAWS))[0])
+    return np.asarray(jitted(np.tile(LOGITS, (DRAWS, 1)), *pack(draws))[0])
 
 
 def probabilities(options):
@@ -53,6 +59,26 @@ def test_a_row_does_not_depend_on_the_others():
     mixed = draw([(kinds[i % 3], i, 0, 0) for i in reversed(range(DRAWS))])[::-1]
     assert set(alone[0]) == {2}
     np.testing.assert_array_equal(mixed, alone[np.arange(DRAWS) % 3, np.arange(DRAWS)])
+
+
+@pytest.mark.parametrize("search", [_by_bits, _by_digits])
+def test_the_searches_of_a_cpu_and_a_gpu_keep_what_a_sort_keeps(search):
+    """Masses are whole numbers, so that every order of adding them is exact."""
+    rng = np.random.default_rng(0)
+    gaps = np.float32(np.abs(rng.normal(size=(200, 50))) * 10.0 ** rng.integers(-37, 37, (200, 1)))
+    gaps[:, 0], gaps[:, 1], gaps[:, 2], gaps[:, 3] = (
+        0,
+        np.inf,
+        gaps[:, 4],
+        np.nextafter(gaps[:, 4], 0),
+    )
+    mass, wanted = (
+        np.float32(rng.integers(3, size=gaps.shape)),
+        np.float32(range(1, 201))[:, None] / 3,
+    )
+    bound = np.asarray(jax.jit(search)(gaps.view(np.uint32), mass, wanted))
+    nearer = ((gaps[:, None] < gaps[..., None]) * mass[:, None]).sum(axis=-1)
+    np.testing.assert_array_equal(gaps.view(np.uint32) <= bound, nearer < wanted)
 
 
 def test_prompts_with_one_seed_get_different_noise():
@@ -94,6 +120,6 @@ def test_tokens_far_behind_the_first_are_drawn_as_often_as_they_should_be():
     logits = np.full((8, 2**18 + 1), -17, np.float32)
     logits[:, 0] = 0
     rounds, options = 192, Sampling(temperature=1)
-    rows = (pack([(options, 1, row, i) for row in range(8)], 8) for i in range(rounds))
+    rows = (pack([(options, 1, row, i) for row in range(8)]) for i in range(rounds))
     tail = sum(np.count_nonzero(jitted(logits, *each)[0]) for each in rows)
     assert 9 <= tail <= 27  # 16.5 are expected.
