@@ -162,15 +162,28 @@ def _cached_prefix() -> list[Row]:
     ]
 
 
-def _host_time(layers: int, *, scan_layers: bool) -> list[Row]:
-    """`Engine.step` against a bare manager's `prepare`, for the same 64 decoding sequences.
+class _Timed:
+    """A function, and the CPU time that this thread has spent in it."""
 
-    Both are timed in the calling thread's CPU time, which leaves out the device's work and other
-    processes'. They take turns at rounds of 80 steps, in which each sequence opens five pages and
-    offers five, and each figure is the mean of its best round. The model is narrow, since the
-    host's time depends on the number of its arrays and not on their size.
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._function, self.seconds = function, 0.0
+
+    def __call__(self, *args: Any, **options: Any) -> Any:
+        start = time.thread_time()
+        result = self._function(*args, **options)
+        self.seconds += time.thread_time() - start
+        return result
+
+
+def _host_time(layers: int, *, scan_layers: bool) -> list[Row]:
+    """`Engine.step` for 64 decoding sequences, against its own `prepare` and a bare manager's.
+
+    Times are the calling thread's CPU time, which leaves out the device's work and other
+    processes'. The engine and the bare manager take turns at rounds of 64 steps, and each figure is
+    the mean of its best round. The bare one has the CPU's caches to itself, while the engine shares
+    them with the model. That is narrow, since the host's time depends only on its number of arrays.
     """
-    seqs, steps, rounds = 64, 80, 12
+    seqs, steps, rounds = 64, 64, 24
     sizes: Any = {"vocab_size": 256, "features": 8, "mlp_features": 8, "max_positions": 2048}
     config = models.DecoderConfig(**sizes, layers=layers, heads=1, kv_heads=1, head_dim=8)
     model = models.Decoder(config, scan_layers=scan_layers, rngs=nnx.Rngs(0))
@@ -185,34 +198,25 @@ def _host_time(layers: int, *, scan_layers: bool) -> list[Row]:
     while len(served.step()) < seqs:
         pass
 
-    def step() -> float:
-        start = time.thread_time()
-        tokens = served.step()
-        seconds = time.thread_time() - start
-        assert len(tokens) == seqs
-        return seconds
-
-    def prepare() -> float:
-        nonlocal cache
-        counts = dict.fromkeys(range(seqs), 1)
-        for seq in counts:
-            manager.extend(seq, [1])
-        start = time.thread_time()
-        cache, meta = manager.prepare(cache, counts)
-        seconds = time.thread_time() - start
-        jax.block_until_ready(meta.positions)
-        return seconds
-
-    means = [
-        [statistics.mean(run() for _ in range(steps)) for run in (step, prepare)]
-        for _ in range(rounds)
-    ]
-    whole, part = 1e6 * np.min(means, axis=0)
+    own: Any = served._ledger.scheduler.manager
+    step, inside, bare = timers = _Timed(served.step), _Timed(own.prepare), _Timed(manager.prepare)
+    own.prepare, totals = inside, [[0.0] * 3]
+    for _ in range(rounds):
+        for _ in range(steps):
+            if len(step()) != seqs:
+                raise AssertionError("a sequence has stopped")
+        for _ in range(steps):
+            for seq in range(seqs):
+                manager.extend(seq, [1])
+            cache, meta = bare(cache, dict.fromkeys(range(seqs), 1))
+            jax.block_until_ready(meta.positions)
+        totals.append([timer.seconds for timer in timers])
+    whole, *parts = (1e6 * np.diff(totals, axis=0).min(axis=0) / steps).tolist()
     kind = "scanned" if scan_layers else "unrolled"
     row = {"group": f"engine: host time to decode 64, {layers} {kind} layers", "unit": "µs"}
-    return [
-        row | {"name": "Engine.step", "value": whole, "note": f"{whole / part:.2f}x prepare"},
-        row | {"name": "CacheManager.prepare", "value": part},
+    return [row | {"name": "Engine.step", "value": whole}] + [
+        row | {"name": name, "value": part, "note": f"the step is {whole / part:.2f}x"}
+        for name, part in zip(("prepare, in those steps", "prepare, alone"), parts, strict=True)
     ]
 
 

@@ -2,7 +2,7 @@
 
 import collections
 import dataclasses
-import math
+import functools
 import time
 from collections.abc import Iterable
 
@@ -10,12 +10,13 @@ import numpy as np
 
 import jaxattn as ja
 from jaxattn._support import undo
-from jaxattn.engine._requests import Finish, Request, Token, add_token, drop_undelivered
+from jaxattn.engine._requests import Finish, Request, Token, drop_undelivered
 from jaxattn.engine._sampling import draw_of, noise_key
 from jaxattn.engine._scheduler import Scheduler, Sequence
 from jaxattn.models import Adapters
 
 _POOL_TOTALS = "evictions", "offloads", "restores"
+_token = functools.partial(tuple.__new__, Token)  # `Token(...)` would run Python code.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -96,40 +97,57 @@ class Ledger:
     def collect(
         self, chosen: list[tuple[int, Sequence]], ids: list[int], logprobs: list[float]
     ) -> list[Token]:
-        tokens, poisoned = [], False  # Whether bad pages may be on offer, among the others.
-        page_size = self.scheduler.spec.page_size
+        """Delivers a step's tokens. The usual one takes no call: this is much of a step's time."""
+        tokens: list[Token] = []
+        poisoned = False  # Whether bad pages may be on offer, among the others.
+        tell_every, requests = self.scheduler.tell_every, self._requests
         for row, seq in chosen:
-            request = seq.request
-            if seq not in self._requests.get(request, ()):  # It ended while this step ran.
+            request, token, logprob = seq.request, ids[row], logprobs[row]
+            if seq not in requests.get(request, ()):  # It ended while this step ran.
                 continue
-            token, logprob = ids[row], logprobs[row]
-            if math.isnan(logprob):
+            if logprob != logprob:  # NaN
                 poisoned |= not self.scheduler.holds(seq)
                 self._fail(seq)
                 continue
-            if request.first_token_seconds is None:
-                request.first_token_seconds = time.perf_counter() - request.added_at
-                self._totals.update(prompt=len(request.prompt), reused=request.reused_tokens or 0)
-            if seq.max_reuse == 0:  # So the fault was in the pages that it had reused.
-                poisoned = True
-                for other in self._requests[request]:
-                    other.max_reuse = None
-            seq.unproven = False
+            if seq.unproven or seq.max_reuse == 0 or request.first_token_seconds is None:
+                poisoned |= self._note_first(seq)
+            sample, stop = (
+                request.samples[seq.number],
+                token in (request.sampling.stop_tokens or ()),
+            )
+            sample.logprobs.append(logprob)
+            sample.tokens.append(token)
+            request._order.append(seq.number)  # Last, for a thread that is streaming.
             self._new_tokens += 1
-            finish = add_token(request, seq.number, token, logprob)
-            tokens.append(Token(request, seq.number, token, logprob, finish is not None))
             seq.known += 1
-            if not seq.known % page_size:
+            if last := stop or seq.known == seq.limit:
+                self._finish(seq, "stop" if stop else "length")
+            elif not seq.known % tell_every:
                 self.scheduler.tell(seq)
-            if finish and len(self._requests[request]) == 1:
-                self._end(request, finish)
-            elif finish:
-                self.scheduler.remove(seq)
-                request.samples[seq.number].finish = finish
-                del self._requests[request][seq]
+            tokens.append(_token((request, seq.number, token, logprob, last)))
         if poisoned:
             self.scheduler.manager.drop_reusable()
         return tokens
+
+    def _note_first(self, seq: Sequence) -> bool:
+        """For a sequence's first finite logits. Returns whether its first try reused bad pages."""
+        request, seq.unproven = seq.request, False
+        if request.first_token_seconds is None:
+            request.first_token_seconds = time.perf_counter() - request.added_at
+            self._totals.update(prompt=len(request.prompt), reused=request.reused_tokens or 0)
+        if retried := seq.max_reuse == 0:
+            for other in self._requests[request]:
+                other.max_reuse = None
+        return retried
+
+    def _finish(self, seq: Sequence, finish: Finish) -> None:
+        request = seq.request
+        if len(self._requests[request]) == 1:
+            self._end(request, finish)
+        else:
+            self.scheduler.remove(seq)
+            request.samples[seq.number].finish = finish
+            del self._requests[request][seq]
 
     def _schedule(
         self, request: Request, numbers: Iterable[int], max_reuse: int | None = None

@@ -72,24 +72,8 @@ class Token(NamedTuple):
     last: bool
 
 
-def finish_of(sampling: Sampling, token: int, count: int) -> Finish | None:
-    """Why a sample ends with its `count`th token, if it does."""
-    if token in (sampling.stop_tokens or ()):
-        return "stop"
-    return "length" if count == sampling.max_new_tokens else None
-
-
-def add_token(request: Request, number: int, token: int, logprob: float) -> Finish | None:
-    """Gives a sample its next token. The caller sets the `finish` that this returns."""
-    sample = request.samples[number]
-    sample.logprobs.append(logprob)
-    sample.tokens.append(token)
-    request._order.append(number)  # Last, for a thread that is streaming.
-    return finish_of(request.sampling, token, len(sample.tokens))
-
-
 def drop_undelivered(request: Request) -> None:
-    """Takes back what an interrupted `add_token` did."""
+    """Takes back a token that an interrupted step had begun to add."""
     delivered = collections.Counter(request._order)
     for number, sample in enumerate(request.samples):
         del sample.tokens[delivered[number] :], sample.logprobs[delivered[number] :]
@@ -103,8 +87,9 @@ def follow(request: Request, wait: Callable[[Request], None]) -> Iterator[Token]
         for number in sorted(request._order[read:]):
             sample, index = request.samples[number], seen[number]
             read, seen[number] = read + 1, index + 1
-            last = finish_of(request.sampling, sample.tokens[index], index + 1) is not None
-            yield Token(request, number, sample.tokens[index], sample.logprobs[index], last)
+            token, sampling = sample.tokens[index], request.sampling
+            last = token in (sampling.stop_tokens or ()) or index + 1 == sampling.max_new_tokens
+            yield Token(request, number, token, sample.logprobs[index], last)
         if not done:
             wait(request)
 

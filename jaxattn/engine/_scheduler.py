@@ -3,12 +3,14 @@
 import collections
 import dataclasses
 import functools
+import itertools
 from typing import NamedTuple
 
 import numpy as np
 
 import jaxattn as ja
 from jaxattn.engine._requests import Request
+from jaxattn.engine._sharing import NextPages
 from jaxattn.engine._sizing import pages_held
 
 
@@ -62,6 +64,10 @@ class Scheduler:
         self.finishing: dict[Sequence, None] = {}
         self.prefill_buckets = [n for n in spec.buckets if n >= min(16, spec.max_step_tokens)]
         self.preemptions = 0
+        # The manager takes ids fastest in batches, but needs them before they leave a window.
+        narrow = any(pool.window < 8 * spec.page_size for pool in spec.pools if not pool.cross)
+        self.tell_every = spec.page_size * (1 if narrow else 4)
+        self._next_pages = NextPages(spec)
         self._hosted = host_bytes > 0
         self._full = False  # The first in line did not fit, and no page has come free since.
 
@@ -75,7 +81,7 @@ class Scheduler:
         return seq in self.running or seq in self.suspended or seq in self.finishing
 
     def tell(self, seq: Sequence) -> None:
-        """Gives the manager the new ids. It needs them only when they fill a page, or end."""
+        """Gives the manager the new ids. Call it after each `tell_every` tokens."""
         if seq.told < seq.known and self.holds(seq):
             self.manager.extend(seq, seq.ids(seq.told, seq.known))
             seq.told = seq.known
@@ -91,7 +97,7 @@ class Scheduler:
             self.manager.suspend(seq)
             self.finishing[seq], self._full = self.running.pop(seq), False
         self._fork()
-        if self.waiting:
+        if self.waiting and len(self.running) < self.spec.max_seqs:
             self._admit()
         budget, before = self.spec.max_step_tokens, len(self.running)
         while self.running:
@@ -110,19 +116,22 @@ class Scheduler:
 
     def _admit(self) -> None:
         budget = self.spec.max_step_tokens - sum(seq.unread for seq in self.running)
+        if budget <= 0 or (self._full and self.running):
+            return
+        self._show_pages()
         promised = collections.Counter[int]()  # By pool, the pages that are yet to be taken.
-        while self.waiting and budget > 0 and len(self.running) < self.spec.max_seqs:
-            if self._full and self.running:
-                return
-            seq = next(iter(self.waiting))
-            resumed = seq in self.suspended
-            if not resumed:
+        passed = False  # Whether any stays in line for another's pages. Each keeps a row free.
+        for seq in [*itertools.islice(self.waiting, self.spec.max_seqs - len(self.running))]:
+            if not (resumed := seq in self.suspended):
+                if seq.max_reuse != 0 and self._next_pages.wanted_by(seq.request, seq.prompt):
+                    passed = True
+                    continue
                 self._start(seq)
             for each in [seq] if promised else [*self.running, seq]:
                 promised.update(dict(enumerate(self._owed(each))))
             fits = functools.partial(self._fits, seq, resumed, promised)
             if self.running and not (fits() or (self._release_finishing() and fits())):
-                self._full = True
+                self._full = not passed
                 if not resumed:
                     self.manager.release(seq)
                 return
@@ -132,7 +141,23 @@ class Scheduler:
             self.running[seq] = self.waiting.pop(seq)
             if seq.request.reused_tokens is None:
                 seq.request.reused_tokens = seq.cached
-            budget -= seq.unread
+            if (budget := budget - seq.unread) <= 0 or self._full:
+                return
+            self._note_next_page(seq)
+
+    def _show_pages(self) -> None:
+        """Lets the prompts that start find the pages that are written, and those that soon are."""
+        page_size = self.spec.page_size
+        for seq in *self.running, *self.suspended, *self.finishing:
+            if seq.told // page_size < seq.known // page_size:
+                self.tell(seq)
+        self._next_pages.clear()
+        for seq in self.running:
+            self._note_next_page(seq)
+
+    def _note_next_page(self, seq: Sequence) -> None:
+        if seq.max_reuse != 0:  # If a second try works, the whole prefix cache is dropped.
+            self._next_pages.add(seq.request, seq.prompt, seq.cached)
 
     def _start(self, seq: Sequence) -> None:
         request, seq.encoded = seq.request, self.spec.max_encoder_len is None

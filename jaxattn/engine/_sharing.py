@@ -1,0 +1,48 @@
+"""Finds the prompts that should wait, because another is about to write pages that they can use."""
+
+import collections
+from collections.abc import Hashable
+
+import numpy as np
+
+import jaxattn as ja
+from jaxattn.engine._requests import Request
+
+
+class NextPages:
+    """The next page that each running prompt will finish.
+
+    It is filled anew for each step, so that nothing waits for a prompt that has been cancelled or
+    preempted, or has failed.
+    """
+
+    def __init__(self, spec: ja.CacheSpec) -> None:
+        self._page_size = spec.page_size
+        self._by_end: dict[int, set[Hashable]] = collections.defaultdict(set)
+        layers = enumerate(spec.layers) if spec.sparse is not None else ()
+        params = (spec.sparse.for_layer(i, layer, spec) for i, layer in layers if not layer.cross)
+        self._keeps = {each.keeps() for each in params if each is not None}
+
+    def clear(self) -> None:
+        self._by_end.clear()
+
+    def add(self, request: Request, prompt: np.ndarray, cached: int) -> None:
+        """Notes a running sequence that has read `cached` tokens."""
+        if (end := cached - cached % self._page_size + self._page_size) <= len(prompt):
+            self._by_end[end].add(_name(request, prompt[:end]))
+
+    def wanted_by(self, request: Request, prompt: np.ndarray) -> bool:
+        """Whether a prompt that is yet to start could reuse one of them."""
+        # Its last token is always computed, and more if it will be compacted.
+        size = len(prompt)
+        tails = (k.prompt_tail for k in self._keeps if k.prompt_budget and size > k.prompt_budget)
+        reusable = size - max(tails, default=1)
+        return any(
+            end <= reusable and _name(request, prompt[:end]) in names
+            for end, names in self._by_end.items()
+        )
+
+
+def _name(request: Request, ids: np.ndarray) -> Hashable:
+    """An encoder's input is no part of it, since that decoder's prompt is only the start token."""
+    return request.adapter and request.adapter.key, request.salt, ids.tobytes()
