@@ -120,5 +120,5 @@ def test_a_reply_can_be_reused_while_it_is_being_written(served):
         served.step()
     [second] = served.generate([first.prompt + first.tokens], FEW, salt="reply")
     toy.finish(served)
-    assert second.reused_tokens == 32
+    assert second.reused_tokens == 3 + 40 - 1  # A prompt's last token is always computed.
     assert_right([second])
