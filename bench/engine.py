@@ -13,7 +13,6 @@ from typing import Any
 
 import jax
 import numpy as np
-from flax import nnx
 
 import jaxattn as ja
 from bench.case import Row, Skip
@@ -175,24 +174,26 @@ class _Timed:
         return result
 
 
-def _host_time(layers: int, *, scan_layers: bool) -> list[Row]:
+def _host_time(arrays: int) -> list[Row]:
     """`Engine.step` for 64 decoding sequences, against its own `prepare` and a bare manager's.
 
     Times are the calling thread's CPU time, which leaves out the device's work and other
     processes'. The engine and the bare manager take turns at rounds of 64 steps, and each figure is
-    the mean of its best round. The bare one has the CPU's caches to itself, while the engine shares
-    them with the model. That is narrow, since the host's time depends only on its number of arrays.
+    the mean of its best round. The model only adds up its `arrays` weights, since on a CPU a real
+    one would push the engine out of the caches, and JAX's time to launch it goes by their number.
     """
-    seqs, steps, rounds = 64, 64, 24
-    sizes: Any = {"vocab_size": 256, "features": 8, "mlp_features": 8, "max_positions": 2048}
-    config = models.DecoderConfig(**sizes, layers=layers, heads=1, kv_heads=1, head_dim=8)
-    model = models.Decoder(config, scan_layers=scan_layers, rngs=nnx.Rngs(0))
-    spec = ja.CacheSpec(config.layer_specs, max_seq_len=2048, max_seqs=seqs, dtype=model.dtype)
+    seqs, steps, rounds = 64, 64, 40
+
+    def apply(weights: Any, tokens: Any, cache: Any, meta: Any, rows: Any) -> Any:
+        return tokens[rows, None] * sum(weights), cache
+
+    model = engine.Model(apply, [np.ones((1, 64), np.float32)] * arrays, vocab_size=64)
+    spec = ja.CacheSpec([ja.LayerSpec(1, 1)], max_seq_len=4096, max_seqs=seqs)
     served, manager = engine.Engine(model, spec), ja.CacheManager(spec)
     cache = ja.KVCache.create(spec)
     for seq in range(seqs):
         prompt = [seq] * (1 + seq % 16)
-        served.add(prompt, engine.Sampling(max_new_tokens=2000, temperature=1, top_p=0.9))
+        served.add(prompt, engine.Sampling(max_new_tokens=4000, temperature=1, top_p=0.9))
         manager.add(seq, prompt)
         cache, _ = manager.prepare(cache, {seq: len(prompt)})
     while len(served.step()) < seqs:
@@ -212,8 +213,7 @@ def _host_time(layers: int, *, scan_layers: bool) -> list[Row]:
             jax.block_until_ready(meta.positions)
         totals.append([timer.seconds for timer in timers])
     whole, *parts = (1e6 * np.diff(totals, axis=0).min(axis=0) / steps).tolist()
-    kind = "scanned" if scan_layers else "unrolled"
-    row = {"group": f"engine: host time to decode 64, {layers} {kind} layers", "unit": "µs"}
+    row = {"group": f"engine: host time to decode 64, {arrays} arrays of weights", "unit": "µs"}
     return [row | {"name": "Engine.step", "value": whole}] + [
         row | {"name": name, "value": part, "note": f"the step is {whole / part:.2f}x"}
         for name, part in zip(("prepare, in those steps", "prepare, alone"), parts, strict=True)
@@ -224,6 +224,6 @@ CASES = {
     "single stream": _single_stream,
     "cached prefix": _cached_prefix,
     "64 requests": _mixed,
-    "host time": functools.partial(_host_time, 2, scan_layers=True),
-    "host time, unrolled": functools.partial(_host_time, 32, scan_layers=False),
+    "host time": functools.partial(_host_time, 12),  # As many as Llama-3-8B has, scanned.
+    "host time, unrolled": functools.partial(_host_time, 291),
 }

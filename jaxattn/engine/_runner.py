@@ -42,7 +42,7 @@ class Runner:
         self._adapters = adapters
         self.cache: ja.KVCache | None = None  # What the last launch returned.
         self._last: jax.Array | None = None  # The last step's results.
-        self._sent: tuple[bytes, jax.Array] | None = None  # Its inputs, here and on the device.
+        self._sent: tuple[list[int], jax.Array] | None = None  # Its tokens, and all its inputs.
         apply, encoder = model.apply, model.encode  # Not `model`, whose weights may be replaced.
 
         def begin(
@@ -101,9 +101,8 @@ class Runner:
         return results
 
     def _decode(self, step: Step) -> jax.Array:
-        inputs = pack(step, slots=self._adapters is not None)
-        if self._sent is None or self._sent[0] != inputs:  # A run of decode steps sends them once.
-            self._sent = inputs, jax.device_put(np.frombuffer(inputs, np.int32))
+        if self._sent is None or self._sent[0] is not step.tokens:
+            self._sent = step.tokens, jax.device_put(pack(step, slots=self._adapters is not None))
         # Results from the host would compile apart from those that a step left on the device.
         last = self._last if self._last is not None else jnp.stack([0 * step.meta.last_rows] * 2)
         arguments = self.weights, self.cache, step.meta, self._sent[1], last
@@ -142,7 +141,7 @@ class Runner:
         self.weights = placed
 
 
-def pack(step: Step, *, slots: bool) -> bytes:
+def pack(step: Step, *, slots: bool) -> np.ndarray:
     """As int32: each token's id, then its adapter's slot if there are `slots`, then the draws."""
     count = step.meta.padded_tokens
     padding = count - len(step.tokens)
@@ -153,7 +152,7 @@ def pack(step: Step, *, slots: bool) -> bytes:
         words += [-1] * padding
     draws = [GREEDY if seq.row is None else seq.draw for seq in step.counts]
     draws += [GREEDY] * (min(count, step.meta.spec.max_seqs) - len(draws))
-    return b"".join([array.array("i", words), *draws])
+    return np.frombuffer(b"".join([array.array("i", words), *draws]), np.int32)
 
 
 def read(results: jax.Array) -> tuple[list[int], list[float]]:

@@ -1,6 +1,7 @@
 """Decides which sequences take part in each step. It needs no result of the step before."""
 
 import collections
+import contextlib
 import dataclasses
 import functools
 import itertools
@@ -45,7 +46,10 @@ class Sequence:
 
 
 class Step(NamedTuple):
-    """`tokens` are packed. A negative one, `~row`, stands for the last step's token in `row`."""
+    """`tokens` are packed. A negative one, `~row`, stands for the last step's token in `row`.
+
+    A step that repeats the one before, a position later, has the very same list.
+    """
 
     meta: ja.AttentionMetadata
     counts: dict[Sequence, int]
@@ -70,12 +74,15 @@ class Scheduler:
         self._next_pages = NextPages(spec)
         self._hosted = host_bytes > 0
         self._full = False  # The first in line did not fit, and no page has come free since.
+        self._repeats = 0  # For how many more steps the same sequences will just decode.
+        self._repeated: tuple[dict[Sequence, int], list[int]] = {}, []  # Their counts and tokens.
 
     def add(self, samples: list[Sequence]) -> None:
         """Takes a request's samples. If none may be computed again, each must wait for its room."""
         if self.spec.recomputable:
             samples[0].forks, samples = samples[:0:-1], samples[:1]
         self.waiting.update(dict.fromkeys(samples))
+        self._repeats = 0
 
     def holds(self, seq: Sequence) -> bool:
         return seq in self.running or seq in self.suspended or seq in self.finishing
@@ -89,10 +96,14 @@ class Scheduler:
     def remove(self, seq: Sequence, *, reusable: bool = True) -> None:
         self._release(seq, reusable)
         self.waiting.pop(seq, None)
-        self._full = False
+        self._full, self._repeats, self._repeated = False, 0, ({}, [])
 
     def prepare(self, cache: ja.KVCache) -> tuple[ja.KVCache, Step | None]:
         """Consumes `cache`. Launch the step, an encoder's or a decoder's, before the next call."""
+        if self._repeats:
+            with contextlib.suppress(ja.CacheFull):
+                return self._repeat(cache)
+            self._repeats = 0
         for seq in [seq for seq in self.running if seq.size == seq.limit]:
             self.manager.suspend(seq)
             self.finishing[seq], self._full = self.running.pop(seq), False
@@ -113,6 +124,15 @@ class Scheduler:
                     self._give_way()
                 self._full = True
         return cache, None
+
+    def _repeat(self, cache: ja.KVCache) -> tuple[ja.KVCache, Step]:
+        counts, tokens = self._repeated
+        cache, meta = self.manager.prepare(cache, counts)
+        for seq in counts:
+            seq.cached += 1
+            seq.size += 1
+        self._repeats -= 1
+        return cache, Step(meta, counts, tokens)
 
     def _admit(self) -> None:
         budget = self.spec.max_step_tokens - sum(seq.unread for seq in self.running)
@@ -239,6 +259,10 @@ class Scheduler:
                 seq.row, seq.size = row, seq.size + 1
             else:
                 seq.row = None
+        none_can_start = not self.waiting or self._full or len(counts) == self.spec.max_seqs
+        if not prefill and none_can_start and len(counts) == len(self.running):
+            self._repeats = min([0 if seq.row is None else seq.limit - seq.size for seq in counts])
+            self._repeated = counts, [~row for row in range(len(counts))]
         return cache, Step(meta, counts, tokens)
 
     def _counts(self, budget: int) -> dict[Sequence, int]:

@@ -11,7 +11,8 @@ import pytest
 
 import jaxattn as ja
 from jaxattn import engine
-from jaxattn.engine import Sampling
+from jaxattn.engine import Sampling, _runner
+from jaxattn.engine._runner import pack
 from tests.engine import toy
 
 PROMPTS = toy.prompts(3, 25, 1, 17, 9, 12)
@@ -301,3 +302,21 @@ def test_a_bad_engine_is_refused():
             toy.serve(toy.spec(), **options)
     with pytest.raises(TypeError, match="CacheSpec"):
         toy.serve(ja.LayerSpec(1, 8))
+
+
+def test_a_run_of_decode_steps_is_planned_and_sent_once(roomy, monkeypatch):
+    """Until a request joins it, which does not wait for the run to end."""
+    packed = []
+    monkeypatch.setattr(_runner, "pack", lambda *a, **k: packed.append(a) or pack(*a, **k))
+    first = roomy.add(PROMPTS[0], NEW, salt="run")
+    while len(first.tokens) < 2:
+        roomy.step()
+    packed.clear()
+    for _ in range(5):
+        roomy.step()
+    assert len(first.tokens) == 7 and not packed
+    second = roomy.add(PROMPTS[1], NEW, salt="run")
+    roomy.step()
+    assert second.reused_tokens == 0 and len(packed) == 1
+    toy.finish(roomy)
+    assert tokens([first, second]) == EXPECTED[:2]
