@@ -38,7 +38,7 @@ class _Shelf:
 
     @undo.uninterrupted
     def write(self, draft: Draft, entries: np.ndarray, parcel: Parcel) -> None:
-        """An entry of -1 is left out."""
+        """An entry of -1 is left out. The others are distinct."""
         arrays = draft.arrays(self.keys)
         draft.changed |= _scatter(draft.placement, self.size, arrays, entries, parcel)
 
@@ -204,9 +204,10 @@ def _padded(ids: np.ndarray, fill: int) -> np.ndarray:
 
 
 def _in_every_layer(plane: jax.Array, pool_pages: int, pages: jax.Array) -> jax.Array:
-    """`[count, layers]` indices into a plane; past its end for a page of -1."""
+    """`[count, layers]` indices into a plane. Those for pages of -1 are negative, and distinct."""
     starts = jnp.arange(0, len(plane), pool_pages, dtype=jnp.int32)
-    return jnp.where(pages[:, None] >= 0, pages[:, None] + starts[None], len(plane))
+    nowhere = ~jnp.arange(pages.size * starts.size, dtype=jnp.int32).reshape(pages.size, -1)
+    return jnp.where(pages[:, None] >= 0, pages[:, None] + starts[None], nowhere)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
@@ -224,7 +225,9 @@ def _scatter(
 ) -> Arrays:
     def shard(planes: Arrays, pages: jax.Array, parcel: Parcel) -> Arrays:
         def put(plane: jax.Array, new: jax.Array) -> jax.Array:
-            return plane.at[_in_every_layer(plane, pool_pages, pages)].set(new, mode="drop")
+            # Without `unique_indices`, a GPU stores 8 or 16 bits in a compare-and-swap loop.
+            place = plane.at[_in_every_layer(plane, pool_pages, pages)]
+            return place.set(new, mode="drop", unique_indices=True, wrap_negative_indices=False)
 
         return jax.tree.map(put, planes, parcel)
 

@@ -30,9 +30,9 @@ def widths(spec: CacheSpec, pool: int) -> list[int]:
 def compact(
     draft: Draft, pool: int, row: int, length: int, sources: np.ndarray, targets: np.ndarray
 ) -> None:
-    """The prompt is in the pages `sources`, which `targets` may overlap.
+    """The prompt is in the pages `sources`, which the distinct `targets` may overlap.
 
-    With a `length` of 0, it is only compiled.
+    With a `length` of 0, it is only compiled, and neither is used.
     """
     width = next(width for width in widths(draft.spec, pool) if width >= sources.size)
     tables = (np.pad(sources, (0, width - sources.size))[None], targets[None].copy())
@@ -81,7 +81,7 @@ def _compact_layer(
     planes[index] = own = dict(planes[index])
     for role in (plane.role for plane in stack.planes if plane.tokens == 1):
         moved = own[role].at[page, head, slot].get(mode="clip")
-        own[role] = own[role].at[targets[0] + pages.offset].set(moved)
+        own[role] = own[role].at[targets[0] + pages.offset].set(moved, unique_indices=True)
 
     cache = dataclasses.replace(cache, planes=tuple(planes), tables=(targets,) * len(spec.pools))
     batch = Batch(jnp.full(1, budget, jnp.int32), jnp.array([0, budget], jnp.int32))
