@@ -104,10 +104,8 @@ def _against_xla(
         raise Skip(str(refusal)) from None
     theirs = timing.Repeated(functools.partial(attend, backend="xla"), given)
     with turn():
-        got, want = (np.asarray(each.result(), np.float32) for each in (ours, theirs))
-    error = float(np.max(np.linalg.norm(got - want, axis=-1) / np.linalg.norm(want, axis=-1)))
-    if not error <= _TOLERANCE:
-        raise AssertionError(f"A row is {error:.1%} from xla's; {_TOLERANCE:.0%} is allowed.")
+        got, want = ours.result(), theirs.result()
+    error = measure.distance(got, want, _TOLERANCE)
     with turn(quiet=True):
         took = ours.time(measure.SECONDS)
     row = {"group": measure.group_name(f"features, {workload.name}"), "name": name, "unit": "us"}

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import NamedTuple
 
-from bench import features, measure, peers, sweep, torch_peers
+from bench import append, features, measure, peers, sweep, torch_peers
 from bench.case import Case
 from jaxattn.testing import conformance
 from jaxattn.testing.timing import Workload
@@ -20,6 +20,9 @@ class Sizes(NamedTuple):
     batch_decode: Workload
     long_decode: Workload
     ragged_decode: Workload
+    chat_turn: Workload
+    append_decode: Workload  # Short, so that the append is not lost in the time of reading.
+    append_layers: int
     copy_bytes: int
 
 
@@ -29,15 +32,20 @@ FULL = Sizes(
     Workload("decode 64 x 4k", 1, (4096,) * 64),
     Workload("decode 1 x 128k", 1, (131072,)),
     Workload("decode 128k among 63 x 1k", 1, (1024,) * 31 + (131072,) + (1024,) * 32),
+    Workload("prefill 64 after 32k", 64, (32768 + 64,)),
+    Workload("decode 64 x 128", 1, (128,) * 64),
+    append_layers=32,
     copy_bytes=2**30,
 )
 
 
 def cases(sizes: Sizes) -> dict[str, Case]:
     """A name's first word is its family: the runner puts off a family that keeps hanging."""
-    every = [w for w in sizes if isinstance(w, Workload)]
-    uniform = [w for w in every if len(set(w.kv_lens)) == 1]
-    prefills, decodes = ([w for w in every if w.phase == p] for p in ("prefill", "decode"))
+    prefills = [sizes.long_prefill, sizes.short_prefill]
+    decodes = [sizes.batch_decode, sizes.long_decode, sizes.ragged_decode]
+    every = [*prefills, *decodes, sizes.chat_turn]
+    # Not the chat turn: the causal mask of JAX's other kernels starts at the first key.
+    uniform = [w for w in prefills + decodes if len(set(w.kv_lens)) == 1]
     checks = _conformance(conformance.CASES, "bfloat16")
     variants = features.cases(sizes.long_prefill, sizes.batch_decode)
     sweeps = {dim: _sweeps(sizes, dim) for dim in (128, 64, 256)}
@@ -48,6 +56,7 @@ def cases(sizes: Sizes) -> dict[str, Case]:
         _peer("cuDNN dense", peers.cudnn_dense, uniform),
         _ours("mosaic", every, 64, planning=False),
         _ours("mosaic", every, 16, planning=True),
+        _appends([sizes.append_decode, sizes.short_prefill], sizes.append_layers),
         itertools.islice(variants, 8),
         checks,
         _conformance(conformance.CASES[:2], "float16"),
@@ -83,6 +92,11 @@ def _ours(backend: str, workloads: list[Workload], page_size: int, *, planning: 
         paged = dataclasses.replace(workload, page_size=page_size)
         case = partial(measure.attention, f"jaxattn {name}", prepare, paged, calls=calls)
         yield f"{name}: {workload.name}", case
+
+
+def _appends(workloads: list[Workload], layers: int) -> _Cases:
+    for workload in workloads:
+        yield f"append alone and in attend: {workload.name}", partial(append.case, workload, layers)
 
 
 def _peer(

@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 import jaxattn as ja
 from bench.case import Row, Skip, turn
@@ -97,11 +98,29 @@ def backend(name: str, *, planning: bool) -> Prepare:
 
 def timed_row(name: str, workload: Workload, took: Timing, error: float, note: str = "") -> Row:
     value, unit = workload.rate(took.seconds)
-    notes = [f"{took.seconds * 1e6:.0f} us", note]
-    if on_gpu() and took.host_share > 0.8:
-        notes.append("may be limited by the host")
+    note = _notes(took, f"{took.seconds * 1e6:.0f} us", note)
     row = {"group": group_name(workload.name), "name": name, "value": value, "unit": unit}
-    row |= {"note": "; ".join(filter(None, notes)), "error": error, "on_gpu": on_gpu()}
+    row |= {"note": note, "error": error, "on_gpu": on_gpu()}
     if workload.phase == "decode":
         row["percent_of"] = group_name(_COPY)
     return row | took._asdict()
+
+
+def time_row(title: str, name: str, took: Timing, error: float, note: str = "") -> Row:
+    """For what has no rate: the time itself."""
+    row = {"group": group_name(title), "name": name, "value": took.seconds * 1e6, "unit": "us"}
+    return row | {"note": _notes(took, note), "error": error, "on_gpu": on_gpu()} | took._asdict()
+
+
+def distance(ours: jax.Array, from_xla: jax.Array, tolerance: float) -> float:
+    """The largest relative error of a row. Asserts that it is within `tolerance`."""
+    got, want = (np.asarray(x, np.float32) for x in (ours, from_xla))
+    error = float(np.max(np.linalg.norm(got - want, axis=-1) / np.linalg.norm(want, axis=-1)))
+    if not error <= tolerance:
+        raise AssertionError(f"A row is {error:.1%} from xla's; {tolerance:.0%} is allowed.")
+    return error
+
+
+def _notes(took: Timing, *notes: str) -> str:
+    by_host = on_gpu() and took.host_share > 0.8
+    return "; ".join(filter(None, [*notes, "may be limited by the host" * by_host]))

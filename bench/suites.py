@@ -9,10 +9,11 @@ class Suite(NamedTuple):
     module: str  # Has `CASES`, the most valuable first.
     gpu: bool = False  # Whether it needs a GPU. Any other suite runs on the CPU, a case at a time.
     timeout: float = 900  # Seconds for one case.
+    alone: bool = False  # Whether a case needs all of the GPU's memory.
 
     def workers(self, machine: dict[str, Any]) -> int:
         """Lowering a kernel holds Python's lock, so compiling in parallel takes processes."""
-        if not self.gpu:
+        if not self.gpu or self.alone:
             return 1
         by_memory = machine.get("usable device bytes", 0) // _BYTES_PER_WORKER
         return max(1, min(by_memory, machine.get("cores", 1) - 2, 12))
@@ -34,6 +35,8 @@ def memory_env(workers: int, *, preallocate: bool) -> dict[str, str]:
 
 
 SUITES = {
+    # Before `gpu`, whose sweeps take whatever is left of the budget.
+    "model": Suite("bench.model", gpu=True, timeout=150, alone=True),
     "gpu": Suite("bench.gpu", gpu=True, timeout=150),
     "cpu": Suite("bench.cpu"),
     "manager": Suite("bench.manager"),

@@ -1,9 +1,20 @@
-"""Keeps compiled steps between runs."""
+"""How steps are compiled, and kept between runs."""
 
 import os
 import pathlib
 
 import jax
+
+
+def compiler_options() -> dict[str, str] | None:
+    """Turns off rematerialization on a GPU, unless XLA_FLAGS has its own list of passes.
+
+    That pass counts a donated cache several times, and repeats work to free memory that is free.
+    """
+    option = "xla_disable_hlo_passes"
+    if jax.default_backend() != "gpu" or option in os.environ.get("XLA_FLAGS", ""):
+        return None
+    return {option: "rematerialization"}
 
 
 def use_compilation_cache() -> str | None:

@@ -1,6 +1,7 @@
 """Owns what is on the device, and launches steps without waiting for them."""
 
 import array
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +12,7 @@ from jax import lax
 
 import jaxattn as ja
 from jaxattn._support import undo
+from jaxattn.engine._compilation import compiler_options
 from jaxattn.engine._model import Model
 from jaxattn.engine._sampling import GREEDY, choose
 from jaxattn.engine._scheduler import Step
@@ -23,8 +25,7 @@ class Runner:
     """The jitted functions of a model.
 
     Attributes:
-        jitted: `(weights, cache, meta, tokens, last, lora) -> (logits, cache)`.
-        step: `(weights, cache, meta, inputs, last, lora) -> (results, cache)`, which samples too.
+        jitted: `(weights, cache, meta, inputs, last, lora) -> (results, cache)`, which samples too.
             `inputs` is from `pack`, and `last` is the step before's results; see `read`.
     """
 
@@ -52,23 +53,19 @@ class Runner:
                 on_compile(describe(meta))
             return jax.tree.unflatten(structure, weights), ja.with_options(cache, meta, **options)
 
-        def forward(weights: Any, cache: Any, meta: Any, tokens: Any, last: Any, lora: Any) -> Any:
+        def step(weights: Any, cache: Any, meta: Any, inputs: Any, last: Any, lora: Any) -> Any:
             tree, meta = begin(weights, cache, meta)
-            tokens = jnp.where(tokens < 0, last[jnp.maximum(~tokens, 0)], tokens)
-            rows = meta.last_rows[: meta.padded_tokens]  # There are no more sequences than tokens.
+            count = meta.padded_tokens
+            rows = meta.last_rows[:count]  # There are no more sequences than tokens.
+            tokens, slots, draws = jnp.split(inputs, [count, count if lora is None else 2 * count])
+            tokens = jnp.where(tokens < 0, last[0, jnp.maximum(~tokens, 0)], tokens)
+            lora = () if lora is None else (lora, slots)
             logits, cache = apply(tree, tokens, cache, meta, rows, *lora)
             if logits.shape != (len(rows), vocab_size):
                 raise ValueError(
                     f"The model gave logits of shape {logits.shape}. Return [len(rows), "
                     f"vocab_size], which is {(len(rows), vocab_size)} here."
                 )
-            return logits, cache
-
-        def step(weights: Any, cache: Any, meta: Any, inputs: Any, last: Any, lora: Any) -> Any:
-            count, rows = meta.padded_tokens, meta.last_rows[: meta.padded_tokens]
-            tokens, slots, draws = jnp.split(inputs, [count, count if lora is None else 2 * count])
-            lora = () if lora is None else (lora, slots)
-            logits, cache = forward(weights, cache, meta, tokens, last[0], lora)
             # The sampler compares logits with their maximum, so all must be rounded just once.
             logits = lax.optimization_barrier(logits)
             ids, logprobs = choose(logits, draws.reshape(len(rows), -1), meta.positions[rows])
@@ -81,9 +78,9 @@ class Runner:
             tree, meta = begin(weights, cache, meta)
             return encoder(tree, tokens, cache, meta)  # type: ignore[misc]
 
-        self.jitted = jax.jit(forward, donate_argnames="cache")
-        self.step = jax.jit(step, donate_argnames="cache")
-        self._encode = jax.jit(encode, donate_argnames="cache")
+        jit = functools.partial(jax.jit, compiler_options=compiler_options())
+        self.jitted = jit(step, donate_argnames="cache")
+        self._encode = jit(encode, donate_argnames="cache")
 
     def launch(self, cache: ja.KVCache, step: Step) -> jax.Array | None:
         """Replaces `self.cache`. A decoder step has results, which start for the host at once."""
@@ -107,10 +104,10 @@ class Runner:
         last = self._last if self._last is not None else jnp.stack([0 * step.meta.last_rows] * 2)
         arguments = self.weights, self.cache, step.meta, self._sent[1], last
         if self._adapters is None:
-            results, self.cache = self.step(*arguments, None)
+            results, self.cache = self.jitted(*arguments, None)
             return results
         with self._adapters.arrays() as arrays:
-            results, self.cache = self.step(*arguments, arrays)
+            results, self.cache = self.jitted(*arguments, arrays)
         return results
 
     def forget(self) -> None:

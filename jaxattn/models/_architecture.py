@@ -18,7 +18,7 @@ class Architecture(Generic[Config, Model]):
         classes: The classes of transformers that `architectures` may name.
         defaults: What transformers takes for absent keys, `eos_token_id` included.
         parse: Gives the model's config. Refuses whatever is not implemented.
-        build: `(config, *, dtype, scan_layers, rngs)` to a model with random weights.
+        build: `(config, *, dtype, scan_layers, unroll, rngs)` to a model with random weights.
         layout: Says where that model's parameters are in the checkpoint.
         for_tensors: Corrects a config, given the names of the checkpoint's tensors.
     """

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax.extend.backend import get_default_device
 
 from jaxattn.nn import Linear, matmul_precision
 
@@ -19,16 +20,51 @@ def new_blocks(new: Callable[[nnx.Rngs], Any], count: int, *, scan: bool, rngs: 
     return jax.vmap(from_key)(keys) if scan else nnx.List(map(from_key, keys))
 
 
-def fold(blocks: Any, layer: Callable[[Carry, Any, jax.Array], Carry], carry: Carry) -> Carry:
+def checked_unroll(unroll: bool | None, scan_layers: bool) -> bool | None:
+    if not isinstance(unroll, bool | None):
+        raise TypeError(f"unroll must be True, False or None; got {unroll!r}.")
+    if unroll is False and not scan_layers:
+        raise ValueError("A loop needs stacked weights. With unroll=False, pass scan_layers=True.")
+    return unroll
+
+
+def fold(
+    blocks: Any, layer: Callable[[Carry, Any, jax.Array], Carry], carry: Carry, unroll: bool | None
+) -> Carry:
     """Passes `carry` through `layer(carry, block, index)` for each of `new_blocks`' blocks."""
-    # Under its own jit the layer is traced and lowered once, even when unrolled.
-    run = jax.jit(lambda carry, item: (layer(carry, *item), None))
-    if not isinstance(blocks, nnx.List):
-        indices = jnp.arange(len(jax.tree.leaves(blocks)[0]), dtype=jnp.int32)
-        return jax.lax.scan(run, carry, (blocks, indices))[0]
-    for index, block in enumerate(blocks):
-        carry, _ = run(carry, (block, jnp.int32(index)))
-    return carry
+    run = jax.jit(layer)  # So that it is traced and lowered once, even when unrolled.
+    if isinstance(blocks, nnx.List):
+        for index, block in enumerate(blocks):
+            carry = run(carry, block, jnp.int32(index))
+        return carry
+
+    on_gpu, count = get_default_device().platform == "gpu", len(jax.tree.leaves(blocks)[0])
+    if on_gpu if unroll is None else unroll:  # XLA leaves a loop out of the step's CUDA graph.
+        for index in range(count):
+            carry = run(carry, _block_of(blocks, jnp.int32(index)), jnp.int32(index))
+        return carry
+
+    def turn(carry: Carry, item: tuple[Any, jax.Array]) -> tuple[Carry, None]:
+        block, index = item
+        return run(carry, _block_of(blocks, index) if on_gpu else block, index), None
+
+    return jax.lax.scan(turn, carry, (blocks, jnp.arange(count, dtype=jnp.int32)))[0]
+
+
+@jax.jit
+def _block_of(stack: Any, index: jax.Array) -> Any:
+    """One layer's weights, sliced so that a GPU's products read them where they lie."""
+    # Were the index a constant, each layer would compile and autotune kernels of its own.
+    hidden = jax.lax.optimization_barrier(index)
+
+    def own(weights: jax.Array) -> jax.Array:
+        if weights.ndim < 2 or jax.typeof(weights).sharding.mesh.size > 1:
+            return weights[index]  # The reshape below would gather an axis that a mesh splits.
+        # Of the slices that Q, K and V's one product reads, XLA fuses all only in this form.
+        rows, size = weights.reshape(-1, *weights.shape[2:]), weights.shape[1]
+        return jax.lax.dynamic_slice_in_dim(rows, hidden * size, size, allow_negative_indices=False)
+
+    return jax.tree.map(own, stack)
 
 
 def logits_of(x: jax.Array, head: nnx.Embed | Linear) -> jax.Array:

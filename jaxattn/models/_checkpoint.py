@@ -68,13 +68,15 @@ class Checkpoint:
         *,
         dtype: DTypeLike = jnp.float32,
         scan_layers: bool = True,
+        unroll: bool | None = None,
         base_only: bool = False,
         progress: Callable[[int, int], None] | None = None,
     ) -> Any:
         """Loads the weights onto the default device, calling `progress(parameters, total)`.
 
         transformers applies an adapter that is stored beside the weights, and this does not. So
-        with `has_adapter` it must be told `base_only=True`.
+        with `has_adapter` it must be told `base_only=True`. `scan_layers` and `unroll` are those
+        of `Decoder`.
         """
         if dtype is None or jnp.dtype(dtype) not in (jnp.float32, jnp.bfloat16, jnp.float16):
             raise ValueError(f"dtype must be float32, bfloat16 or float16; got {dtype}.")
@@ -85,18 +87,16 @@ class Checkpoint:
                     "would apply. Pass base_only=True, and add it with Adapters if you want it."
                 )
             config = self._architecture.for_tensors(self.config, readers)
-            abstract = self._abstract(config, dtype, scan_layers)
+            abstract = self._abstract(config, dtype, scan_layers=scan_layers, unroll=unroll)
             return fill(abstract, self._architecture.layout(abstract), readers, progress)
 
     def abstract_model(self, *, dtype: DTypeLike = jnp.float32) -> Any:
         """The model with shapes in place of weights, for `jax.eval_shape`. It reads no file."""
-        return self._abstract(self.config, dtype, scan_layers=True)
+        return self._abstract(self.config, dtype)
 
-    def _abstract(self, config: object, dtype: DTypeLike, scan_layers: bool) -> Any:
+    def _abstract(self, config: object, dtype: DTypeLike, **options: bool | None) -> Any:
         build = self._architecture.build
-        return nnx.eval_shape(
-            lambda: build(config, dtype=dtype, scan_layers=scan_layers, rngs=nnx.Rngs(0))
-        )
+        return nnx.eval_shape(lambda: build(config, dtype=dtype, rngs=nnx.Rngs(0), **options))
 
     def load_tokenizer(self) -> Any:
         """The checkpoint's transformers tokenizer."""

@@ -11,7 +11,7 @@ from jax.typing import DTypeLike
 
 import jaxattn as ja
 from jaxattn.models._activations import ACTIVATIONS
-from jaxattn.models._blocks import fold, logits_of, new_blocks
+from jaxattn.models._blocks import checked_unroll, fold, logits_of, new_blocks
 from jaxattn.models._config import DecoderConfig
 from jaxattn.nn import Attention, Linear, RMSNorm
 
@@ -108,8 +108,10 @@ class Block(nnx.Module):
 class Decoder(nnx.Module):
     """A decoder with random weights. `Checkpoint.load_model` gives a trained one.
 
-    With `scan_layers`, `layers` is one `Block` with stacked weights, which compiles faster.
-    Otherwise it is a list of blocks, which runs faster.
+    Args:
+        scan_layers: Whether `layers` is one `Block` with stacked weights, or a list of blocks.
+        unroll: Whether stacked layers run as straight code, or in a `lax.scan`, which compiles
+            faster. By default they are unrolled if the default device is a GPU. A list always is.
 
     Attributes:
         config, dtype: As they were given.
@@ -121,11 +123,13 @@ class Decoder(nnx.Module):
         *,
         dtype: DTypeLike = jnp.float32,
         scan_layers: bool = True,
+        unroll: bool | None = None,
         rngs: nnx.Rngs,
     ) -> None:
         self.config = config
         self.dtype = jnp.dtype(dtype)
         self.scan_layers = scan_layers
+        self.unroll = checked_unroll(unroll, scan_layers)
         self.slot_count = 0  # `Adapters` adds them.
         self.embed_tokens = nnx.Embed(
             config.vocab_size, config.features, param_dtype=dtype, rngs=rngs
@@ -169,7 +173,7 @@ class Decoder(nnx.Module):
         x = self.embed_tokens(tokens)
         if self.config.embedding_scale is not None:
             x *= jnp.asarray(self.config.embedding_scale, x.dtype)
-        x, cache = fold(self.layers, run, (x, cache))
+        x, cache = fold(self.layers, run, (x, cache), self.unroll)
         if rows is not None:
             x = x.reshape(-1, self.config.features)[rows]
         return self._logits(self.norm(x)), cache

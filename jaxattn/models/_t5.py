@@ -11,7 +11,7 @@ from jax.typing import DTypeLike
 
 import jaxattn as ja
 from jaxattn.models._activations import ACTIVATIONS, check_activation
-from jaxattn.models._blocks import fold, logits_of, new_blocks
+from jaxattn.models._blocks import checked_unroll, fold, logits_of, new_blocks
 from jaxattn.nn import Linear, RMSNorm
 
 
@@ -141,6 +141,7 @@ class T5(nnx.Module):
         *,
         dtype: DTypeLike = jnp.float32,
         scan_layers: bool = True,
+        unroll: bool | None = None,
         rngs: nnx.Rngs,
     ) -> None:
         if jnp.dtype(dtype) == jnp.float16:
@@ -148,6 +149,7 @@ class T5(nnx.Module):
         self.config = config
         self.dtype = jnp.dtype(dtype)
         self.scan_layers = scan_layers
+        self.unroll = checked_unroll(unroll, scan_layers)
         self.shared = nnx.Embed(config.vocab_size, config.features, param_dtype=dtype, rngs=rngs)
         tower = functools.partial(Tower, config, dtype=dtype, scan_layers=scan_layers, rngs=rngs)
         self.encoder, self.decoder = tower(decoder=False), tower(decoder=True)
@@ -179,14 +181,14 @@ class T5(nnx.Module):
             x += block.attention.join(out)
             return x + block.mlp(x)
 
-        encoded = fold(self.encoder.block, layer, self.shared(meta.pack(tokens)))
+        encoded = fold(self.encoder.block, layer, self.shared(meta.pack(tokens)), self.unroll)
         encoded = meta.unpack(self.encoder.final_layer_norm(encoded))
 
         def write(cache: ja.KVCache, block: Block, index: jax.Array) -> ja.KVCache:
             k, v = block.cross.split(encoded, "kv")
             return ja.append(cache, meta, k, v, layer=self.decoder.count + index)
 
-        return fold(self.decoder.block, write, cache)
+        return fold(self.decoder.block, write, cache, self.unroll)
 
     def __call__(
         self,
@@ -213,7 +215,7 @@ class T5(nnx.Module):
             x += block.cross.join(out)
             return x + block.mlp(x), cache
 
-        x, cache = fold(self.decoder.block, layer, (self.shared(tokens), cache))
+        x, cache = fold(self.decoder.block, layer, (self.shared(tokens), cache), self.unroll)
         if rows is not None:
             x = x.reshape(-1, self.config.features)[rows]
         x = self.decoder.final_layer_norm(x)

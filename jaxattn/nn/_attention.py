@@ -5,6 +5,7 @@ import functools
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax.extend.backend import get_default_device
 from jax.typing import DTypeLike
 
 import jaxattn as ja
@@ -76,10 +77,7 @@ class Attention(nnx.Module):
         """
         check_tokens(x, meta)
         rows = x.shape[:-1]
-        q, k, v = (
-            projection(x, adapter_slots=adapter_slots).reshape(*rows, -1, self.head_dim)
-            for projection in (self.q_proj, self.k_proj, self.v_proj)
-        )
+        q, k, v = (y.reshape(*rows, -1, self.head_dim) for y in self._project(x, adapter_slots))
         if self.q_norm is not None and self.k_norm is not None:
             q, k = self.q_norm(q), self.k_norm(k)
         if self.rope is not None:
@@ -97,6 +95,19 @@ class Attention(nnx.Module):
             backend=backend,
         )
         return self.o_proj(out.reshape(*rows, -1), adapter_slots=adapter_slots), cache
+
+    def _project(self, x: jax.Array, slots: jax.Array | None) -> list[jax.Array]:
+        """Queries, keys and values. On a GPU, XLA makes one product of the three.
+
+        It does so after a mesh has split the weights. Joining them here would move them.
+        """
+        tokens = x.shape[-2]
+        if x.size == x.shape[-1] and get_default_device().platform == "gpu":
+            # With one row, XLA would multiply elementwise, and write out as much as the weights.
+            x = jnp.pad(x, [(0, 0)] * (x.ndim - 2) + [(0, 1), (0, 0)])
+            slots = None if slots is None else jnp.repeat(slots, 2, axis=-1)
+        projections = self.q_proj, self.k_proj, self.v_proj
+        return [project(x, adapter_slots=slots)[..., :tokens, :] for project in projections]
 
 
 def check_tokens(x: jax.Array, meta: ja.AttentionMetadata) -> None:

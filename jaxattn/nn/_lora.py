@@ -42,6 +42,8 @@ class LoraSlots(nnx.Module):
                 "tr,tro->to", jnp.where(chosen < 0, 0, low), up, precision=precision
             )
         else:
+            # Or XLA would join this product to the projections', and transpose `down` to fit.
+            rows = jax.lax.optimization_barrier(rows)
             # The slots side by side are one adapter of rank slots * rank, in which each token keeps
             # its own part. Nothing of slots * tokens * features is ever formed.
             low = jnp.einsum("ti,sri->tsr", rows, down, precision=precision)

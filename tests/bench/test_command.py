@@ -73,7 +73,7 @@ def test_the_parent_never_imports_jax():
 def test_workers_fit_the_card_and_the_cores(gib, cores, workers):
     machine = {"usable device bytes": gib * 2**30, "cores": cores}
     assert SUITES["gpu"].workers(machine) == workers
-    assert SUITES["cpu"].workers(machine) == 1
+    assert SUITES["cpu"].workers(machine) == SUITES["model"].workers(machine) == 1
 
 
 def sweep_row(phase, value, keys, *, stored=False, on_gpu=True):

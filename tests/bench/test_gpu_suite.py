@@ -8,12 +8,13 @@ import jax
 import numpy as np
 import pytest
 
-from bench import gpu, measure, peers, sweep, tunings
+import jaxattn as ja
+from bench import gpu, measure, model, peers, sweep, tunings
 from bench.case import Skip
 from jaxattn.testing import interpret_gpu, timing
 from jaxattn.testing.timing import Workload
 from pallas_kernels.config import Tuning
-from tests.support import needs_interpreter
+from tests.support import EXHAUSTIVE, MATRIX, fresh_trace, needs_interpreter
 
 pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="`python -m bench` does it")
 
@@ -24,7 +25,13 @@ TOY = gpu.Sizes(
     toy("batch decode", 1, (64, 64)),
     toy("long decode", 1, (256,)),
     toy("ragged decode", 1, (20, 200, 7)),
+    toy("chat turn", 8, (200,)),
+    toy("short decode", 1, (20, 20, 20)),
+    append_layers=2,
     copy_bytes=4096,
+)
+TOY_MODEL = dataclasses.replace(
+    model.LLAMA_3_8B, vocab_size=64, features=32, mlp_features=48, layers=2, heads=2, kv_heads=1
 )
 
 
@@ -41,6 +48,7 @@ def _briefly(monkeypatch):
         "conformance decode, bfloat16",
         "mosaic pages of 64, planned: short prefill",
         "mosaic pages of 16, with planning: ragged decode",
+        pytest.param("mosaic pages of 16, planned: chat turn", marks=EXHAUSTIVE),
     ],
 )
 def test_rows_from_the_interpreter_say_so(name):
@@ -57,6 +65,71 @@ def test_features_and_sparse_paths_agree_with_xla(name):
     with interpret_gpu():
         [row] = gpu.cases(TOY)[name]()
     assert row["error"] <= 0.02 and row["group"].startswith("NOT A GPU TIMING")
+
+
+@needs_interpreter
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param("short decode", marks=EXHAUSTIVE), pytest.param("short prefill", marks=MATRIX)],
+)
+def test_the_append_is_timed_alone_and_in_attend(name):
+    with interpret_gpu():
+        rows = gpu.cases(TOY)[f"append alone and in attend: {name}"]()
+    alone, reading, both, difference = (row["value"] for row in json.loads(json.dumps(rows)))
+    assert min(alone, reading, both) > 0 and difference == both - reading
+    assert all(row["group"].startswith("NOT A GPU TIMING") and not row["on_gpu"] for row in rows)
+
+
+@needs_interpreter
+@pytest.mark.exhaustive
+@pytest.mark.matrix
+@pytest.mark.parametrize("broken", ["append", "attend"])
+def test_an_append_that_writes_nothing_is_never_timed(broken, monkeypatch):
+    real = getattr(ja, broken)
+
+    def append(cache, meta, *new, **options):
+        return cache if meta.max_q_len == 1 else real(cache, meta, *new, **options)
+
+    def attend(cache, meta, q, k, v, **options):
+        return real(cache, meta, q, None, None, **options)
+
+    monkeypatch.setattr(ja, broken, {"append": append, "attend": attend}[broken])
+    monkeypatch.delattr(timing, "time_launches")
+    with pytest.raises(AssertionError, match="off by"), interpret_gpu(), fresh_trace(object()):
+        gpu.cases(TOY)["append alone and in attend: short decode"]()
+
+
+@needs_interpreter
+@pytest.mark.exhaustive
+def test_a_models_step_is_timed_unrolled_and_scanned():
+    with interpret_gpu():
+        rows = model.decode_step("toy", TOY_MODEL, TOY.append_decode)
+    assert [row["name"] for row in json.loads(json.dumps(rows))] == ["unrolled", "scanned"]
+    assert all(row["error"] < 0.03 and row["group"].startswith("NOT A GPU TIMING") for row in rows)
+
+
+@needs_interpreter
+@pytest.mark.exhaustive
+@pytest.mark.matrix
+def test_a_model_with_wrong_attention_is_never_timed(monkeypatch):
+    def attend(*args, backend, real=ja.attend, **options):
+        scale = {"scale": 0.05} if backend == "mosaic" else {}
+        return real(*args, backend="xla", **options | scale)
+
+    monkeypatch.setattr(ja, "attend", attend)
+    monkeypatch.delattr(timing, "time_launches")
+    with pytest.raises(AssertionError, match="from xla's"), interpret_gpu():
+        model.decode_step("toy", TOY_MODEL, TOY.append_decode)
+
+
+@needs_interpreter
+def test_a_model_that_does_not_fit_the_card_is_skipped(monkeypatch):
+    card = type("Card", (), {"memory_stats": lambda: {"bytes_limit": 18e9}})
+    [case] = model.CASES.values()
+    with interpret_gpu(), monkeypatch.context() as patch:
+        patch.setattr(jax, "devices", lambda: [card])
+        with pytest.raises(Skip, match="needs 29 GB"):
+            case()
 
 
 @needs_interpreter
@@ -82,7 +155,7 @@ def test_a_sweep_starts_from_the_stored_tuning(workload, head_dim):
 
 
 def test_every_case_is_skipped_with_no_gpu():
-    for name, case in gpu.CASES.items():
+    for name, case in (gpu.CASES | model.CASES).items():
         if not name.startswith("Flash"):
             with pytest.raises(Skip):
                 case()

@@ -91,8 +91,8 @@ def test_prompts_that_cannot_run_are_refused(checkpoint, prompts, options, messa
 
 def test_the_step_donates_the_cache_and_rounds_nothing_to_tf32(checkpoint):
     runner = Runner(engine.Model.of(checkpoint.load_model(), backend="xla"), None, {}, None)
-    cache, meta, tokens = one_step(checkpoint)
-    lowered = runner.jitted.lower(runner.weights, cache, meta, tokens, meta.last_rows, ())
+    cache, meta, _ = one_step(checkpoint)
+    lowered = runner.jitted.lower(runner.weights, cache, meta, *toy.step_inputs(meta))
     assert all(leaf.donated for leaf in jax.tree.leaves(lowered.args_info[0][1]))
     products = [line for line in lowered.as_text().splitlines() if "dot_general" in line]
     assert products

@@ -5,6 +5,8 @@ import numpy as np
 
 import jaxattn as ja
 from jaxattn import engine
+from jaxattn.engine._runner import pack
+from jaxattn.engine._scheduler import Step
 
 VOCAB, DIM = 32, 8
 
@@ -56,3 +58,8 @@ def prompts(*lengths):
 
 def finish(served):
     return [token for _ in iter(lambda: served.busy, False) for token in served.step()]
+
+
+def step_inputs(meta):
+    """The last arguments of `Runner.jitted`, for a step of padding."""
+    return pack(Step(meta, {}, []), slots=False), np.zeros((2, meta.spec.max_seqs), np.int32), None

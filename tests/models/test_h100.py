@@ -1,7 +1,8 @@
-"""The whole jitted step of a four-layer SmolLM2, compiled for an H100 with a 12 GB cache."""
+"""The engine's step, sampling included, of a four-layer SmolLM2 on an H100 with a 12 GB cache."""
 
 import dataclasses
 import functools
+import re
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +13,7 @@ import jaxattn as ja
 from jaxattn import engine, testing
 from jaxattn.engine._runner import Runner
 from jaxattn.models import Checkpoint, Decoder
+from tests.engine.toy import step_inputs
 from tests.models.checkpoints import SMOL
 from tests.support import needs_compiler
 
@@ -39,13 +41,13 @@ def compile_step(counts, *, scan_layers, spoil=None):
         manager.add(index, [0])
     _, meta = manager.prepare(tables, counts)
 
-    def step(model, cache, meta, tokens):
+    def step(model, cache, meta, inputs):
         runner = Runner(engine.Model.of(model), None, {}, None)
-        result = runner.jitted(runner.weights, cache, meta, tokens, meta.last_rows, ())
+        result = runner.jitted(runner.weights, cache, meta, *inputs)
         return result if spoil is None else (result, spoil(result[1]))
 
-    tokens = jax.ShapeDtypeStruct((meta.padded_tokens,), jnp.int32)
-    return testing.compile_for("h100", step, model, cache, meta, tokens, donate_argnums=1)
+    inputs = step_inputs(meta)
+    return testing.compile_for("h100", step, model, cache, meta, inputs, donate_argnums=1)
 
 
 def copies_pages(report):
@@ -59,11 +61,13 @@ def copies_pages(report):
 @pytest.mark.parametrize(
     "scan_layers",
     [pytest.param(False, marks=pytest.mark.exhaustive), True],
-    ids=["unrolled", "scanned"],
+    ids=["a list", "stacked"],
 )
-def test_the_step_holds_the_kernel_and_copies_no_pages(phase, scan_layers):
+def test_the_step_is_one_graph_and_copies_no_pages(phase, scan_layers):
     report = compile_step(STEPS[phase], scan_layers=scan_layers)
     assert report.kernels and "mosaic_gpu" in report.hlo
+    assert re.findall(r"^\d+: (\w+)", report.thunks, re.MULTILINE) == ["kCommandBuffer"]
+    assert "kWhile" not in report.thunks
     assert not copies_pages(report)
 
 
