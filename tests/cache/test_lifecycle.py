@@ -74,7 +74,7 @@ def transfers(request, monkeypatch):
     land = Transfers._land
 
     def land_all(self):
-        jax.block_until_ready([parcel for _, parcel in self._in_flight])
+        jax.block_until_ready([sent.copy for sent in self._in_flight])
         land(self)
 
     chosen = land_all if request.param == "landed" else lambda self: None
@@ -87,6 +87,24 @@ def test_a_page_offloaded_and_reused_at_once_keeps_both_contents():
     assert [toy.serve(text(seed, 48)) for seed in (0, 1, 2, 0, 1, 2, 1)] == [0] * 3 + [47] * 4
     [pool] = toy.manager.stats().pools
     assert (pool.offloads, pool.restores, pool.on_host) == (18, 12, 6)
+
+
+def test_pages_leave_through_pinned_memory_and_nothing_reads_one_that_is_under_way(monkeypatch):
+    class UnderWay:
+        def is_ready(self):
+            return False
+
+        def __array__(self, *_, **__):
+            raise AssertionError("This would wait.")
+
+    def device_put(arrays, shardings):
+        kinds.extend(each.memory_kind for each in jax.tree.leaves(shardings))
+        return jax.tree.map(lambda _: UnderWay(), arrays)
+
+    toy, kinds = Toy(max_tokens=48, host_pages=6), []
+    monkeypatch.setattr(jax, "device_put", device_put)
+    assert [toy.serve(text(seed, 48)) for seed in (0, 1, 0)] == [0, 0, 47]
+    assert set(kinds) == {"pinned_host"}
 
 
 def test_a_full_host_tier_keeps_the_higher_priority():

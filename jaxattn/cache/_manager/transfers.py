@@ -9,7 +9,7 @@ import dataclasses
 import functools
 import operator
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -20,6 +20,7 @@ from jaxattn._core.mesh import Placement
 from jaxattn._support import undo
 from jaxattn.cache._draft import Arrays, Draft, Key
 from jaxattn.cache._manager.blocks import Moves
+from jaxattn.cache._manager.pinned import have_arrived, start_copy
 from jaxattn.cache._spec import CacheSpec
 
 Parcel = dict[Key, Any]  # Some pages of a pool's arrays: [count, layers, heads, page_size, dim].
@@ -41,6 +42,14 @@ class _Shelf:
         """An entry of -1 is left out. The others are distinct."""
         arrays = draft.arrays(self.keys)
         draft.changed |= _scatter(draft.placement, self.size, arrays, entries, parcel)
+
+
+class _Sent(NamedTuple):
+    """A parcel on its way to the host."""
+
+    slots: np.ndarray  # -1 for one that has been written again since.
+    parcel: Parcel  # On the device.
+    copy: Parcel
 
 
 class Transfers:
@@ -66,8 +75,7 @@ class Transfers:
             for plane in stack.planes
         }
         self._pages = _Shelf([*self._host], self._pool.pages)
-        # Parcels on their way to the host, each with its slots; -1 for a slot written again since.
-        self._in_flight: list[tuple[np.ndarray, Parcel]] = []
+        self._in_flight: list[_Sent] = []
         self._to_put_back: collections.deque[tuple[np.ndarray, Parcel]] = collections.deque()
 
     def catch_up(self, draft: Draft) -> None:
@@ -113,15 +121,16 @@ class Transfers:
         return parcel
 
     def _send(self, slots: np.ndarray, parcel: Parcel) -> None:
-        for array in parcel.values():
-            array.copy_to_host_async()
-        older = [(np.where(np.isin(own, slots), -1, own), sent) for own, sent in self._in_flight]
+        older = [
+            sent._replace(slots=np.where(np.isin(sent.slots, slots), -1, sent.slots))
+            for sent in self._in_flight
+        ]
         undo.keep_attributes(self)
-        self._in_flight = [*older, (_padded(slots, -1), parcel)]
+        self._in_flight = [*older, _Sent(_padded(slots, -1), parcel, start_copy(parcel))]
 
     def _land(self) -> None:
-        while self._in_flight and _is_ready(self._in_flight[0][1]):
-            slots, parcel = self._in_flight[0]
+        while self._in_flight and have_arrived(self._in_flight[0].copy):
+            slots, _, parcel = self._in_flight[0]
             for key, host in self._host.items():
                 copies = parcel[key].shape[2] // host.shape[2]  # Of a head on several devices.
                 host[slots[slots >= 0]] = np.asarray(parcel[key])[slots >= 0, :, ::copies]
@@ -132,7 +141,7 @@ class Transfers:
         if not slots.size:
             return []
         parcels, page_of = [], dict(zip(slots.tolist(), pages.tolist(), strict=True))
-        for sent, parcel in self._in_flight:  # Still on the device, so there is no need to wait.
+        for sent, parcel, _ in self._in_flight:  # Still on the device, so no need to wait.
             wanted = np.array([page_of.pop(slot, -1) for slot in sent.tolist()], np.int32)
             if wanted.max() >= 0:
                 parcels.append((wanted, parcel))
@@ -147,6 +156,7 @@ class Saved:
     """One row's state, once `RowState.catch_up` has read it."""
 
     parcel: Parcel | None = None
+    copy: Parcel | None = None  # While it is on its way to the host.
 
 
 class RowState:
@@ -177,18 +187,17 @@ class RowState:
             else:
                 self._rows.write(draft, np.array([row], np.int32), saved.parcel)
         self._waiting.clear()
-        while self._in_flight and _is_ready((saved := self._in_flight[0]).parcel):
-            saved.parcel = jax.tree.map(np.array, self._in_flight.pop(0).parcel)
+        for saved in self._in_flight:
+            saved.copy = saved.copy or start_copy(saved.parcel)
+        while self._in_flight and have_arrived(self._in_flight[0].copy):
+            saved = self._in_flight.pop(0)
+            saved.parcel, saved.copy = jax.tree.map(np.array, saved.copy), None
 
     def warm_up(self, draft: Draft) -> None:
         """Writes a row's state to nowhere, from the device and from the host."""
         parcel = self._rows.read(draft, np.zeros(1, np.int32))
         for source in parcel, jax.tree.map(np.array, parcel):
             self._rows.write(draft, np.full(1, -1, np.int32), source)
-
-
-def _is_ready(parcel: Parcel | None) -> bool:
-    return all(array.is_ready() for array in jax.tree.leaves(parcel))
 
 
 def _in_parcels(*ids: np.ndarray) -> Iterator[list[np.ndarray]]:
