@@ -176,5 +176,5 @@ def _by_digits(bits: jax.Array, mass: jax.Array, wanted: jax.Array) -> jax.Array
         below = lax.reduce(parts, [np.float32(0)] * 15, lambda a, b: [*map(lax.add, a, b)], [1])
         return bound + sum(jnp.where(each[:, None] < wanted, unit, 0) for each in below), None
 
-    units = 16 ** np.arange(8, dtype=np.uint32)[::-1]
+    units = jnp.asarray(16 ** np.arange(8, dtype=np.uint32)[::-1])
     return lax.scan(try_digits, jnp.zeros(wanted.shape, jnp.uint32), units, unroll=True)[0]

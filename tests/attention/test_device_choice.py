@@ -112,7 +112,8 @@ def test_gpu_arrays_under_a_cpu_default_get_that_gpus_kernel(cpu, gpus, on_mesh,
     for default in cpu, gpus[0]:
         with jax.default_device(default):
             assert "@mosaic_gpu" in lowered(where)
-    assert len(kernels) == 2 and len(set(kernels)) == 1 and "arch_major = 8" in kernels[0]
+    assert [each.split()[1] for each in kernels] == ["@paged_decode", "@paged_merge"] * 2
+    assert kernels[:2] == kernels[2:] and all("arch_major = 8" in each for each in kernels)
 
 
 @pytest.mark.parametrize("default", ["cpu", "gpu"])

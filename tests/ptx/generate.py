@@ -59,8 +59,8 @@ def main(argv=None):
         f"{dict(launches)}: {instructions:,} warp instructions in {time.monotonic() - start:.0f} s"
     )
 
-    if launches.total() < checkpoint.config.layers * len(got):
-        sys.exit("FAILED: there are fewer launches than layers × tokens.")
+    if launches["paged_prefill"] + launches["paged_decode"] < checkpoint.config.layers * len(got):
+        sys.exit("FAILED: there are fewer attention launches than layers × tokens.")
     if got != wanted:
         sys.exit("FAILED: the tokens differ.")
     print("The tokens are the same.")
