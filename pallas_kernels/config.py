@@ -131,7 +131,7 @@ class Config:
 
     @property
     def has_many_descriptors(self) -> bool:
-        return self.column_parts > 1 and self.target.has_wgmma
+        return self.head_dim >= MAX_HEAD_DIM and self.target.has_wgmma
 
     @property
     def own_columns(self) -> int:

@@ -140,7 +140,8 @@ class Consumer:
                     source.acquire(KEYS, item, i + 1)
 
             acc, softmax = state
-            scores = matmul.scores(q, source.tile(KEYS, item, i), self.turns.give)
+            k = source.tile(KEYS, item, i)
+            scores = matmul.scores(self.queries.in_step(q, i), k, self.turns.give)
             source.release(KEYS, item, i)
             scores = logits.of(scores, i, masked=masked)
             softmax, weights, decay = softmax.update(scores, logits.factor)

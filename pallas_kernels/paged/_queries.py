@@ -54,15 +54,20 @@ class Queries:
         self, config: Config, refs: QueryRefs, scratch: dict[str, Any], part: Part
     ) -> None:
         self.config, self.refs, self.scratch, self.part = config, refs, scratch, part
-        self.tile = scratch["q"].at[0 if config.relays else part.consumer]
+        self._place = 0 if config.relays else part.consumer
+        self.tile = scratch["q"].at[self._place]
 
     @classmethod
     def scratch_types(cls, config: Config) -> dict[str, Any]:
         return {"q": tiled_smem((config.query_tiles, ROWS, config.head_dim), config.dtype)}
 
-    def rows(self, item: Item, layout: Layout) -> Rows:
-        """As columns beside a tile with this layout."""
-        own, group = self.part.rows * ROWS + iota((ROWS,), 0, layout.reduce(1)), self.config.group
+    def rows(self, item: Item, layout: Layout, *, anew: bool = False) -> Rows:
+        """As columns beside a tile with this layout.
+
+        `anew` keeps the compiler from holding an earlier call's in registers throughout the loop.
+        """
+        first = self.part.rows * ROWS + (changing_zero(item.end) if anew else 0)
+        own, group = first + iota((ROWS,), 0, layout.reduce(1)), self.config.group
         row = item.tile.first_row + jnp.minimum(own, item.tile.rows - 1)
         return Rows(div(row, group), item.head * group + rem(row, group), own < item.tile.rows, own)
 
@@ -90,7 +95,9 @@ class Queries:
 
     def in_step(self, q: Ref, step: jax.Array) -> Ref:
         """The loaded queries, as a step should address them."""
-        return self.scratch["q"].at[changing_zero(step)] if self.config.has_many_descriptors else q
+        if self.config.tuning.q_in_registers or not self.config.has_many_descriptors:
+            return q
+        return self.scratch["q"].at[self._place + changing_zero(step)]
 
     def store(self, item: Item, out: jax.Array, lse: jax.Array | None, layout: Layout) -> None:
         """Writes the live rows, to their places or to the item's slot."""
@@ -104,11 +111,12 @@ class Queries:
             def place(rows: Rows) -> tuple[jax.Array, jax.Array]:
                 return (item.slot, rows.in_tile) if to_slot else (rows.token, rows.head)
 
-            rows, first = self.rows(item, layout), self.part.columns * config.own_columns
+            rows = self.rows(item, layout, anew=True)
+            first = self.part.columns * config.own_columns
             live, *index = _grid((rows.live, *place(rows)), first, out.shape, layout)
             scatter(to_out, index, out.astype(to_out.dtype), live, layout=layout, in_runs=True)
             if lse is not None:
-                rows = self.rows(item, first_layout)
+                rows = self.rows(item, first_layout, anew=True)
                 live = rows.live & (self.part.columns == 0)
                 scatter(to_lse, place(rows), lse, live, layout=first_layout.reduce(1))
 

@@ -77,7 +77,7 @@ def strips(tile: jax.Array) -> dict[int, jax.Array]:
 def changing_zero(step: jax.Array) -> jax.Array:
     """0, in a form that seems to change with the step.
 
-    Index a latent's tile by it, or the compiler keeps all 36 of its descriptors in registers.
+    Index a wide tile by it, or the compiler keeps all of its descriptors in registers.
     """
     return step >> 31
 

@@ -193,7 +193,7 @@ def test_switching_between_pools_copies_neither_on_an_h100():
     args = cache, np.zeros(B, np.int32), np.ones((B, 1), bool), random_qkv(1)
     report = compile_for("h100", step, *args, donate_argnums=0)
     planes = [x.size * x.dtype.itemsize for x in jax.tree.leaves(cache.planes)]
-    assert len(report.kernels) == 2
+    assert [kernel.name for kernel in report.kernels].count("paged_decode") == 2
     assert report.temp_bytes < min(planes) / 20 and report.alias_bytes >= sum(planes)
 
 

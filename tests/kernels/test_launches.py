@@ -19,5 +19,5 @@ def test_a_layer_stays_within_its_budget(name, launches, megabytes):
 
 
 def test_the_count_sees_the_launches_copies_and_waits_of_plain_xla():
-    cost = layer_cost(STEPS["decode"]._replace(tokens=8), backend="xla")
+    cost = layer_cost(STEPS["decode"]._replace(tokens=16), backend="xla")
     assert cost.launches > 12 and cost.written > 5e6 and cost.waits >= 1

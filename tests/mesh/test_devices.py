@@ -161,7 +161,8 @@ def test_eight_h100s_need_no_collective_and_copy_no_pool(kind, kv_heads):
     arrays = (split((meta.padded_tokens, heads, 128)) for heads in (32, kv_heads))
     report = compile_for("h100", step, cache, meta, *arrays, devices=8, donate_argnums=0)
     own = spec.nbytes // kv_heads
-    assert len(report.kernels) == 2 and not COLLECTIVE.search(report.hlo)
+    names = sorted(kernel.name.removeprefix("paged_") for kernel in report.kernels)
+    assert names == ["append", "decode", "merge", "prefill"] and not COLLECTIVE.search(report.hlo)
     assert report.alias_bytes >= own and report.temp_bytes < own / 8 / 2  # One layer's keys.
 
 

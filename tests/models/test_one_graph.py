@@ -95,9 +95,10 @@ def test_the_step_is_one_graph_that_reads_weights_in_place(tokens, options, engi
     report = compile_step(tokens, jit_options=engines_options, **options)
     assert_one_graph_and_no_copy(report)
     assert ".remat" not in report.hlo
-    # The layers share their kernels, each of which a GPU autotunes. The odd one is the logits'.
+    # The layers share their kernels, each of which a GPU autotunes. The odd one is the logits',
+    # which for one token is a reduction.
     products = re.findall(r"kernel=(gemm_fusion\w+)", report.thunks)
-    assert sum(products.count(name) == 1 for name in products) == 1
+    assert sum(products.count(name) == 1 for name in products) == (tokens > 1)
 
 
 @needs_compiler
