@@ -61,8 +61,10 @@ def _block_of(stack: Any, index: jax.Array) -> Any:
         if weights.ndim < 2 or jax.typeof(weights).sharding.mesh.size > 1:
             return weights[index]  # The reshape below would gather an axis that a mesh splits.
         # Of the slices that Q, K and V's one product reads, XLA fuses all only in this form.
-        rows, size = weights.reshape(-1, *weights.shape[2:]), weights.shape[1]
-        return jax.lax.dynamic_slice_in_dim(rows, hidden * size, size, allow_negative_indices=False)
+        rows = weights.reshape(-1, *weights.shape[2:][-1:])
+        size = len(rows) // len(weights)
+        part = jax.lax.dynamic_slice_in_dim(rows, hidden * size, size, allow_negative_indices=False)
+        return part.reshape(weights.shape[1:])
 
     return jax.tree.map(own, stack)
 

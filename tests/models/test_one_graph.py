@@ -1,9 +1,11 @@
 """What XLA makes of a step of two layers at Llama-3-8B's shapes, for an H100 with a 40 GB cache."""
 
 import dataclasses
+import math
 import re
 
 import jax
+import numpy as np
 import pytest
 from flax import nnx
 from jax.sharding import AbstractMesh, AxisType, NamedSharding
@@ -35,6 +37,9 @@ def compile_step(tokens, *, slots=0, mesh=None, jit_options=None, **options):
     model = jax.eval_shape(build)
     model = jax.tree.map_with_path(split, model) if mesh else model
     cache = jax.eval_shape(lambda: ja.KVCache.create(SPEC, mesh=mesh, head_axis=mesh and "model"))
+    if mesh:
+        by_head = NamedSharding(mesh, P(None, "model"))
+        cache = jax.tree.map(lambda x: x.update(sharding=by_head) if x.ndim == 4 else x, cache)
     small = dataclasses.replace(SPEC, max_tokens=16)
     empty = ja.CacheManager(small).prepare
     _, meta = empty(ja.KVCache.create(small), {}, pad_to=tokens, prefill=tokens > SPEC.max_seqs)
@@ -63,9 +68,15 @@ def readers(hlo):
     return found
 
 
+def copies(hlo):
+    """The fusions and copies that write as many 16-bit numbers as a key projection has."""
+    found = re.findall(r"%(\S+) = \(?bf16\[([\d,]+)\].* (?:fusion|copy)\(", hlo)
+    return [name for name, shape in found if math.prod(map(int, shape.split(","))) >= 4096 * 1024]
+
+
 def assert_one_graph_and_no_copy(report):
     assert re.findall(r"^\d+: (\w+)", report.thunks, re.MULTILINE) == ["kCommandBuffer"]
-    assert "kWhile" not in report.thunks
+    assert not re.search("kWhile|kDynamicSliceFusion", report.thunks)
     found = readers(report.hlo)
     assert [name for name, _ in found if not name.startswith("gemm_fusion")] == []
     qkv = {f"{x}_proj_kernel" for x in "qkv"}
@@ -112,8 +123,18 @@ def test_xla_rematerializes_unless_told_not_to():
 def test_a_loop_copies_no_weight_either():
     report = compile_step(64, unroll=False)
     assert "kWhile" in report.thunks
-    assert report.temp_bytes < 12e6  # With one layer's K and V weights it would be 17 MB.
+    assert copies(report.hlo) == []
     assert "kDynamicSliceFusion" not in report.thunks
+
+
+@needs_compiler
+@SLOW
+def test_a_copy_of_a_layers_weights_is_found():
+    def step(stack, index):
+        return jax.lax.optimization_barrier(stack[index])
+
+    stack = jax.ShapeDtypeStruct((2, 4096, 1024), "bfloat16")
+    assert copies(testing.compile_for("h100", step, stack, np.int32(0)).hlo)
 
 
 @needs_compiler
@@ -123,7 +144,7 @@ def test_weights_that_a_mesh_splits_stay_where_they_are(engines_options):
     report = compile_step(64, mesh=mesh, jit_options=engines_options)
     moves = re.findall(r" (all-\w+|collective-permute)(?:-start)?\(", report.hlo)
     assert set(moves) == {"all-reduce"}
-    assert report.temp_bytes < 12e6
+    assert copies(report.hlo) == []
 
 
 @pytest.mark.parametrize("flags", ["", "--xla_disable_hlo_passes=cse"])

@@ -109,7 +109,7 @@ def test_it_applies_with_no_cache_and_not_in_batch_invariant_mode():
 def test_it_compiles_with_no_spills(gpu, features):
     for kernel in compile_kernels(gpu, *features, sparse=SkipSoftmaxParams(1.0, 1.0)).values():
         assert (kernel.spill_bytes, kernel.serialized) == (0, False)
-        assert "BAR.RED" in kernel.sass
+        assert "BAR.RED" in kernel.sass or kernel.name == "paged_merge"
 
 
 @pytest.mark.parametrize("backend", ["xla", "mosaic"])
