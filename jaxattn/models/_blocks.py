@@ -48,6 +48,7 @@ def fold(
         block, index = item
         return run(carry, _block_of(blocks, index) if on_gpu else block, index), None
 
+    # With a counter in the carry, XLA would try to evaluate `_block_of`'s barrier, and fail.
     return jax.lax.scan(turn, carry, (blocks, jnp.arange(count, dtype=jnp.int32)))[0]
 
 

@@ -286,8 +286,13 @@ def test_every_inline_function_has_a_case():
 def test_a_fault_in_inline_code_that_the_interpreter_takes_on_trust(monkeypatch):
     from pallas_kernels.paged import _inline
 
+    def vectors_reversed(array):
+        elements = in_order(array)
+        size = len(elements) // array.registers.size
+        return [x for i in range(len(elements), 0, -size) for x in elements[i - size : i]]
+
     in_order = _inline._elements
-    monkeypatch.setattr(_inline, "_elements", lambda array: in_order(array)[::-1])
+    monkeypatch.setattr(_inline, "_elements", vectors_reversed)
     with fresh_trace(object()):
         with interpret_gpu():
             conformance.check(INT8, backend="mosaic")

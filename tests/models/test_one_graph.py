@@ -124,7 +124,7 @@ def test_a_loop_copies_no_weight_either():
     report = compile_step(64, unroll=False)
     assert "kWhile" in report.thunks
     assert copies(report.hlo) == []
-    assert "kDynamicSliceFusion" not in report.thunks
+    assert report.thunks.count("kDynamicSliceFusion") == 1  # The layer's index.
 
 
 @needs_compiler
