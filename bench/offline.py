@@ -156,6 +156,17 @@ def _layer(name: str) -> list[dict[str, Any]]:
     ]
 
 
+def _step(name: str) -> list[dict[str, Any]]:
+    from bench.model_launches import step_cost  # Loads Flax, which the rest does without.
+
+    cost, graphs = step_cost(unroll=name == "unrolled")
+    rows = [_row("Llama-3-8B decode step, graphs", name, graphs, "CUDA graphs")]
+    if name == "unrolled":  # A loop's body would count once.
+        rows.append(_row("Llama-3-8B decode step, launches", name, cost.launches, "launches"))
+        rows.append(_row("Llama-3-8B decode step, host waits", name, cost.waits, "waits"))
+    return rows
+
+
 def _balance(new: int) -> list[dict[str, Any]]:
     name, (longest, busiest) = f"{new} new after 32k", prefill_balance(new, 32768)
     return [
@@ -170,6 +181,7 @@ CASES: dict[str, Callable[[], list[dict[str, Any]]]] = {
         for size, page in ((128, 16), (128, 64), (64, 16))
     },
     **{f"layer {name}": functools.partial(_layer, name) for name in launches.STEPS},
+    **{f"step {name}": functools.partial(_step, name) for name in ("unrolled", "scanned")},
     **{f"prefill balance {new}": functools.partial(_balance, new) for new in (32, 64, 256)},
     **{f"resources {gpu}": functools.partial(_resources, gpu) for gpu in GPUS},
     **{f"decode traffic {name}": functools.partial(_traffic, name) for name in DECODE_BATCHES},

@@ -5,16 +5,16 @@ import pathlib
 
 import jax
 
+NO_REMATERIALIZATION = {"xla_disable_hlo_passes": "rematerialization"}
+
 
 def compiler_options() -> dict[str, str] | None:
     """Turns off rematerialization on a GPU, unless XLA_FLAGS has its own list of passes.
 
     That pass counts a donated cache several times, and repeats work to free memory that is free.
     """
-    option = "xla_disable_hlo_passes"
-    if jax.default_backend() != "gpu" or option in os.environ.get("XLA_FLAGS", ""):
-        return None
-    return {option: "rematerialization"}
+    own_list = "xla_disable_hlo_passes" in os.environ.get("XLA_FLAGS", "")
+    return NO_REMATERIALIZATION if jax.default_backend() == "gpu" and not own_list else None
 
 
 def use_compilation_cache() -> str | None:
