@@ -10,9 +10,9 @@ from flax import nnx
 
 import jaxattn as ja
 from bench.launches import Cost, cost_of
-from bench.model import LLAMA_3_8B
+from bench.llama import LLAMA_3_8B
+from jaxattn._support.compiling import NO_REMATERIALIZATION
 from jaxattn.engine import Model
-from jaxattn.engine._compilation import NO_REMATERIALIZATION
 from jaxattn.engine._runner import Runner, pack
 from jaxattn.engine._scheduler import Step
 from jaxattn.models import Decoder

@@ -10,7 +10,7 @@ import numpy as np
 import jaxattn as ja
 from bench import measure
 from bench.case import Skip, turn
-from jaxattn.engine._compilation import compiler_options
+from jaxattn._support.compiling import compiler_options
 from jaxattn.testing import timing
 from jaxattn.testing.timing import Timing, Workload
 

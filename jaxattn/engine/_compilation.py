@@ -1,20 +1,9 @@
-"""How steps are compiled, and kept between runs."""
+"""Keeps compiled steps between runs."""
 
 import os
 import pathlib
 
 import jax
-
-NO_REMATERIALIZATION = {"xla_disable_hlo_passes": "rematerialization"}
-
-
-def compiler_options() -> dict[str, str] | None:
-    """Turns off rematerialization on a GPU, unless XLA_FLAGS has its own list of passes.
-
-    That pass counts a donated cache several times, and repeats work to free memory that is free.
-    """
-    own_list = "xla_disable_hlo_passes" in os.environ.get("XLA_FLAGS", "")
-    return NO_REMATERIALIZATION if jax.default_backend() == "gpu" and not own_list else None
 
 
 def use_compilation_cache() -> str | None:

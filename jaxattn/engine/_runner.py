@@ -12,7 +12,7 @@ from jax import lax
 
 import jaxattn as ja
 from jaxattn._support import undo
-from jaxattn.engine._compilation import compiler_options
+from jaxattn._support.compiling import compiler_options
 from jaxattn.engine._model import Model
 from jaxattn.engine._sampling import GREEDY, choose
 from jaxattn.engine._scheduler import Step

@@ -3,13 +3,15 @@
 import dataclasses
 import functools
 import json
+import subprocess
+import sys
 
 import jax
 import numpy as np
 import pytest
 
 import jaxattn as ja
-from bench import gpu, measure, model, peers, sweep, tunings
+from bench import gpu, llama, measure, model, peers, sweep, tunings
 from bench.case import Skip
 from jaxattn.testing import interpret_gpu, timing
 from jaxattn.testing.timing import Workload
@@ -31,7 +33,7 @@ TOY = gpu.Sizes(
     copy_bytes=4096,
 )
 TOY_MODEL = dataclasses.replace(
-    model.LLAMA_3_8B, vocab_size=64, features=32, mlp_features=48, layers=2, heads=2, kv_heads=1
+    llama.LLAMA_3_8B, vocab_size=64, features=32, mlp_features=48, layers=2, heads=2, kv_heads=1
 )
 
 
@@ -103,7 +105,7 @@ def test_an_append_that_writes_nothing_is_never_timed(broken, monkeypatch):
 @pytest.mark.exhaustive
 def test_a_models_step_is_timed_unrolled_and_scanned():
     with interpret_gpu():
-        rows = model.decode_step("toy", TOY_MODEL, TOY.append_decode)
+        rows = llama.decode_step("toy", TOY_MODEL, TOY.append_decode)
     assert [row["name"] for row in json.loads(json.dumps(rows))] == ["unrolled", "scanned"]
     assert all(row["error"] < 0.03 and row["group"].startswith("NOT A GPU TIMING") for row in rows)
 
@@ -119,7 +121,7 @@ def test_a_model_with_wrong_attention_is_never_timed(monkeypatch):
     monkeypatch.setattr(ja, "attend", attend)
     monkeypatch.delattr(timing, "time_launches")
     with pytest.raises(AssertionError, match="from xla's"), interpret_gpu():
-        model.decode_step("toy", TOY_MODEL, TOY.append_decode)
+        llama.decode_step("toy", TOY_MODEL, TOY.append_decode)
 
 
 @needs_interpreter
@@ -159,6 +161,15 @@ def test_every_case_is_skipped_with_no_gpu():
         if not name.startswith("Flash"):
             with pytest.raises(Skip):
                 case()
+
+
+def test_the_gpu_suites_load_without_flax():
+    program = (
+        "import sys; sys.modules['flax'] = None; from bench import gpu, model; "
+        "[case() for case in model.CASES.values()]"
+    )
+    result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert "Skip: flax is not installed" in result.stderr
 
 
 def test_only_an_absent_peer_is_skipped(tmp_path, monkeypatch):

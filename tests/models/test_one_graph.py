@@ -13,7 +13,7 @@ from jax.sharding import PartitionSpec as P
 
 import jaxattn as ja
 from jaxattn import engine, testing
-from jaxattn.engine._compilation import compiler_options
+from jaxattn._support.compiling import compiler_options
 from jaxattn.engine._runner import Runner
 from jaxattn.models import Adapters, Decoder, DecoderConfig
 from tests.support import needs_compiler
