@@ -37,7 +37,8 @@ def step_cost(*, unroll: bool) -> tuple[Cost, int]:
         )
     )
     arguments = model, cache, dataclasses.replace(meta, spec=spec), *inputs
-    options = {"donate_argnums": 1, "compiler_options": NO_REMATERIALIZATION}
-    report = compile_for("h100", step, *arguments, **options)
+    report = compile_for(
+        "h100", step, *arguments, donate_argnums=1, compiler_options=NO_REMATERIALIZATION
+    )
     graphs = re.findall(r"^( *)\d+: kCommandBuffer", report.thunks, re.MULTILINE)
     return cost_of(report), sum(LLAMA_3_8B.layers if in_loop else 1 for in_loop in graphs)

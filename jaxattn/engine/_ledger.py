@@ -111,10 +111,8 @@ class Ledger:
                 continue
             if seq.unproven or seq.max_reuse == 0 or request.first_token_seconds is None:
                 poisoned |= self._note_first(seq)
-            sample, stop = (
-                request.samples[seq.number],
-                token in (request.sampling.stop_tokens or ()),
-            )
+            sample = request.samples[seq.number]
+            stop = token in (request.sampling.stop_tokens or ())
             sample.logprobs.append(logprob)
             sample.tokens.append(token)
             request._order.append(seq.number)  # Last, for a thread that is streaming.
