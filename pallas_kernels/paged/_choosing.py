@@ -19,11 +19,12 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.paged._inline import gather, scatter
-from pallas_kernels.paged._launch import THREADS, run_kernel
+from pallas_kernels.paged._launch import run_kernel
 from pallas_kernels.paged._operands import Paged
 from pallas_kernels.paged._rules import nth_slice
 from pallas_kernels.paged._tiles import (
     LOWEST,
+    THREADS,
     Ref,
     copy_layout,
     div,

@@ -10,7 +10,6 @@ from pallas_kernels.paged._tiles import Ref
 from pallas_kernels.target import Target
 
 T = TypeVar("T")
-THREADS = 128  # Of a warpgroup.
 Output = jax.Array | jax.ShapeDtypeStruct
 
 

@@ -4,13 +4,12 @@ import math
 
 import jax
 import jax.numpy as jnp
-from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.config import ROWS, Config
 from pallas_kernels.paged._inline import gather
 from pallas_kernels.paged._operands import Operands
 from pallas_kernels.paged._queries import Rows
-from pallas_kernels.paged._tiles import STRIP, Layout, by_row, strips
+from pallas_kernels.paged._tiles import STRIP, Layout, by_row, iota, strips
 from pallas_kernels.paged._work import Item
 from pallas_kernels.scoring import BiasKind
 from pallas_kernels.sight import HIDDEN, Sight
@@ -54,7 +53,7 @@ class Logits:
         # Bounds relative to a thread's own columns are compared with constants, which saves the
         # registers that a whole tile of key numbers would take.
         config, sight = self._config, self._sight
-        key = plgpu.broadcasted_iota(jnp.int32, (ROWS, STRIP), 1, layout=self._layout)
+        key = iota((ROWS, STRIP), 1, self._layout)
         key += step * scores.shape[1]
         position, start, stop = (by_row(bound, key) - key for bound in sight[:3])
         parts = []

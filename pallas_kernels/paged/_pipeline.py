@@ -22,6 +22,7 @@ from pallas_kernels.paged._tiles import (
     Ref,
     copy_layout,
     div,
+    iota,
     rem,
     swizzle_columns,
     tiled_smem,
@@ -82,7 +83,7 @@ def for_each_patch(
     @pl.loop(0, tile.shape[0] // height)
     def strip(down: jax.Array) -> None:
         rows = nth_slice(down, height)
-        row = down * height + plgpu.broadcasted_iota(jnp.int32, shape, 0, layout=layout)
+        row = down * height + iota(shape, 0, layout)
         if across > 2:
             pl.loop(0, across)(lambda i: body((rows, nth_slice(i, width)), row, layout))
             return

@@ -13,6 +13,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 Ref = Any  # Pallas has no one public type for a reference and its views.
 Layout = Any
 STRIP = 8
+THREADS = 128  # Of a warpgroup.
 LOWEST = float(np.finfo(np.float32).min)
 
 
@@ -36,7 +37,7 @@ def copy_layout(shape: tuple[int, ...], dtype: np.dtype) -> Layout:
 
 def one_run_each(length: int) -> tuple[Layout, jax.Array, jax.Array]:
     """A layout in which each thread holds `length` elements, and their threads and places."""
-    shape = 128, length
+    shape = THREADS, length
     layout = plgpu.Layout.WG_STRIDED(shape, vec_size=length)
     return layout, iota(shape, 0, layout), iota(shape, 1, layout)
 

@@ -18,16 +18,16 @@ from pallas_kernels.config import Config
 from pallas_kernels.paged._inline import gather
 from pallas_kernels.paged._pipeline import Pipeline, Source, for_each_patch, zero_unused_rows
 from pallas_kernels.paged._tiles import (
+    THREADS,
     Layout,
     Ref,
     changing_zero,
+    iota,
     rem,
     swizzle_columns,
     tiled_smem,
 )
 from pallas_kernels.paged._work import Item
-
-_THREADS = 128
 
 
 class Widening(Source):
@@ -44,7 +44,7 @@ class Widening(Source):
             "wide": [tiled_smem((*ring, n), config.dtype) for n in config.plane_dims]
         }
         if not config.fp8:
-            types["row_scales"] = plgpu.SMEM((_THREADS,), jnp.float32)
+            types["row_scales"] = plgpu.SMEM((THREADS,), jnp.float32)
         if config.target.has_tma:
             for name, arrivals in ("widened", 1), ("spent", config.tuning.consumers):
                 barriers = plgpu.Barrier(
@@ -117,8 +117,8 @@ class Widening(Source):
     def _row_scales(self, role: int, item: Item, step: jax.Array) -> jax.Array:
         """Each thread fetches one key's."""
         pages, size, keys = self.narrow.pages, self.config.page_size, self.config.tuning.keys
-        layout = plgpu.Layout.WG_STRIDED((_THREADS,), vec_size=1)
-        thread = plgpu.broadcasted_iota(jnp.int32, (_THREADS,), 0, layout=layout)
+        layout = plgpu.Layout.WG_STRIDED((THREADS,), vec_size=1)
+        thread = iota((THREADS,), 0, layout)
         key = step * keys + jnp.minimum(thread, keys - 1)
         page = self.narrow.page(item, key, functools.partial(gather, layout=layout))
         return gather(pages.scales[role], page, item.head, rem(key, size), layout=layout)
