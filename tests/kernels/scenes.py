@@ -1,4 +1,4 @@
-"""Checks of the append and of RocketKV's kernels, for the interpreter and for the PTX runner.
+"""Checks of what conformance cases do not reach, for the interpreter and for the PTX runner.
 
 `device` makes the context in which kernels run.
 """
@@ -9,7 +9,8 @@ import numpy as np
 
 import jaxattn as ja
 from jaxattn.sparse import _bounds
-from pallas_kernels import current_target
+from jaxattn.sparse._skip_softmax import SkipSoftmaxParams
+from pallas_kernels import assume_arch, current_target
 from tests.sparse.rocket_rules import rocket
 from tests.sparse.served import Served, softmax, text
 
@@ -66,6 +67,20 @@ def check_choice(device, stored, best, lengths=(0, 1, 70, 4500)):
     for place in np.ndindex(seqs, 2):
         listed = wanted.get(place, [-1])
         assert chosen[place][: len(listed)].tolist() == listed, place
+
+
+def check_skipped_latent(device):
+    """Only the first and the last 64 keys have weight. The others' values would show if added."""
+    rng = np.random.default_rng(0)
+    keys, q = rng.standard_normal((256, 576)).astype(jnp.bfloat16), np.zeros((1, 16, 576))
+    keys[64:192, :512], keys[:, -1], keys[64:192, -1], q[..., -1] = 1000, 8, 0, 1
+    pages, table = keys.reshape(16, 1, 16, 576), np.arange(16)[None]
+    options = {"v_dim": 512, "scale": 1.0, "max_q_len": 1, "sparse": SkipSoftmaxParams(None, 2.0)}
+    with device(), assume_arch("sm_90a", sms=1):
+        arrays = q.astype(jnp.bfloat16), pages, None, table, [256], [0, 1]
+        out = np.asarray(ja.paged_attention(*arrays, **options, backend="mosaic"), float)
+    wanted = np.delete(keys, slice(64, 192), axis=0)[:, :512].astype(float).mean(axis=0)
+    np.testing.assert_allclose(out, np.broadcast_to(wanted, out.shape), atol=5e-3)
 
 
 def check_rocket(device, kv_dtype=None, **options):

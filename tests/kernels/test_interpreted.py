@@ -103,6 +103,11 @@ def test_rocket_reads_the_pages_that_its_kernel_chooses(arch, options):
     assert "paged_choose" in scenes.check_rocket(functools.partial(interpret_gpu, arch), **options)
 
 
+@pytest.mark.exhaustive
+def test_both_halves_of_a_latent_skip_the_same_steps():
+    scenes.check_skipped_latent(interpret_gpu)
+
+
 def test_merging_reads_only_the_pieces_that_exist():
     """Three workers cut one segment twice, and leave the others whole."""
     seqs = (1, 3000), *[(1, 9)] * 5

@@ -89,6 +89,7 @@ PATHS = {
     "h100": [
         *EVERY_PATH,
         (changed(MLA, "cut-prefill", seqs=((9, 600), (1, 70)), max_q_len=None), "bfloat16"),
+        (changed(BOTH, "head-256", head_dim=256), "bfloat16"),
         # Rows that are narrower than a swizzle, and pages that are no power of two.
         (changed(PREFILL.using("alibi"), "head-80-page-24", head_dim=80, page_size=24), "bfloat16"),
     ],
@@ -267,8 +268,12 @@ def proofs():
             stored, kv_dtype = ("uint8", None) if gpu == "h100" else ("uint16", "int8")
             checks["choice"] = check_scene, scenes.check_choice, np.dtype(stored), 40
             checks["rocket"] = check_scene, scenes.check_rocket, kv_dtype
+            checks["cut"] = (check_cut,)
         if gpu == "h100":
-            checks |= {"dense bias": (check_dense_bias,), "cut": (check_cut,)}
+            checks["dense bias"] = (check_dense_bias,)
+            checks["skipped latent"] = check_scene, scenes.check_skipped_latent
+            invariant = functools.partial(scenes.check_rocket, batch_invariant=True)
+            checks["rocket in prefill's kernel"] = check_scene, invariant
         if gpu == "a100":  # With TMA, the addresses are the hardware's work.
             checks["huge pool"] = (check_huge_pool,)
         for name, (check, *arguments) in checks.items():
