@@ -14,6 +14,7 @@ from jaxattn._ops.attend import append, attend, plan, with_options
 from jaxattn._ops.dot_product import dot_product_attention
 from jaxattn._ops.paged import append_pages, paged_attention
 from jaxattn._ops.ragged import ragged_attention
+from jaxattn._ops.recurrent import causal_conv, gated_delta_rule, mamba2, read_state, write_state
 from jaxattn.cache import (
     AttentionMetadata,
     CacheManager,
@@ -25,6 +26,7 @@ from jaxattn.cache import (
     PlaneSpec,
     PoolSpec,
     PoolStats,
+    RecurrentSpec,
     advance,
     encoder_metadata,
     keep_path,
@@ -49,6 +51,7 @@ __all__ = [
     "PoolSpec",
     "PoolStats",
     "Quantized",
+    "RecurrentSpec",
     "RelativeBias",
     "Tree",
     "Unsupported",
@@ -57,15 +60,20 @@ __all__ = [
     "append_pages",
     "attend",
     "backends",
+    "causal_conv",
     "checked",
     "dot_product_attention",
     "encoder_metadata",
+    "gated_delta_rule",
     "keep_path",
+    "mamba2",
     "merge_attention",
     "metadata",
     "paged_attention",
     "plan",
     "ragged_attention",
+    "read_state",
     "sparse",
     "with_options",
+    "write_state",
 ]

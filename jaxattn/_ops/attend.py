@@ -18,9 +18,11 @@ from jaxattn._core.mesh import Placement
 from jaxattn._ops import boundary
 from jaxattn._ops import layer as traced
 from jaxattn._ops.dispatch import Dispatch, check_modes
+from jaxattn._ops.stacks import fitting_stacks, stacks_with
 from jaxattn.backends import Problem, Scoring
 from jaxattn.cache import AttentionMetadata, KVCache
 from jaxattn.cache._metadata import check_step
+from jaxattn.cache._paths import refuse_trees
 
 
 def with_options(
@@ -67,9 +69,9 @@ def plan(
     """
     check_step(cache, meta)
     heads = checks.count("heads", heads)
-    kv_heads = [planes["key"].shape[1] for planes in cache.planes]
+    kv_heads = [planes["key"].shape[1] for planes in cache.planes[: len(cache.spec.stacks)]]
     indices = [i for i, count in enumerate(kv_heads) if heads % count == 0]
-    if not indices:
+    if kv_heads and not indices:
         checks.heads_divide(heads, kv_heads[0])
     scoring = boundary.checked_scoring(heads, 1, None, sinks, bias)
     placement = cache.placement.following(meta.positions)
@@ -218,6 +220,8 @@ def _bounded(meta: AttentionMetadata, max_q_len: int | None) -> AttentionMetadat
 
 
 def _with_mask(meta: AttentionMetadata, mask: Any) -> AttentionMetadata:
+    if isinstance(mask, Tree):
+        refuse_trees(meta.spec, "A tree of drafts")
     seqs = len(meta.table_rows)
     visible: Any = checks.from_list(mask.visible) if isinstance(mask, Tree) else None
     if meta.positions.ndim == 1 and getattr(visible, "ndim", None) == 3:
@@ -258,7 +262,7 @@ def _dispatch(
         dtype=spec.dtype,
         kv_dtype=spec.kv_dtype,
         latent=stack.latent,
-        pools=spec.pools,
+        pools=tuple(pool for pool in spec.pools if not pool.recurrent),
         extra=stack.extra,
         mask=None,
         soft_cap=soft_cap,
@@ -336,23 +340,5 @@ def _check_new(cache: KVCache, meta: AttentionMetadata, new: New, index: int) ->
 
 def _stacks_for(cache: KVCache, layer: Any, check: Callable[[int], None]) -> tuple[Any, list[int]]:
     """The layer as an int32 scalar, and the stacks that it may be in and that pass `check`."""
-    if jnp.ndim(layer) != 0 or not jnp.issubdtype(jnp.result_type(layer), jnp.integer):
-        raise TypeError(f"layer must be one integer, got {layer!r}.")
-    indices = list(range(len(cache.spec.stacks)))
-    if checks.known(layer):
-        indices = [i for i in indices if int(layer) in cache.spec.stacks[i].layers]
-        if not indices:
-            last = len(cache.spec.layers) - 1
-            raise ValueError(f"layer={layer} is not in the cache. Its layers are 0 to {last}.")
-        layer = np.int32(layer)
-
-    fitting, errors = [], []
-    for index in indices:
-        try:
-            check(index)
-            fitting.append(index)
-        except (ValueError, TypeError) as error:
-            errors.append(error)
-    if not fitting:
-        raise errors[0]
-    return layer, fitting
+    layer, indices = stacks_with(cache.spec, layer, cache.spec.stacks, "an attention")
+    return layer, fitting_stacks(indices, check)

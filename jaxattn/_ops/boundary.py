@@ -21,12 +21,16 @@ class _KnownScale(float):
     """A scale that stays a Python float when it passes into `jit`."""
 
 
+def static_scale(scale: object, head_dim: int) -> float | jax.Array:
+    factor = checks.scale(scale, head_dim)
+    return _KnownScale(factor) if isinstance(factor, float) else factor
+
+
 def checked_scoring(
     heads: int, head_dim: int, scale: object, sinks: object, bias: Bias | None
 ) -> Scoring:
-    factor = checks.scale(scale, head_dim)
     return Scoring(
-        _KnownScale(factor) if isinstance(factor, float) else factor,
+        static_scale(scale, head_dim),
         lower_bias(bias, heads),
         None if sinks is None else checks.per_head("sinks", sinks, heads),
     )

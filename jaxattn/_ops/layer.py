@@ -17,6 +17,7 @@ from jaxattn._core.mesh import Placement, spec_of
 from jaxattn._ops import boundary
 from jaxattn._ops.call import BackendCall
 from jaxattn._ops.dispatch import Dispatch, Plan
+from jaxattn._ops.stacks import look_up
 from jaxattn.cache import AttentionMetadata, KVCache
 from jaxattn.cache._planes import by_role, layer_pages
 from jaxattn.cache._pools import Stack
@@ -70,7 +71,7 @@ def plan(
         return jax.tree.map(lambda x: jnp.asarray(x)[None], own)
 
     rows = P(placement.batch_axis)
-    return placement.run(shard, (cache, meta), (_cache_specs(placement, cache), rows), rows)
+    return placement.run(shard, (cache, meta), (cache_specs(placement, cache), rows), rows)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
@@ -119,7 +120,7 @@ def attend(
         return meta.unpack(result[0]), meta.unpack(result[1]), planes
 
     rows, by_head = _step_specs(placement, meta)
-    own = _cache_specs(placement, cache)
+    own = cache_specs(placement, cache)
     by_query_head = boundary.scoring_specs(scoring, placement.head_axis)
     arrays = cache, meta, layer, scoring, q, new, inputs
     specs = own, rows, P(), by_query_head, by_head, new_specs, rows
@@ -151,11 +152,11 @@ def append(
 
         return lax.switch(*_cases(cache, layer, stacks, in_stack), cache.planes)
 
-    own, rows = _cache_specs(placement, cache), P(placement.batch_axis)
+    own, rows = cache_specs(placement, cache), P(placement.batch_axis)
     return placement.run(shard, (cache, meta, layer, new), (own, rows, P(), new_specs), own.planes)
 
 
-def _cache_specs(placement: Placement, cache: KVCache) -> Any:
+def cache_specs(placement: Placement, cache: KVCache) -> Any:
     _, heads, rows = placement
     specs: Any = {"planes": P(rows, heads), "tables": P(rows), "scales": P(None, None, heads)}
     return dataclasses.replace(cache, **specs)
@@ -213,7 +214,7 @@ def _cases(
 ) -> tuple[jax.Array, list[Callable[[Planes], T]]]:
     """For `lax.switch`: which of `stacks` has `layer`, and `fn` for each of them."""
     which = {n: i for i, index in enumerate(stacks) for n in cache.spec.stacks[index].layers}
-    return _look_up(which, layer, 0), [functools.partial(fn, index) for index in stacks]
+    return look_up(which, layer, 0), [functools.partial(fn, index) for index in stacks]
 
 
 def _pages_of(
@@ -222,7 +223,7 @@ def _pages_of(
     """The layer's place in a stack, and its pages."""
     stack = cache.spec.stacks[index]
     # A layer that is not here lands past the last page, where writes are dropped.
-    place = _look_up({n: i for i, n in enumerate(stack.layers)}, layer, len(stack.layers))
+    place = look_up({n: i for i, n in enumerate(stack.layers)}, layer, len(stack.layers))
     pages = layer_pages(dataclasses.replace(cache, planes=planes), index, place, meta.table_rows)
     return place, pages
 
@@ -260,9 +261,3 @@ def _mask_and_batch(stack: Stack, meta: AttentionMetadata) -> tuple[Mask, Batch]
 
 def _packed_mask(meta: AttentionMetadata, mask: Mask) -> Mask:
     return jax.tree.map(meta.pack, mask) if isinstance(mask, ImageSpans) else mask
-
-
-def _look_up(values: dict[int, int], key: jax.Array, default: int) -> jax.Array:
-    """`values.get(key, default)` for a traced key, in a form that XLA fuses into its users."""
-    table = jnp.array([values.get(i, default) for i in range(-1, max(values) + 2)], jnp.int32)
-    return table[jnp.clip(key.astype(jnp.int32), -1, max(values) + 1) + 1]

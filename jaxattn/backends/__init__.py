@@ -5,7 +5,9 @@ from jaxattn.backends._base import FEATURES, Backend, Problem
 from jaxattn.backends._choice import select
 from jaxattn.backends._describe import describe
 from jaxattn.backends._per_phase import PerPhase
+from jaxattn.backends._recurrence import Recurrence
 from jaxattn.backends._registry import get, names, register, unregister
+from pallas_kernels.recurrent.operands import Convolved, Gated, States
 from pallas_kernels.scoring import Scoring
 from pallas_kernels.sight import Sight
 
@@ -13,11 +15,15 @@ __all__ = [
     "FEATURES",
     "Backend",
     "Batch",
+    "Convolved",
+    "Gated",
     "Pages",
     "PerPhase",
     "Problem",
+    "Recurrence",
     "Scoring",
     "Sight",
+    "States",
     "describe",
     "get",
     "names",

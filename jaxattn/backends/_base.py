@@ -11,9 +11,11 @@ import numpy as np
 from jaxattn._core.batch import Batch, New, Pages
 from jaxattn._core.formats import FORMATS
 from jaxattn._core.masks import Causal, Full
+from jaxattn.backends._recurrence import Inputs, Recurrence
 from jaxattn.cache import PlaneSpec, PoolSpec
 from jaxattn.sparse import Call, Params
 from pallas_kernels import Target, current_target
+from pallas_kernels.recurrent.operands import States
 from pallas_kernels.scoring import BiasKind, Scoring
 from pallas_kernels.sight import Sight, Visibility
 
@@ -121,6 +123,21 @@ class Backend(abc.ABC):
     def own_sparse(self, problem: Problem, params: Params) -> SparseRun | None:
         """A function of `(call, scoring)` that is a faster way to `params.attend(call)`, if any."""
         return None
+
+    def supports_recurrence(self, problem: Recurrence) -> str | None:
+        """Like `supports`, for `recur`."""
+        return f"it does not implement {problem.rule}"
+
+    def recur(
+        self, problem: Recurrence, batch: Batch, inputs: Inputs, states: States
+    ) -> tuple[jax.Array, jax.Array]:
+        """Runs a recurrent layer's step, with `Gated` or `Convolved` inputs.
+
+        Returns:
+            The output, which is like `inputs.v` or `inputs.x` and 0 for padding, and `states.pool`
+            with the step's writes.
+        """
+        raise NotImplementedError
 
     @abc.abstractmethod
     def run(

@@ -11,6 +11,7 @@ from jaxattn._core.errors import Unsupported
 from jaxattn.backends._base import Problem
 from jaxattn.backends._per_phase import Phased
 from jaxattn.backends._phases import decode_problem
+from jaxattn.backends._recurrence import Recurrence
 from jaxattn.backends._registry import MOSAIC, XLA, Choice, find, for_auto
 from pallas_kernels.target import target_of
 
@@ -43,12 +44,12 @@ class Candidates(NamedTuple):
 
     def choose(self, problem: Problem) -> tuple[Choice, str | None]:
         """Who takes `problem`, and why `mosaic` did not, if it was asked."""
-        whole, passed_over = self._first(problem)
+        whole, passed_over = self.first(problem)
         # With no backend added, what `mosaic` or the CPU's `xla` accepts, it takes in both phases.
         settled = self.name != "auto" or (self.choices == (MOSAIC, XLA) and not passed_over)
         if settled or problem.max_q_len == 1 or problem.batch_invariant:
             return whole, passed_over
-        decode, reason = self._first(decode_problem(problem))
+        decode, reason = self.first(decode_problem(problem))
         return whole if decode is whole else _phased(whole, decode), passed_over or reason
 
     def accepts_on(self, device: jax.Device, problem: Problem) -> bool:
@@ -58,7 +59,8 @@ class Candidates(NamedTuple):
             return False
         return not self.choices[0].refusal(dataclasses.replace(problem, gpu=gpu))
 
-    def _first(self, problem: Problem) -> tuple[Choice, str | None]:
+    def first(self, problem: Problem | Recurrence) -> tuple[Choice, str | None]:
+        """Like `choose`, with one backend for both phases."""
         passed_over = None
         for choice in self.choices:
             if self.name == "auto" and choice is MOSAIC and problem.gpu is None:

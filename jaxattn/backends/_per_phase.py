@@ -1,14 +1,18 @@
 """One backend for prefill and another for decode, in the same step."""
 
+import dataclasses
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from jaxattn._core.batch import Batch, Pages
 from jaxattn.backends._base import Backend, Problem
 from jaxattn.backends._phases import Decoding, decode_problem, with_keys_for
+from jaxattn.backends._recurrence import Inputs, Recurrence
 from jaxattn.backends._registry import Choice, find
 from pallas_kernels.merge import Partial
+from pallas_kernels.recurrent.operands import SKIP, States
 from pallas_kernels.scoring import Scoring
 
 
@@ -19,13 +23,28 @@ class Phased(Backend):
         either = frozenset(prefill.backend.features).union(decode.backend.features)
         self.features = either - {"batch_invariant"}
 
-    def supports(self, problem: Problem) -> str | None:
+    def supports(self, problem: Problem | Recurrence) -> str | None:
         if problem.max_q_len > 1:
             if reason := self._prefill.refusal(problem):
                 return f"its prefill backend, {self._prefill.name!r}, refuses: {reason}"
-            problem = decode_problem(problem)
+            problem = _one_token(problem)
         reason = self._decode.refusal(problem)
         return reason and f"its decode backend, {self._decode.name!r}, refuses: {reason}"
+
+    supports_recurrence = supports
+
+    def recur(
+        self, problem: Recurrence, batch: Batch, inputs: Inputs, states: States
+    ) -> tuple[jax.Array, jax.Array]:
+        if problem.max_q_len == 1:
+            return self._decode.backend.recur(problem, batch, inputs, states)
+        decoding = batch.spans.tokens == 1
+        rest = states._replace(reads=jnp.where(decoding, SKIP, states.reads))
+        out, pool = self._prefill.backend.recur(problem, batch, inputs, rest)
+        part = states._replace(pool=pool, reads=jnp.where(decoding, states.reads, SKIP))
+        own, pool = self._decode.backend.recur(_one_token(problem), batch, inputs, part)
+        seq, _, real = batch.locate(problem.tokens)
+        return jnp.where(jnp.expand_dims(decoding[seq] & real, range(1, out.ndim)), own, out), pool
 
     def plan(self, problem: Problem, batch: Batch) -> Any:
         if problem.max_q_len == 1:
@@ -53,6 +72,13 @@ class Phased(Backend):
         result = run(self._prefill, problem, prefill_plan, rest, q, pages, scoring)
         own = part.take(q, pages, scoring)
         return part.put(result, run(self._decode, decode_problem(problem), decode_plan, *own))
+
+
+def _one_token(problem: Any) -> Any:
+    """The decode backend's problem. A recurrence keeps its rows, and skips the other sequences."""
+    if isinstance(problem, Recurrence):
+        return dataclasses.replace(problem, max_q_len=1)
+    return decode_problem(problem)
 
 
 class PerPhase(Phased):

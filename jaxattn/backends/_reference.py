@@ -8,7 +8,10 @@ from jax import lax
 
 from jaxattn._core.batch import Batch, Pages
 from jaxattn._core.formats import Plane, read
+from jaxattn.backends import _reference_recurrent
 from jaxattn.backends._base import Backend, Problem
+from jaxattn.backends._recurrence import Inputs, Recurrence
+from pallas_kernels.recurrent.operands import States
 from pallas_kernels.scoring import Scoring
 from pallas_kernels.sight import Sight
 
@@ -19,6 +22,14 @@ class ReferenceBackend(Backend):
         {"alibi", "dense_bias", "relative_bias", "sinks", "soft_cap"}
         | {"chunk", "sight", "tree", "skip_softmax", "batch_invariant", "fp8", "int8", "latent"}
     )
+
+    def supports_recurrence(self, problem: Recurrence) -> str | None:
+        return None
+
+    def recur(
+        self, problem: Recurrence, batch: Batch, inputs: Inputs, states: States
+    ) -> tuple[jax.Array, jax.Array]:
+        return _reference_recurrent.recur(problem, batch, inputs, states)
 
     def run(
         self,

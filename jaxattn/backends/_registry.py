@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from jaxattn.backends._base import Backend, Problem
 from jaxattn.backends._mosaic import MosaicBackend
+from jaxattn.backends._recurrence import Recurrence
 from jaxattn.backends._reference import ReferenceBackend
 from jaxattn.backends._xla import XlaBackend
 from pallas_kernels.merge import Partial
@@ -21,16 +22,21 @@ class Choice:
     backend: Backend
     auto: bool
 
-    def refusal(self, problem: Problem) -> str | None:
+    def refusal(self, problem: Problem | Recurrence) -> str | None:
+        if isinstance(problem, Recurrence):
+            return self._answer("supports_recurrence", problem)
         if self.backend.single_pool and len(problem.pools) > 1:
             windows = (f"layers {list(p.layers)} keep {p.window} tokens" for p in problem.pools)
             return f"it needs a single pool, but {' and '.join(windows)}"
         if missing := problem.features - set(self.backend.features):
             return f"its `features` lack {', '.join(sorted(missing))}"
-        answer = self.backend.supports(problem)
+        return self._answer("supports", problem)
+
+    def _answer(self, method: str, problem: Problem | Recurrence) -> str | None:
+        answer = getattr(self.backend, method)(problem)
         if answer is not None and not (isinstance(answer, str) and answer):
             raise TypeError(
-                f"{type(self.backend).__name__}.supports returned {answer!r}. It must return None "
+                f"{type(self.backend).__name__}.{method} returned {answer!r}. It must return None "
                 "to accept, or a reason to refuse."
             )
         return answer

@@ -8,10 +8,12 @@ from typing import Any
 import jax
 
 from jaxattn._core.batch import Batch, Pages
-from jaxattn.backends import _xla_lanes, _xla_serial
+from jaxattn.backends import _xla_conv, _xla_lanes, _xla_recurrent, _xla_serial
 from jaxattn.backends._base import Backend, Problem
 from jaxattn.backends._phases import count_sinks
+from jaxattn.backends._recurrence import Inputs, Recurrence
 from jaxattn.backends._xla_tile import Operands
+from pallas_kernels.recurrent.operands import Convolved, States
 from pallas_kernels.scoring import Scoring
 
 
@@ -23,6 +25,16 @@ class XlaBackend(Backend):
 
     def plan(self, problem: Problem, batch: Batch) -> Any:
         return () if problem.gpu is None else _xla_lanes.plan(problem, batch)
+
+    def supports_recurrence(self, problem: Recurrence) -> str | None:
+        return None
+
+    def recur(
+        self, problem: Recurrence, batch: Batch, inputs: Inputs, states: States
+    ) -> tuple[jax.Array, jax.Array]:
+        if isinstance(inputs, Convolved):
+            return _xla_conv.recur(problem, batch, inputs, states)
+        return _xla_recurrent.recur(problem, batch, inputs, states)
 
     def run(
         self,

@@ -2,6 +2,7 @@
 
 from jaxattn._core.formats import PlaneSpec
 from jaxattn._core.layer_spec import LayerSpec
+from jaxattn._core.recurrent_spec import RecurrentSpec
 from jaxattn.cache._ahead import advance
 from jaxattn.cache._fixed import encoder_metadata, metadata
 from jaxattn.cache._kv_cache import KVCache
@@ -24,6 +25,7 @@ __all__ = [
     "PlaneSpec",
     "PoolSpec",
     "PoolStats",
+    "RecurrentSpec",
     "advance",
     "encoder_metadata",
     "keep_path",

@@ -15,6 +15,7 @@ from jaxattn._core.mesh import Placement
 from jaxattn.cache._draft import Draft
 from jaxattn.cache._fixed import lay_out
 from jaxattn.cache._metadata import AttentionMetadata, Prompts, Reservation
+from jaxattn.cache._slots import Ring, reserved_slots
 from jaxattn.cache._spec import CacheSpec
 from jaxattn.cache._step import send_edits
 
@@ -38,7 +39,8 @@ def advance(meta: AttentionMetadata, active: jax.Array | None = None) -> Attenti
         if active.dtype != bool:
             raise TypeError(f"active must be bool, got {active.dtype}. Pass active.astype(bool).")
     placement = Placement().following(meta.positions)
-    fixed = {name: getattr(meta, name) for name in ("table_rows", "encoder_lens", "prompts")}
+    names = "table_rows", "encoder_lens", "prompts", "ring"
+    fixed = {name: getattr(meta, name) for name in names}
     after = _describe(meta.spec, placement, fixed, reservation, active, ran=True)
     return dataclasses.replace(
         after, mask=meta.mask, cascade=meta.cascade, batch_invariant=meta.batch_invariant
@@ -54,16 +56,19 @@ def reserved_metadata(
     edits: Sequence[np.ndarray],
     encoder_lens: np.ndarray | None = None,
     prompts: Prompts | None = None,
+    ring: Ring | None = None,
 ) -> AttentionMetadata:
     """Sends the edits, and describes the first step."""
     spec = draft.spec
     size = min(next((n for n in spec.buckets if n >= rows.size), spec.max_seqs), spec.max_seqs)
 
-    def padded(x: Any) -> Any:
-        return np.pad(x, (0, size - rows.size)).astype(np.int32)
+    def padded(x: Any, fill: int = 0) -> Any:
+        rest = np.full((size - rows.size, *x.shape[1:]), fill)
+        return np.concatenate([x, rest]).astype(np.int32)
 
     fixed = {"table_rows": rows, "encoder_lens": encoder_lens, "prompts": prompts}
     fixed, lengths, limits = jax.tree.map(padded, (fixed, lengths, limits))
+    fixed["ring"] = jax.tree.map(functools.partial(padded, fill=-1), ring)
     state: Any = np.full(size, serial % 2**31, np.int32), lengths, lengths, limits, limits > 0
     send_edits(draft, edits)
     return _describe(spec, draft.placement, fixed, Reservation(*state), None, ran=False)
@@ -104,6 +109,8 @@ def _describe(
         )
         fields = lay_out(now.length, now.active[:, None], now.limit)
         fields["positions"] = fields["positions"][:, 0]
+        if (ring := fixed["ring"]) is not None:
+            fields["slots"] = reserved_slots(spec, ring, now.start, now.length, fields["batch"])
         return AttentionMetadata(**fields, **fixed, spec=spec, max_q_len=1, reservation=now)
 
     return placement.run(shard, (fixed, before, active), (P(), P(), P()), P())

@@ -28,6 +28,8 @@ def allocate(spec: CacheSpec, batch: int | None, placement: Placement) -> tuple[
 
 def pages_per_row(spec: CacheSpec, pool: PoolSpec) -> int:
     """Pages that a fixed batch's row owns. A window pool reuses all but its sinks in a ring."""
+    if pool.recurrent:
+        return spec.max_rollback + 1
     if pool.cross:
         return spec.table_width(pool)
     tokens = pool.window + spec.max_rollback + spec.max_step_tokens
@@ -51,6 +53,7 @@ def _allocate(spec: CacheSpec, batch: int | None, placement: Placement) -> tuple
 
     def shard() -> tuple[Any, ...]:
         if batch is None:
+            rows = None
             widths = map(spec.table_width, spec.pools)
             pages = [pool.pages for pool in spec.pools]
             tables = [jnp.zeros((spec.max_seqs, width), jnp.int32) for width in widths]
@@ -68,6 +71,14 @@ def _allocate(spec: CacheSpec, batch: int | None, placement: Placement) -> tuple
                 {
                     role: jnp.zeros((lead, placement.own_heads(heads), *rest), dtype)
                     for role, lead, (heads, *rest), dtype in arrays
+                }
+            )
+        for states in spec.state_stacks:
+            slots = next(n for n, pool in zip(pages, spec.pools, strict=True) if pool.recurrent)
+            planes.append(
+                {
+                    role: jnp.zeros((lead, placement.own_heads(heads), *rest), dtype)
+                    for role, ((lead, heads, *rest), dtype) in states.arrays(slots, rows).items()
                 }
             )
         return tuple(planes), tuple(tables), tuple(own_scales(s.layers) for s in spec.stacks)
@@ -140,6 +151,13 @@ def _check_placement(spec: CacheSpec, batch: int | None, placement: Placement) -
                 f"{what}, {size}. Use a smaller axis, or leave {name} out to replicate."
             )
     devices = placement.shards(placement.head_axis)
+    for _, kind in spec.state_stacks:
+        for role, what in ("state", "heads"), ("conv", "channels"):
+            if (size := kind.shapes.get(role, [0])[0]) % devices:
+                raise ValueError(
+                    f"head_axis={placement.head_axis!r} has {devices} devices, which does not "
+                    f"divide the {role} {what}, {size}. Use a smaller axis, or leave head_axis out."
+                )
     for stack in spec.stacks:
         heads = stack.planes[0].heads
         if stack.sparse and stack.sparse.whole_groups and heads < devices:

@@ -15,6 +15,7 @@ from jaxattn._core.mesh import Placement
 from jaxattn.cache._allocation import pages_per_row
 from jaxattn.cache._kv_cache import KVCache, check_cache
 from jaxattn.cache._metadata import AttentionMetadata, Padding
+from jaxattn.cache._slots import fixed_slots
 from jaxattn.cache._spec import CacheSpec
 from pallas_kernels.schedule import running_total
 
@@ -37,6 +38,9 @@ def metadata(
 
     A row that would pass `spec.max_seq_len`, or that decodes with no encoder input, is an error.
     Inside `jit`, where that cannot be raised, its output is NaN and it writes nothing.
+
+    With recurrent layers, a row's `cached_lens` may go back to 0, or by up to `spec.max_rollback`
+    tokens. Any other jump is an error in those layers, or NaN inside `jit`.
     """
     valid = _checked_valid(cache, valid)
     spec, width = cache.spec, valid.shape[1]
@@ -138,6 +142,8 @@ def _describe(
             limits = jnp.where(encoded, limits, -1)
             encoder_lens = jnp.where(encoded, encoder_lens, 0)
         fields = lay_out(cached_lens, valid, limits)
+        if spec.state_stacks and not encoding:
+            fields["slots"] = fixed_slots(spec, fields["batch"], valid.size)
         if placement.batch_axis is not None:
             fields["last_rows"] += lax.axis_index(placement.batch_axis) * valid.size
         return AttentionMetadata(

@@ -28,7 +28,8 @@ class KVCache:
 
     # For each of `spec.stacks`, its arrays by role ("key", "value" and any others), each
     # [layers * pages, heads, page_size, dim]. fp8 is held as its bits, in uint8. A sparse
-    # algorithm's `prompt_state` is here too: [layers * max_seqs, heads, ...].
+    # algorithm's `prompt_state` is here too: [layers * max_seqs, heads, ...]. Then come the
+    # arrays of each of `spec.state_stacks`: [layers * slots, ...].
     planes: tuple[dict[str, jax.Array], ...]
     # For each of `spec.pools`: int32 [sequences, spec.table_width(pool)].
     tables: tuple[jax.Array, ...]
@@ -93,7 +94,7 @@ def check_managed(cache: KVCache, spec: CacheSpec) -> None:
         raise ValueError("cache was made from another spec. Use KVCache.create(manager.spec).")
     if isinstance(cache.tables[0], jax.core.Tracer):
         raise TypeError("The manager runs on the host. Call it outside jit, and pass meta in.")
-    table, keys = cache.tables[0], cache.planes[0]["key"]
+    table, keys = cache.tables[0], next(iter(cache.planes[0].values()))
     if not isinstance(table, jax.Array):
         raise TypeError("cache is not on a device. Pass jax.device_put(cache).")
     if table.is_deleted() or (isinstance(keys, jax.Array) and keys.is_deleted()):

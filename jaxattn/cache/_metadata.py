@@ -14,6 +14,7 @@ from jaxattn._core.batch import Batch
 from jaxattn._core.errors import Unsupported
 from jaxattn._core.masks import Causal, Mask
 from jaxattn.cache._kv_cache import KVCache, check_cache
+from jaxattn.cache._slots import Ring, Slots
 from jaxattn.cache._spec import CacheSpec
 
 _STATIC = {"static": True}
@@ -76,6 +77,8 @@ class AttentionMetadata:
     padding: Padding | None = None  # None if the rows are packed already.
     reservation: Reservation | None = None
     prompts: Prompts | None = None  # In a manager's step, unless `spec.recomputable`.
+    slots: Slots | None = None  # With recurrent layers.
+    ring: Ring | None = None  # With those, in a reservation.
     promised: bool = dataclasses.field(default=False, metadata=_STATIC)  # A caller's `max_q_len`.
     plans: tuple[Any, ...] = ()  # What `ja.plan` worked out, for each of `planned`.
     planned: tuple[Hashable, ...] = dataclasses.field(default=(), metadata=_STATIC)

@@ -38,6 +38,7 @@ def keep_path(cache: KVCache, meta: AttentionMetadata, path: jax.Array) -> KVCac
     check_step(cache, meta)
     if meta.encoding:
         raise ValueError("meta is an encoder step's. Pass that of the step that wrote the drafts.")
+    refuse_trees(cache.spec, "keep_path")
     if any(plane.tokens > 1 for stack in cache.spec.stacks for plane in stack.planes) or any(
         pool.prompt_budget for pool in cache.spec.pools
     ):
@@ -56,6 +57,14 @@ def keep_path(cache: KVCache, meta: AttentionMetadata, path: jax.Array) -> KVCac
     placement = cache.placement.following(meta.positions)
     arrays = cache.planes, cache.tables, meta.batch, meta.table_rows, path
     return dataclasses.replace(cache, planes=_keep(cache.spec, placement, *arrays))
+
+
+def refuse_trees(spec: CacheSpec, what: str) -> None:
+    if spec.state_stacks:
+        raise Unsupported(
+            f"{what} cannot go with recurrent layers, whose state follows one line of tokens. "
+            "Draft a chain, and truncate what is rejected."
+        )
 
 
 def _check_path(path: np.ndarray, batch: Batch) -> None:

@@ -15,6 +15,7 @@ import numpy as np
 from jaxattn._core.checks import MAX_SEQ_LEN
 from jaxattn._core.formats import PlaneSpec
 from jaxattn._core.layer_spec import LayerSpec
+from jaxattn.cache._state_pool import snapshots_for, states_per_seq
 from jaxattn.sparse import Keeps, Params, StateSpec
 
 if TYPE_CHECKING:
@@ -36,6 +37,7 @@ class PoolSpec:
         cross: Whether it holds an encoder's tokens.
         sink_pages: How many of a sequence's first pages stay, although they are behind the window.
         prompt_budget: A longer prompt is compacted to this many keys once it has been read.
+        recurrent: Whether it holds the recurrent layers' states. Each of its pages is one state.
     """
 
     window: int
@@ -45,6 +47,12 @@ class PoolSpec:
     cross: bool = False
     sink_pages: int = 0
     prompt_budget: int | None = None
+    recurrent: bool = False
+
+    @property
+    def self_attention(self) -> bool:
+        """Whether its pages hold the sequences' own tokens."""
+        return not (self.cross or self.recurrent)
 
     def columns(self, end: int, gap: int) -> np.ndarray:
         """The table columns of a sequence that has given back `gap` of its `end` pages."""
@@ -78,14 +86,19 @@ def pools_of(spec: CacheSpec) -> tuple[PoolSpec, ...]:
             spec.pages_for(spec.max_tokens or 0) or spec.max_seqs * spec.pages_for(longest)
             for longest in (spec.max_seq_len, spec.max_encoder_len or 0)
         )
-        pools = _self_pools(spec, own) + _cross_pools(spec, cross)
+        pools = _own_pools(spec, own) + _cross_pools(spec, cross)
         if fraction is None:
             return pools
         budget = total_bytes(pools)
     given = f"max_bytes={budget}" if spec.max_bytes else f"max_tokens={spec.max_tokens}"
     if spec.max_bytes:
         budget -= state_bytes(spec)
-    own_pools, cross_pools = (functools.partial(f, spec) for f in (_self_pools, _cross_pools))
+    own_pools, cross_pools = (functools.partial(f, spec) for f in (_own_pools, _cross_pools))
+    if spec.state_stacks:
+        given += (
+            f", after {states_per_seq(spec)} recurrent states for each of max_seqs={spec.max_seqs}"
+            f"{f' and max_snapshots={spec.max_snapshots}' * bool(spec.max_snapshots)},"
+        )
     if not spec.max_encoder_len:
         return _fit(own_pools, budget, given)
     cross = int(budget * (fraction or 0.5))
@@ -96,9 +109,13 @@ def pools_of(spec: CacheSpec) -> tuple[PoolSpec, ...]:
 def stacks_of(spec: CacheSpec) -> tuple[Stack, ...]:
     members: dict[Stack, list[int]] = {}
     for index, pool in enumerate(spec.pools):
-        for i in pool.layers:
+        for i in () if pool.recurrent else pool.layers:
             members.setdefault(_stack_for(spec, i, index), []).append(i)
     return tuple(dataclasses.replace(s, layers=tuple(own)) for s, own in members.items())
+
+
+def _attention(spec: CacheSpec) -> dict[int, LayerSpec]:
+    return {i: layer for i, layer in enumerate(spec.layers) if isinstance(layer, LayerSpec)}
 
 
 def _reach(spec: CacheSpec, layer: LayerSpec) -> int:
@@ -167,8 +184,20 @@ def _stack_for(spec: CacheSpec, index: int, pool: int) -> Stack:
     )
 
 
+def _own_pools(spec: CacheSpec, full_pages: int) -> tuple[PoolSpec, ...]:
+    """Those of self-attention, and then that of the recurrent layers."""
+    pools, stacks = _self_pools(spec, full_pages), spec.state_stacks
+    if not stacks:
+        return pools
+    layers = tuple(sorted(index for stack in stacks for index in stack.layers))
+    size = sum(len(stack.layers) * stack.kind.nbytes for stack in stacks)
+    slots = spec.max_seqs * states_per_seq(spec)
+    slots += snapshots_for(spec, size, full_pages, total_bytes(pools))
+    return *pools, PoolSpec(spec.max_seq_len, layers, slots, size, recurrent=True)
+
+
 def _self_pools(spec: CacheSpec, full_pages: int) -> tuple[PoolSpec, ...]:
-    kinds = {i: _pool_for(spec, i) for i, layer in enumerate(spec.layers) if not layer.cross}
+    kinds = {i: _pool_for(spec, i) for i, layer in _attention(spec).items() if not layer.cross}
     pools = []
     for kind in dict.fromkeys(kinds.values()):
         layers = tuple(i for i, other in kinds.items() if other == kind)
@@ -214,7 +243,7 @@ def sized_by(spec: CacheSpec, pool: PoolSpec) -> str:
 def _cross_pools(spec: CacheSpec, pages: int) -> tuple[PoolSpec, ...]:
     if spec.max_encoder_len is None:
         return ()
-    layers = tuple(i for i, layer in enumerate(spec.layers) if layer.cross)
+    layers = tuple(i for i, layer in _attention(spec).items() if layer.cross)
     return (PoolSpec(spec.max_encoder_len, layers, pages, _page_bytes(spec, layers), True),)
 
 
@@ -224,7 +253,7 @@ def _page_bytes(spec: CacheSpec, layers: Sequence[int]) -> int:
 
 
 def state_bytes(spec: CacheSpec) -> int:
-    state = (s for i in range(len(spec.layers)) for s in _stack_for(spec, i, 0).state)
+    state = (s for i in _attention(spec) for s in _stack_for(spec, i, 0).state)
     return spec.max_seqs * sum(math.prod(s.shape) * s.dtype.itemsize for s in state)
 
 

@@ -46,7 +46,8 @@ def _expected(cache: KVCache, heads: bool) -> Iterator[tuple[str, Any, Shape, An
     def stored(count: int) -> int | None:
         return max(count, placement.shards(placement.head_axis)) if heads else None
 
-    for stack, arrays, scales in zip(spec.stacks, cache.planes, cache.scales, strict=True):
+    paged, recurrent = cache.planes[: len(spec.stacks)], cache.planes[len(spec.stacks) :]
+    for stack, arrays, scales in zip(spec.stacks, paged, cache.scales, strict=True):
         pool, layers = spec.pools[stack.pool], len(stack.layers)
         pages = layers * (rows * pages_per_row(spec, pool) if cache.batch else copies * pool.pages)
         for plane in stack.planes:
@@ -56,5 +57,11 @@ def _expected(cache: KVCache, heads: bool) -> Iterator[tuple[str, Any, Shape, An
             yield role, arrays.get(role), (layers * rows, stored(count), *rest), dtype
         if FORMATS[spec.kv_dtype].head_scaled:
             yield "scales", scales, (2, layers, stored(stack.planes[0].heads)), np.float32
+    for states, arrays in zip(spec.state_stacks, recurrent, strict=True):
+        pool = next(pool for pool in spec.pools if pool.recurrent)
+        slots = rows * pages_per_row(spec, pool) if cache.batch else copies * pool.pages
+        own = states.arrays(slots, cache.batch and rows)
+        for role, ((lead, count, *rest), dtype) in own.items():
+            yield f"recurrent {role}", arrays.get(role), (lead, stored(count), *rest), dtype
     for pool, table in zip(spec.pools, cache.tables, strict=True):
         yield "a page table", table, (rows, spec.table_width(pool)), np.int32

@@ -128,4 +128,7 @@ def _padded(
 ) -> AttentionMetadata:
     positions = jnp.pad(meta.positions, (0, tokens - meta.padded_tokens))
     last_rows = meta.last_rows + first
+    if meta.slots is not None:
+        writes = jnp.pad(meta.slots.writes, (0, tokens - meta.padded_tokens), constant_values=-1)
+        meta = dataclasses.replace(meta, slots=meta.slots._replace(writes=writes))
     return dataclasses.replace(meta, positions=positions, last_rows=last_rows, max_q_len=bound)

@@ -14,9 +14,13 @@ from jaxattn._core import checks
 from jaxattn._core.checks import MAX_SEQ_LEN, normalise_counts
 from jaxattn._core.formats import FORMATS
 from jaxattn._core.layer_spec import LayerSpec
+from jaxattn._core.recurrent_spec import RecurrentSpec
 from jaxattn.cache._pools import PoolSpec, Stack, pools_of, stacks_of, state_bytes, total_bytes
+from jaxattn.cache._state_pool import StateStack, state_stacks_of
 from jaxattn.sparse import Config
 from jaxattn.sparse._config import checked_params
+
+_Layer = LayerSpec | RecurrentSpec
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,23 +28,28 @@ class CacheSpec:
     """Describes a KV cache.
 
     Attributes:
-        layers: One `LayerSpec` per attention layer.
+        layers: One `LayerSpec` per attention layer, and one `RecurrentSpec` per recurrent one.
         page_size: Tokens in a page.
         max_seq_len: The most tokens in one sequence.
         max_seqs: The most sequences at once.
         max_tokens: Capacity, over all sequences. By default, `max_seqs` full sequences.
         max_bytes: Capacity as `nbytes`, in place of `max_tokens`.
         max_step_tokens: The most new tokens in one step.
-        max_rollback: Tokens that a window pool keeps behind its window.
+        max_rollback: Tokens that a window pool keeps behind its window. Recurrent layers keep a
+            state for each.
         dtype: Of `q`, `k` and `v`: float32, bfloat16 or float16.
         kv_dtype: float8_e4m3fn or int8, to store keys and values in 8 bits.
         max_encoder_len: The most tokens in one encoder input. Cross layers need it.
         cross_kv_cache_fraction: The cross pool's share of `max_bytes` (half by default), or of the
             bytes that `max_tokens` tokens take in every pool.
         sparse: A config from `ja.sparse`, or its params. The spec keeps only the params.
+        snapshot_tokens: A manager keeps the recurrent layers' state at each multiple of this, for
+            later prompts to resume from.
+        max_snapshots: The most of those that stay on the device with no sequence using them. By
+            default they may take as many bytes as the pages do.
     """
 
-    layers: Sequence[LayerSpec]
+    layers: Sequence[Any]
     _: dataclasses.KW_ONLY
     page_size: int = 16
     max_seq_len: int
@@ -54,24 +63,28 @@ class CacheSpec:
     max_encoder_len: int | None = None
     cross_kv_cache_fraction: float | None = None
     sparse: Any = None
+    snapshot_tokens: int = 256
+    max_snapshots: int | None = None
 
     def __post_init__(self) -> None:
-        layers = tuple(self.layers) if not isinstance(self.layers, LayerSpec) else ()
-        if not layers or not all(isinstance(layer, LayerSpec) for layer in layers):
-            raise ValueError("layers must be a list with one ja.LayerSpec for each layer.")
+        layers = tuple(self.layers) if not isinstance(self.layers, _Layer) else ()
+        if not layers or not all(isinstance(layer, _Layer) for layer in layers):
+            raise ValueError(
+                "layers must be a list with one ja.LayerSpec or ja.RecurrentSpec for each layer."
+            )
         object.__setattr__(self, "layers", layers)
         dtype, kv_dtype = _checked_dtypes(self.dtype, self.kv_dtype)
         object.__setattr__(self, "dtype", dtype)
         object.__setattr__(self, "kv_dtype", kv_dtype)
-        scaled = any((x.k_scale, x.v_scale) != (1, 1) for x in layers)
+        scaled = any((x.k_scale, x.v_scale) != (1, 1) for x in layers if isinstance(x, LayerSpec))
         if scaled and not FORMATS[kv_dtype].head_scaled:
             raise ValueError(
                 "k_scale and v_scale are for kv_dtype=jnp.float8_e4m3fn. Pass that, or leave them "
                 "out: int8 works out its own."
             )
-        sizes = "page_size", "max_seq_len", "max_seqs", "max_step_tokens"
+        sizes = "page_size", "max_seq_len", "max_seqs", "max_step_tokens", "snapshot_tokens"
         normalise_counts(self, *sizes, optional=("max_tokens", "max_bytes", "max_encoder_len"))
-        normalise_counts(self, "max_rollback", least=0)
+        normalise_counts(self, "max_rollback", optional=["max_snapshots"], least=0)
         if isinstance(self.sparse, dict):
             raise TypeError("sparse must be a config. Pass ja.sparse.from_dict(...).")
         sparse = self.sparse.lower() if isinstance(self.sparse, Config) else self.sparse
@@ -103,8 +116,10 @@ class CacheSpec:
             reach = f"cross, up to {pool.window}" if pool.cross else reach
             reach += f", {pool.sink_pages} sink page(s)" if pool.sink_pages else ""
             reach += f", prompts cut to {pool.prompt_budget}" if pool.prompt_budget else ""
+            holds = f"({reach}): {pool.pages} pages of {self.page_size} tokens"
+            holds = f"(recurrent): {pool.pages} states" if pool.recurrent else holds
             lines.append(
-                f"  pool {index} ({reach}): {pool.pages} pages of {self.page_size} tokens, "
+                f"  pool {index} {holds}, "
                 f"{_readable(pool.pages * pool.page_bytes)}, layers {list(pool.layers)}"
             )
         return "\n".join(lines)
@@ -122,6 +137,8 @@ class CacheSpec:
 
     def table_width(self, pool: PoolSpec) -> int:
         """Pages in the longest sequence that `pool` serves."""
+        if pool.recurrent:  # Its slots are in a step's metadata. Every cache still has a table.
+            return 1
         return self.pages_for(pool.window) if pool.cross else self.max_pages
 
     @property
@@ -144,13 +161,21 @@ class CacheSpec:
 
     @functools.cached_property
     def pools(self) -> tuple[PoolSpec, ...]:
-        """One pool per effective window, in the order of their first layers; a cross pool last."""
+        """One pool per effective window, in the order of their first layers.
+
+        Then comes that of any recurrent layers, and a cross pool last.
+        """
         return pools_of(self)
 
     @functools.cached_property
     def stacks(self) -> tuple[Stack, ...]:
         """How the layers share arrays."""
         return stacks_of(self)
+
+    @functools.cached_property
+    def state_stacks(self) -> tuple[StateStack, ...]:
+        """The same for the recurrent layers."""
+        return state_stacks_of(self)
 
     @functools.cached_property
     def buckets(self) -> tuple[int, ...]:
@@ -163,7 +188,8 @@ class CacheSpec:
         return _buckets(max(self.max_step_tokens, self.max_encoder_len or 0))
 
     def _check_cross(self) -> None:
-        crosses, fraction = [layer.cross for layer in self.layers], self.cross_kv_cache_fraction
+        crosses = [isinstance(layer, LayerSpec) and layer.cross for layer in self.layers]
+        fraction = self.cross_kv_cache_fraction
         if all(crosses):
             raise ValueError("layers are all cross layers. Add the decoder's self-attention ones.")
         if any(crosses) and self.max_encoder_len is None:

@@ -19,6 +19,7 @@ from jaxattn._core.mesh import Placement
 from jaxattn._support import undo
 from jaxattn.cache._draft import Draft
 from jaxattn.cache._metadata import AttentionMetadata, Prompts
+from jaxattn.cache._slots import Slots
 from jaxattn.cache._spec import CacheSpec
 
 _EDITS_AT_ONCE = 4096
@@ -46,11 +47,13 @@ def send_step(
     decode: bool,
     encoder_lens: np.ndarray | None = None,
     prompts: Prompts | None = None,
+    slots: Slots | None = None,
     encoding: bool = False,
 ) -> AttentionMetadata:
     """Each pool's `edits` are `[3, n]`: table rows, columns and page ids.
 
-    The packed array holds the rows of `by_seq`, then `q_starts`, the positions and the edits.
+    The packed array holds the rows of `by_seq`, then `q_starts`, the positions, any slots to
+    write, and the edits.
     """
     spec, seqs, ends = draft.spec, draft.spec.max_seqs, counts.cumsum()
     room = tokens // spec.page_size + min(tokens, seqs)
@@ -63,16 +66,20 @@ def send_step(
         by_seq["encoder_lens"] = encoder_lens
     if prompts is not None:
         by_seq |= prompts._asdict()
+    if slots is not None:
+        by_seq["reads"] = slots.reads + 1  # The zeros past the step's become -1.
     starts_at, total = len(by_seq) * seqs, ends.item(-1) if ends.size else 0
     positions_at = starts_at + seqs + 1
-    packed = _pack(spec, edits, 0, room, header=positions_at + tokens)
+    packed = _pack(spec, edits, 0, room, header=positions_at + tokens * (2 if slots else 1))
     packed[:starts_at].reshape(-1, seqs)[:, : counts.size] = [*by_seq.values()]
     q_ends = packed[starts_at + 1 : positions_at]
     q_ends[: counts.size], q_ends[counts.size :] = ends, total
     packed[positions_at:][:total] = (kv_lens - ends).repeat(counts) + np.arange(total)
+    if slots is not None:
+        packed[positions_at + tokens :][:total] = slots.writes + 1
 
-    draft.tables, rows, q_starts, positions = _unpack(
-        draft.tables, packed, draft.placement, len(by_seq), tokens
+    draft.tables, rows, q_starts, positions, writes = _unpack(
+        draft.tables, packed, draft.placement, len(by_seq), tokens, slots is not None
     )
     sent = dict(zip(by_seq, rows, strict=True))
     return AttentionMetadata(
@@ -85,6 +92,7 @@ def send_step(
         batch=Batch(sent["kv_lens"], q_starts),
         table_rows=sent["table_rows"],
         prompts=prompts and Prompts(sent["lens"], sent["evicted"]),
+        slots=slots and Slots(sent["reads"], writes),
     )
 
 
@@ -123,12 +131,16 @@ def _edit(tables: Arrays, packed: jax.Array, placement: Placement) -> Arrays:
     return placement.run(_edited, (tables, packed), (P(), P()), P())
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3, 4), donate_argnums=0)
-def _unpack(tables: Arrays, packed: jax.Array, placement: Placement, rows: int, tokens: int) -> Any:
+@functools.partial(jax.jit, static_argnums=(2, 3, 4, 5), donate_argnums=0)
+def _unpack(
+    tables: Arrays, packed: jax.Array, placement: Placement, rows: int, tokens: int, slots: bool
+) -> Any:
     def shard(tables: Arrays, packed: jax.Array) -> Any:
         seqs = len(tables[0])
-        sizes = [*[seqs] * rows, seqs + 1, tokens]
-        *by_seq, q_starts, positions, edits = jnp.split(packed, np.cumsum(sizes))
-        return _edited(tables, edits), by_seq, q_starts, positions
+        sizes = [*[seqs] * rows, seqs + 1, tokens, tokens * slots]
+        *by_seq, q_starts, positions, writes, edits = jnp.split(packed, np.cumsum(sizes))
+        if slots:
+            by_seq[-1] -= 1
+        return _edited(tables, edits), by_seq, q_starts, positions, writes - 1 if slots else None
 
     return placement.run(shard, (tables, packed), (P(), P()), P())

@@ -147,7 +147,9 @@ class BlockPool:
         self.offered[blocks] = 0
         self._file(blocks[self.holders[blocks] == 0])
 
-    def allocate(self, priorities: np.ndarray, restore: np.ndarray) -> tuple[np.ndarray, Moves]:
+    def allocate(
+        self, priorities: np.ndarray, restore: np.ndarray, *, least_evicted: int = 0
+    ) -> tuple[np.ndarray, Moves]:
         """A new held block for each priority, and pages for the held blocks in `restore`.
 
         The caller has checked `available`.
@@ -160,8 +162,8 @@ class BlockPool:
             self._keep(restore)
             slots, self._slot[restore] = self._slot[restore], -1
             self._free_slots.give(slots)
-        if (short := priorities.size + restore.size - self.free) > 0:
-            moves = Moves(offloads=self._evict(short))
+        if (short := max(priorities.size + restore.size - self.free, least_evicted)) > 0:
+            moves = Moves(offloads=self.evict(short))
         if restore.size:
             self.page[restore] = self._free_pages.take(restore.size)
             self.restores += restore.size
@@ -172,8 +174,9 @@ class BlockPool:
         self._priority[blocks], self.rank[blocks] = priorities, IN_SIGHT
         return blocks, moves
 
-    def _evict(self, count: int) -> tuple[np.ndarray, np.ndarray]:
+    def evict(self, count: int) -> tuple[np.ndarray, np.ndarray]:
         """Frees `count` pages, and returns those whose content goes to the host, with its slots."""
+        undo.keep_attributes(self)
         cached = self._cached.pop(count)
         self.evictions += cached.size
         if not self.host_pages:

@@ -6,16 +6,18 @@ from typing import Any
 import numpy as np
 
 from jaxattn._core import checks
-from jaxattn._core.errors import Unsupported
 from jaxattn._support import undo
 from jaxattn.cache._ahead import reserved_metadata, tokens_written
 from jaxattn.cache._draft import Draft
-from jaxattn.cache._kv_cache import KVCache, check_cache, check_managed, is_new
+from jaxattn.cache._kv_cache import KVCache
+from jaxattn.cache._manager.arguments import CacheCheck, new_counts
 from jaxattn.cache._manager.blocks import MAX_PRIORITY, BlockPool
 from jaxattn.cache._manager.groups.base import GroupManager, Step
 from jaxattn.cache._manager.groups.cross import CrossGroup, encoder_input
 from jaxattn.cache._manager.groups.paged import PagedGroup
 from jaxattn.cache._manager.groups.prompt_budget import BudgetedGroup
+from jaxattn.cache._manager.groups.recurrent import RecurrentGroup
+from jaxattn.cache._manager.groups.tables import Holding
 from jaxattn.cache._manager.host import host_pages_for
 from jaxattn.cache._manager.prefix import Label, count_ids, encode_ids, root_key
 from jaxattn.cache._manager.sequences import Sequences
@@ -63,9 +65,13 @@ class CacheManager:
             else PagedGroup(spec, self._pools, self._seqs)
         )
         self._tables, self._offers = self._paged.tables, self._paged.offers
-        cross = [CrossGroup(spec, self._pools[-1])] if spec.pools[-1].cross else []
-        self._groups: list[GroupManager] = [self._paged, *cross]  # In the order of their pools.
-        self._types: list[Any] = []  # Of a cache that passed: comparing is faster than checking.
+        self._groups: list[GroupManager] = [self._paged]  # In the order of their pools.
+        for kind, pool in zip(spec.pools, self._pools, strict=True):
+            if kind.recurrent:
+                self._groups.append(RecurrentGroup(spec, pool, self._seqs))
+            elif kind.cross:
+                self._groups.append(CrossGroup(spec, pool))
+        self._check_cache = CacheCheck(spec, self._pools)
         self._prompt_tokens = self._reused_tokens = self._reservations = 0
 
     @undo.atomic
@@ -82,7 +88,8 @@ class CacheManager:
     ) -> int:
         """Admits a sequence, and returns how many of its prompt's `tokens` are cached already.
 
-        The last token is always left to compute. New pages are taken by `prepare`.
+        The last token is always left to compute. New pages are taken by `prepare`. With recurrent
+        layers, reuse ends at a snapshot of their state.
 
         Args:
             encoder_tokens: With cross layers, the encoder's input. Pages are shared only where it
@@ -108,7 +115,7 @@ class CacheManager:
         self._seqs.check_new(seq_id)
 
         self._offers.settle()
-        found = self._paged.match(trail, limit, priority)
+        found = self._match(trail, limit, priority)
         row = self._seqs.add(seq_id, trail)
         for group in self._groups:
             group.add(seq_id, row, found, encoder_len)
@@ -146,7 +153,7 @@ class CacheManager:
         self._check_cache(cache)
         if not isinstance(new_tokens, Mapping):
             raise TypeError("new_tokens must map each seq_id to its number of new tokens.")
-        rows, (counts, total, most) = self._seqs.rows(new_tokens), _counts(new_tokens)
+        rows, (counts, total, most) = self._seqs.rows(new_tokens), new_counts(new_tokens)
         lengths = self._grown(new_tokens, rows, counts)
         if total > self.spec.max_step_tokens:
             raise ValueError(
@@ -183,7 +190,7 @@ class CacheManager:
         draft = self._begin(cache)
         change = cross.encode(seq_ids, rows, lengths)
         self._transfers[-1].apply(draft, change.moves)
-        edits = [*(change.edits[:, :0] for _ in self._tables.pools), change.edits]
+        edits = [*(change.edits[:, :0] for _ in self._pools[:-1]), change.edits]
         options: Any = {"tokens": tokens, "decode": False, "encoding": True}
         meta = send_step(draft, rows, lengths, lengths, edits, encoder_lens=lengths, **options)
         return draft.finish(), meta
@@ -211,11 +218,12 @@ class CacheManager:
             reusable: `False` withdraws the pages that it wrote, those offered earlier too. Pass it
                 if its output was not finite, since a later prompt would inherit that.
         """
-        trail, reusable = self._seqs.trail(seq_id), checks.flag("reusable", reusable)
+        self._seqs.trail(seq_id)
+        reusable = checks.flag("reusable", reusable)
         self._offers.settle()
         row = self._seqs.running.get(seq_id)
-        if not reusable:
-            self._paged.reuse.disown(trail, self._paged.holding(seq_id, row))
+        for group in () if reusable else self._groups:
+            group.disown(seq_id, row)
         for group in self._groups:
             group.release(seq_id, row)
         self._seqs.remove(seq_id)
@@ -236,6 +244,7 @@ class CacheManager:
 
         Use it for rejected drafts, or straight after `prepare` for a step that will not run.
         After the latter, or a cut into the prompt, `extend` needs `start` to tell those ids again.
+        With recurrent layers, it can take back the last step, or up to `max_rollback` tokens.
         """
         [row], length = self._seqs.rows([seq_id]), checks.count("length", length, least=0)
         if length > (now := self._tables.length[row]):
@@ -272,7 +281,7 @@ class CacheManager:
         rows = self._seqs.rows_to_reserve(seq_ids)
         counts = np.full(rows.size, min(checks.count("steps", steps), checks.INT32_MAX))
         limits = self._grown(seq_ids, rows, counts)
-        draft, edits, own = self._make_room(cache, Step(seq_ids, rows, counts, limits))
+        draft, edits, own = self._make_room(cache, Step(seq_ids, rows, counts, limits, True))
         undo.keep_attributes(self)
         self._reservations += 1
         number, starts = self._reservations, limits - counts
@@ -291,9 +300,8 @@ class CacheManager:
         written = tokens_written(meta, self._reservations)[: len(self._seqs.reservation)]
         for seq_id, count in zip(self._seqs.reservation, written, strict=True):
             if seq_id in self._seqs.reserved:  # Not released meanwhile.
-                row = self._seqs.running[seq_id]
-                self._tables.cut(row, self._tables.length[row] + count)
-                self._offers.note_growth(np.array([row]))
+                for group in self._groups:
+                    group.commit(seq_id, self._seqs.running[seq_id], count)
         self._seqs.reserve(())
         return written
 
@@ -304,7 +312,8 @@ class CacheManager:
         Sequences keep their pages. One that has any, or has reserved some, offers no more.
         """
         self._offers.settle()
-        self._paged.reuse.withdraw_all()
+        for group in self._groups:
+            group.drop_reusable()
         for seq_id, trail in self._seqs.trails.items():
             row = self._seqs.running.get(seq_id)
             if seq_id in self._seqs.reserved or any(g.length(seq_id, row) for g in self._groups):
@@ -337,21 +346,16 @@ class CacheManager:
         pools = tuple(map(PoolStats.of, self._pools))
         return CacheStats(pools, self._prompt_tokens, self._reused_tokens)
 
-    def _check_cache(self, cache: KVCache) -> None:
-        check_managed(cache, self.spec)
-        arrays = [*cache.tables, *(array for own in cache.planes for array in own.values())]
-        if (types := [(array.shape, array.dtype) for array in arrays]) != self._types:
-            # Scalars may stand in for the pages, where only metadata is wanted to compile with.
-            if any(shape for shape, _ in types[len(cache.tables) :]):
-                check_cache(cache)
-            self._types = types
-        if self._pools[0].host_pages and not cache.tables[0].is_fully_addressable:
-            raise Unsupported("A host tier needs its cache in one process. Leave host_bytes out.")
-        if is_new(cache) and any(pool.free < pool.pages for pool in self._pools):
-            raise ValueError(
-                "cache is new, but this manager has pages in another. Pass that one, or start "
-                "again with a new CacheManager too."
-            )
+    def _match(self, trail: Trail, limit: int, priority: int) -> Holding:
+        """The longest start of a prompt whose pages are cached, at which every group can resume."""
+        stops = [group.reusable(trail, limit) for group in self._groups]
+        if not (some := [{0, *lengths} for lengths in stops if lengths is not None]):
+            return self._paged.match(trail, limit, priority)
+        while True:  # A window pool may serve a length, and miss a shorter one.
+            limit = max(length for length in set.intersection(*some) if length <= limit)
+            if (found := self._paged.match(trail, limit, priority)).length == limit:
+                return found
+            limit = found.length
 
     def _begin(self, cache: KVCache) -> Draft:
         """Starts a call that takes pages."""
@@ -386,14 +390,5 @@ class CacheManager:
             fields |= group.describe(step.rows)
         for transfers, change in zip(self._transfers, changes, strict=True):
             transfers.apply(draft, change.moves)
+            fields |= change.fields
         return draft, [change.edits for change in changes], fields
-
-
-def _counts(new_tokens: Mapping[Any, int]) -> tuple[np.ndarray, int, int]:
-    """The counts, their sum and the largest."""
-    values = list(new_tokens.values())
-    if set(map(type, values)) != {int} or min(distinct := set(values)) < 0 or max(distinct) > 2**31:
-        checked = (checks.count(f"new_tokens[{k!r}]", v, least=0) for k, v in new_tokens.items())
-        values = [min(value, 2**31) for value in checked]
-        distinct = {0, *values}
-    return np.fromiter(values, np.int64, len(values)), sum(values), max(distinct)

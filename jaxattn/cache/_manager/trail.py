@@ -27,6 +27,10 @@ class Trail:
     def known(self) -> int:
         return (len(self.given) + len(self.told)) // ID_BYTES
 
+    def trusted(self, *, recomputable: bool) -> int:
+        """How many known tokens are cached as a prompt with their ids would be."""
+        return self.known if recomputable else min(self.known, self.prompt)
+
     def ids(self, start: int, end: int) -> bytes:
         """Those that are known from `start` to `end`."""
         start, end, split = start * ID_BYTES, end * ID_BYTES, len(self.given)

@@ -67,13 +67,10 @@ class Transfers:
     ) -> None:
         self._pool, self._hosted, self._just_freed = spec.pools[pool], host_pages > 0, just_freed
         self._host = {
-            (index, plane.role): np.zeros(
-                (host_pages, len(stack.layers), *plane.page_shape(spec.page_size)), plane.dtype
-            )
-            for index, stack in enumerate(spec.stacks)
-            if stack.pool == pool
-            for plane in stack.planes
+            key: np.zeros((host_pages, *shape), dtype)
+            for key, shape, dtype in _contents(spec, pool)
         }
+        self._at_once = 1 if self._pool.recurrent else _AT_ONCE  # A state is as large as many.
         self._pages = _Shelf([*self._host], self._pool.pages)
         self._in_flight: list[_Sent] = []
         self._to_put_back: collections.deque[tuple[np.ndarray, Parcel]] = collections.deque()
@@ -89,31 +86,35 @@ class Transfers:
         if not any(source.size for source, _ in moves):
             return
         arriving = self._fetch(*moves.restores)
-        for pages, slots in _in_parcels(*moves.offloads):
+        for pages, slots in self._in_parcels(*moves.offloads):
             self._send(slots, self._keep(draft, pages))
         targets = np.append(moves.restores[1], moves.copies[1])
         self.protect(draft, np.setdiff1d(targets, moves.offloads[0]))
         for pages, parcel in arriving:
             self._pages.write(draft, pages, parcel)
-        for pages, targets in _in_parcels(*moves.copies):
+        for pages, targets in self._in_parcels(*moves.copies):
             parcel = self._pages.read(draft, _padded(pages, 0))
             self._pages.write(draft, _padded(targets, -1), parcel)
 
     def protect(self, draft: Draft, pages: np.ndarray) -> None:
         """Call it before these pages are overwritten."""
-        for (some,) in _in_parcels(pages[self._just_freed(pages)]):
+        for (some,) in self._in_parcels(pages[self._just_freed(pages)]):
             self._keep(draft, some)
 
     def warm_up(self, draft: Draft) -> None:
         """Moves a parcel of every size to nowhere."""
         copied = max(draft.spec.max_seqs, draft.spec.pages_for(self._pool.prompt_budget or 0))
-        most = min(_AT_ONCE, self._pool.pages, self._pool.pages if self._hosted else copied)
+        most = min(self._at_once, self._pool.pages, self._pool.pages if self._hosted else copied)
         for power in range((most - 1).bit_length() + 1):
             first, nowhere = np.zeros(2**power, np.int32), np.full(2**power, -1, np.int32)
             self._pages.write(draft, nowhere, self._pages.read(draft, first))
             if self._hosted:
                 parcel = jax.tree.map(operator.itemgetter(first), self._host)
                 self._pages.write(draft, nowhere, parcel)
+
+    def _in_parcels(self, *ids: np.ndarray) -> Iterator[list[np.ndarray]]:
+        for start in range(0, ids[0].size, self._at_once):
+            yield [each[start : start + self._at_once] for each in ids]
 
     def _keep(self, draft: Draft, pages: np.ndarray) -> Parcel:
         parcel = self._pages.read(draft, _padded(pages, 0))
@@ -145,7 +146,7 @@ class Transfers:
             wanted = np.array([page_of.pop(slot, -1) for slot in sent.tolist()], np.int32)
             if wanted.max() >= 0:
                 parcels.append((wanted, parcel))
-        for slots, pages in _in_parcels(*np.array([*page_of.items()], int).reshape(-1, 2).T):
+        for slots, pages in self._in_parcels(*np.array([*page_of.items()], int).reshape(-1, 2).T):
             parcel = jax.tree.map(operator.itemgetter(_padded(slots, 0)), self._host)
             parcels.append((_padded(pages, -1), parcel))
         return parcels
@@ -200,9 +201,15 @@ class RowState:
             self._rows.write(draft, np.full(1, -1, np.int32), source)
 
 
-def _in_parcels(*ids: np.ndarray) -> Iterator[list[np.ndarray]]:
-    for start in range(0, ids[0].size, _AT_ONCE):
-        yield [each[start : start + _AT_ONCE] for each in ids]
+def _contents(spec: CacheSpec, pool: int) -> Iterator[tuple[Key, tuple[int, ...], np.dtype]]:
+    """The shape of one page in each of a pool's arrays, which begins with the layers."""
+    for index, stack in enumerate(spec.stacks):
+        for plane in stack.planes if stack.pool == pool else ():
+            shape = len(stack.layers), *plane.page_shape(spec.page_size)
+            yield (index, plane.role), shape, plane.dtype
+    for index, (layers, kind) in enumerate(spec.state_stacks, len(spec.stacks)):
+        for role, shape in kind.shapes.items() if spec.pools[pool].recurrent else ():
+            yield (index, role), (len(layers), *shape), kind.dtype
 
 
 def _padded(ids: np.ndarray, fill: int) -> np.ndarray:

@@ -1,6 +1,6 @@
 """What the manager asks of each kind of pool, and the part that those with page tables share."""
 
-from collections.abc import Collection, Hashable
+from collections.abc import Collection, Hashable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -8,6 +8,7 @@ import numpy as np
 from jaxattn._support import undo
 from jaxattn.cache._draft import Draft
 from jaxattn.cache._manager.groups.tables import Changes, Holding, Tables
+from jaxattn.cache._manager.trail import Trail
 
 
 class Step(NamedTuple):
@@ -15,6 +16,7 @@ class Step(NamedTuple):
     rows: np.ndarray
     counts: np.ndarray  # Of new tokens.
     lengths: np.ndarray  # With them.
+    ahead: bool = False  # Whether it is a reservation: that many steps of one token.
 
 
 class GroupManager(Protocol):
@@ -42,7 +44,23 @@ class GroupManager(Protocol):
         """Takes the step's pages. Returns what the device must do for each pool."""
 
     def describe(self, rows: np.ndarray) -> dict[str, Any]:
-        """Its fields of the step's metadata."""
+        """Its fields of the step's metadata, beside those in its `Changes`."""
+        return {}
+
+    def reusable(self, trail: Trail, limit: int) -> Sequence[int] | None:
+        """The lengths at which it can resume a new prompt, if it cannot wherever pages do."""
+        return None
+
+    def commit(self, seq_id: Hashable, row: int, written: int) -> None:
+        """Ends a sequence's reservation."""
+        return
+
+    def disown(self, seq_id: Hashable, row: int | None) -> None:
+        """Withdraws what a sequence wrote, before its release."""
+        return
+
+    def drop_reusable(self) -> None:
+        return
 
     def check_step(self, step: Step) -> None:
         """Every group checks before any applies."""

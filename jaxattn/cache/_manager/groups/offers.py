@@ -17,8 +17,8 @@ class Offers:
         self._grown: list[np.ndarray] = []  # Rows that have grown since the last settling.
         self._due = np.full(spec.max_seqs, NEVER)  # The length at which a row has an offer.
         self._any_due = False  # If not, no row needs looking at.
-        windows = (pool.window for pool in spec.pools if not pool.cross)
-        self._lag = min(4 * spec.page_size, min(windows) - 1)
+        windows = (pool.window for pool in spec.pools if pool.self_attention)
+        self._lag = min(4 * spec.page_size, min(windows, default=1) - 1)
 
     def note_growth(self, rows: np.ndarray) -> None:
         undo.keep_end(self._grown)

@@ -10,7 +10,7 @@ from jaxattn.cache._draft import Draft
 from jaxattn.cache._manager.blocks import BlockPool
 from jaxattn.cache._manager.groups.base import Step, TableGroup
 from jaxattn.cache._manager.groups.offers import Offers
-from jaxattn.cache._manager.groups.reuse import Reuse
+from jaxattn.cache._manager.groups.reuse import NoPages, Reuse
 from jaxattn.cache._manager.groups.tables import Changes, Holding, Tables
 from jaxattn.cache._manager.sequences import Sequences
 from jaxattn.cache._manager.trail import Trail
@@ -22,8 +22,9 @@ class PagedGroup(TableGroup):
     """Settle its `offers` before a row gets or loses a sequence."""
 
     def __init__(self, spec: CacheSpec, pools: Sequence[BlockPool], seqs: Sequences) -> None:
-        own = {i: pool for i, pool in enumerate(pools) if not spec.pools[i].cross}
-        self._spec, self._seqs, self.reuse = spec, seqs, Reuse(spec, list(own.values()))
+        own = {i: pool for i, pool in enumerate(pools) if spec.pools[i].self_attention}
+        self._spec, self._seqs = spec, seqs
+        self.reuse = (Reuse if own else NoPages)(spec, list(own.values()))
         super().__init__(Tables(spec, own, self.reuse.withdraw))
         self.offers = Offers(self.reuse, self.tables, seqs)
 
@@ -47,6 +48,16 @@ class PagedGroup(TableGroup):
         self._give_back(holding, suspended=row is None)
         for pool, others in zip(self.tables.pools, stand_ins, strict=True):
             pool.touch(others, holding.priority)  # Its pages' parents must outlive them.
+
+    def disown(self, seq_id: Hashable, row: int | None) -> None:
+        self.reuse.disown(self._seqs.trails[seq_id], self.holding(seq_id, row))
+
+    def drop_reusable(self) -> None:
+        self.reuse.withdraw_all()
+
+    def commit(self, seq_id: Hashable, row: int, written: int) -> None:
+        self.tables.cut(row, self.tables.length[row] + written)
+        self.offers.note_growth(np.array([row]))
 
     def cut(self, seq_id: Hashable, row: int, length: int) -> None:
         if not self.tables.can_cut(row, length):

@@ -72,7 +72,7 @@ class BudgetedGroup(PagedGroup):
 
     def _due(self, step: Step) -> list[int]:
         """The step's rows to compact first. If there are any, it raises unless the step fits."""
-        tables, (seq_ids, rows, counts, _) = self.tables, step
+        tables, (seq_ids, rows, counts, *_) = self.tables, step
         if not (pending := self._pending(rows)).any():
             return []
         left = tables.prompt[rows] - tables.length[rows]

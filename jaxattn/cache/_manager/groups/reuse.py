@@ -16,7 +16,7 @@ from jaxattn.cache._spec import CacheSpec
 class Reuse:
     def __init__(self, spec: CacheSpec, pools: Sequence[BlockPool]) -> None:
         self._spec, self._pools, self._tree = spec, pools, PrefixTree(len(pools))
-        self._specs = [pool for pool in spec.pools if not pool.cross]
+        self._specs = [pool for pool in spec.pools if pool.self_attention]
         self._twinned: list[set[int]] = [set() for _ in pools]  # Blocks that stand in for others.
         self.lost_stand_in = False
         self._windowed = [i for i, p in enumerate(self._specs) if p.window < spec.max_seq_len]
@@ -25,6 +25,7 @@ class Reuse:
 
     def match(self, trail: Trail, limit: int, priority: int) -> Holding:
         """The longest prefix, up to `limit`, for which every pool has what it needs."""
+        del trail.keys[1:]  # Of an earlier try.
         page_size, path = self._spec.page_size, self._path(trail, limit)
         length, last = self._longest(trail, path, limit)
         whole = length // page_size
@@ -168,8 +169,7 @@ class Reuse:
         return found
 
     def _trusted(self, trail: Trail) -> int:
-        """How many known tokens are cached as a prompt with their ids would be."""
-        return trail.known if self._spec.recomputable else min(trail.known, trail.prompt)
+        return trail.trusted(recomputable=self._spec.recomputable)
 
     def _forget(self, pool: int, blocks: np.ndarray) -> None:
         self._tree.remove(pool, lost := blocks.tolist())
@@ -202,3 +202,17 @@ class Reuse:
                 undo.keep(self._twinned[index], chosen)
                 self._twinned[index].add(chosen)
         return earlier
+
+
+class NoPages(Reuse):
+    """For a model that has only recurrent layers: no prefix lacks a page."""
+
+    def match(self, trail: Trail, limit: int, priority: int) -> Holding:
+        trail.inherited = limit
+        return Holding(limit, priority, [], trail.prompt, reused=limit)
+
+    def next_offer(self, trail: Trail) -> int:
+        return NEVER
+
+    def offer(self, trail: Trail, holding: Holding, *, last_page: bool = False) -> None:
+        return

@@ -2,7 +2,7 @@
 
 import collections
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -30,6 +30,7 @@ class Changes(NamedTuple):
 
     moves: Moves
     edits: np.ndarray  # [3, n]: table rows, columns and page ids
+    fields: Mapping[str, Any] = {}  # Of the step's metadata.
 
 
 class _Needs(NamedTuple):
@@ -150,7 +151,7 @@ class Tables:
             counts = np.maximum(self.spec.first_page(pool, self.length[rows]) - first, 0)
             if np.count_nonzero(counts):
                 # Reversed, so that the pages furthest behind are evicted first.
-                own, columns = (x[::-1] for x in _runs(rows, first, counts))
+                own, columns = (x[::-1] for x in runs(rows, first, counts))
                 self._leave_behind(index, own, columns, self.blocks[index][own, columns])
                 undo.keep(self.gap, (index, rows))
                 self.gap[index, rows] += counts
@@ -161,7 +162,7 @@ class Tables:
         for evicts, ends in self._ends.items():
             end, held = ends[rows], lengths - self.evicted[rows] if evicts else lengths
             new_ends[evicts] = new_end = self.spec.pages_for(held)
-            new[evicts] = _runs(rows, end, new_end - end)
+            new[evicts] = runs(rows, end, new_end - end)
         unsent, writers = self._unsent_and_writers(rows, counts)
         needs = [
             self._needs(i, new[e][0].size, unsent, writers) for i, e in enumerate(self._evicts)
@@ -285,7 +286,7 @@ class Tables:
                 pool.release(sources)
         if unsent:
             gap = self.gap[index, unsent]
-            old = _runs(np.array(unsent), 0 * gap, self.end[index][unsent] - gap)
+            old = runs(np.array(unsent), 0 * gap, self.end[index][unsent] - gap)
             past_sinks = old[1] >= self._specs[index].sink_pages
             old[1][past_sinks] += self.gap[index, old[0][past_sinks]]
             rows, columns = np.append(rows, old[0]), np.append(columns, old[1])
@@ -293,7 +294,7 @@ class Tables:
         return Changes(moves, np.array([rows, columns, pool.page[blocks]]))
 
 
-def _runs(rows: np.ndarray, first: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def runs(rows: np.ndarray, first: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Indices of `counts` consecutive table entries from column `first` of each row."""
     every, columns = rows.repeat(counts), first.repeat(counts)
     if every.size > np.count_nonzero(counts):

@@ -1,0 +1,212 @@
+"""The traced side of recurrent layers: finds a layer's states on each device, and updates them."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend.backend import get_default_device
+from jax.sharding import PartitionSpec as P
+
+from jaxattn._core.batch import Batch
+from jaxattn._core.checked import is_checked, require
+from jaxattn._core.mesh import Placement, spec_of
+from jaxattn._ops.boundary import poison
+from jaxattn._ops.layer import Planes, cache_specs
+from jaxattn._ops.stacks import look_up
+from jaxattn.backends import Recurrence
+from jaxattn.backends._choice import Candidates, warn_of_fallback
+from jaxattn.backends._deferred import deferred
+from jaxattn.backends._recurrence import Inputs
+from jaxattn.cache import AttentionMetadata, KVCache
+from jaxattn.cache._slots import has_state, lens_after
+from jaxattn.cache._state_pool import lens_role
+from pallas_kernels.recurrent.operands import Convolved, Gated, States
+from pallas_kernels.target import other_device, target_of
+
+Use = Callable[[States], tuple[Any, jax.Array | None]]  # Gives a result, and the pool if it writes.
+
+
+class Call(NamedTuple):
+    """All that is static about a call. Hashable."""
+
+    problem: Recurrence
+    among: Candidates
+    role: str
+    elsewhere: jax.Device | None  # The other kind of device, if there is one.
+
+    @classmethod
+    def of(cls, problem: Recurrence, among: Candidates, role: str) -> "Call":
+        if (elsewhere := other_device()) is None:
+            warn_of_fallback(among.first(problem)[1])
+        return cls(problem, among, role, elsewhere)
+
+    def run(self, batch: Batch, inputs: Inputs, states: States) -> tuple[jax.Array, jax.Array]:
+        """A trace does not know where its arrays are, so each kind of device has a branch."""
+        if self.elsewhere is None:
+            return self._run(self.problem, batch, inputs, states)
+
+        def on(device: jax.Device) -> Callable[[], Any]:
+            fn = functools.partial(
+                self._run, dataclasses.replace(self.problem, gpu=target_of(device))
+            )
+            like = like_output(inputs), states.pool
+            return lambda: deferred(fn, (batch, inputs, states), like=like, device=device)
+
+        here, there = on(get_default_device()), on(self.elsewhere)
+        cuda, default = (there, here) if self.problem.gpu is None else (here, there)
+        return lax.platform_dependent(cuda=cuda, default=default)
+
+    def _run(self, problem: Recurrence, batch: Batch, inputs: Inputs, states: States) -> Any:
+        choice, passed_over = self.among.first(problem)
+        warn_of_fallback(passed_over)
+        result = choice.backend.recur(problem, batch, inputs, states)
+        want = [(x.shape, x.dtype) for x in (like_output(inputs), states.pool)]
+        if (got := [(x.shape, x.dtype) for x in jax.tree.leaves(result)]) != want:
+            raise TypeError(
+                f"backend={choice.name!r} must return (out, pool) as {want}, got {got}."
+            )
+        return tuple(result)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def recur(
+    placement: Placement,
+    call: Call,
+    stacks: tuple[int, ...],
+    cache: KVCache,
+    meta: AttentionMetadata,
+    layer: jax.Array,
+    inputs: Inputs,
+) -> tuple[jax.Array, Planes]:
+    def shard(cache: KVCache, meta: AttentionMetadata, layer: jax.Array, inputs: Inputs) -> Any:
+        by_row = inputs._fields[: 1 if isinstance(inputs, Convolved) else 5]
+        packed = inputs._replace(**{name: meta.pack(getattr(inputs, name)) for name in by_row})
+        use = functools.partial(call.run, meta.batch, packed)
+        out, lost, planes = _in_layer(cache, meta, layer, stacks, call.role, use)
+        seq, _, real = meta.batch.locate(len(out))
+        return meta.unpack(poison(out, lost[seq] & real if lost.ndim else lost)), planes
+
+    own, rows = cache_specs(placement, cache), P(placement.batch_axis)
+    by_head = P(placement.batch_axis, *[None] * (meta.positions.ndim - 1), placement.head_axis)
+    like = spec_of(like_output(inputs))
+    inputs, specs = _split(placement, inputs, by_head)
+    arrays, specs = (cache, meta, layer, inputs), (own, rows, P(), specs)
+    out, planes = placement.run(shard, arrays, specs, (by_head, own.planes))
+    return placement.reshard(like, out), planes
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def read(
+    placement: Placement,
+    stacks: tuple[int, ...],
+    cache: KVCache,
+    meta: AttentionMetadata,
+    layer: jax.Array,
+) -> jax.Array:
+    def use(states: States) -> tuple[jax.Array, None]:
+        seqs = jnp.arange(states.reads.size, dtype=jnp.int32)
+        return states.load(seqs)[:, 0].astype(states.pool.dtype), None
+
+    def shard(cache: KVCache, meta: AttentionMetadata, layer: jax.Array) -> jax.Array:
+        state, lost, _ = _in_layer(cache, meta, layer, stacks, "custom", use)
+        return poison(state, lost)
+
+    rows = P(placement.batch_axis)
+    specs = cache_specs(placement, cache), rows, P()
+    return placement.run(shard, (cache, meta, layer), specs, rows)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def write(
+    placement: Placement,
+    stacks: tuple[int, ...],
+    cache: KVCache,
+    meta: AttentionMetadata,
+    layer: jax.Array,
+    state: jax.Array,
+) -> Planes:
+    def shard(cache: KVCache, meta: AttentionMetadata, layer: jax.Array, state: Any) -> Planes:
+        starts = meta.batch.q_starts
+        last = jnp.where(jnp.diff(starts) > 0, starts[1:] - 1, meta.padded_tokens)
+
+        def use(states: States) -> tuple[None, jax.Array]:
+            return None, states.store(last, state[:, None]).pool
+
+        return _in_layer(cache, meta, layer, stacks, "custom", use)[2]
+
+    own, rows = cache_specs(placement, cache), P(placement.batch_axis)
+    return placement.run(shard, (cache, meta, layer, state), (own, rows, P(), rows), own.planes)
+
+
+def _in_layer(
+    cache: KVCache,
+    meta: AttentionMetadata,
+    layer: jax.Array,
+    stacks: tuple[int, ...],
+    role: str,
+    use: Use,
+) -> tuple[Any, jax.Array, Planes]:
+    """`use` on a layer's states: its result, which sequences had no state, and the new planes.
+
+    In a step from `prepare` all sequences have one or none has, and that is a scalar.
+    """
+    spec, batch, slots = cache.spec, meta.batch, meta.slots
+    assert slots is not None
+
+    def in_stack(index: int, planes: Planes) -> tuple[Any, jax.Array, Planes]:
+        layers, at = spec.state_stacks[index].layers, len(spec.stacks) + index
+        # A layer that is not here lands past the last slot, where writes are dropped.
+        place = look_up({n: i for i, n in enumerate(layers)}, layer, len(layers))
+        own, lost = dict(planes[at]), place == len(layers)
+        if meta.padding is not None:
+            lost |= batch.cached < 0
+        if (lens := own.get(lens_role(role))) is not None:
+            rows = place * batch.cached.size + meta.table_rows
+            before = lens.at[rows, 0].get(mode="clip")
+            lost |= ~has_state(before, batch.cached) & (batch.kv_lens > batch.cached)
+        offset = place * (len(own[role]) // len(layers))
+        if is_checked():
+            offset = require(~lost.any(), _NO_STATE, Batch(offset, offset)).kv_lens
+        result, pool = use(States(own[role], offset, *slots))
+        if pool is None:
+            return result, lost, ()
+        own[role] = pool
+        if lens is not None:
+            after = lens_after(before, batch, only_last=role == "custom")
+            own[lens_role(role)] = lens.at[rows, 0].set(after, mode="drop", unique_indices=True)
+        return result, lost, (*planes[:at], own, *planes[at + 1 :])
+
+    which = {n: i for i, index in enumerate(stacks) for n in spec.state_stacks[index].layers}
+    cases = [functools.partial(in_stack, index) for index in stacks]
+    return lax.switch(look_up(which, layer, 0), cases, cache.planes)
+
+
+_NO_STATE = (
+    "A sequence has no state to start from: layer does not fit the call's arrays, it has outgrown "
+    "max_seq_len or its reservation, or cached_lens has gone back more than max_rollback."
+)
+
+
+def like_output(inputs: Inputs) -> jax.Array:
+    return inputs.x if isinstance(inputs, Convolved) else inputs.v
+
+
+def _split(placement: Placement, inputs: Inputs, by_head: P) -> tuple[Inputs, Any]:
+    """The inputs with enough groups for the devices, and how to split them."""
+    axis: Any = P(placement.head_axis)
+    spec: Any = by_head
+    if isinstance(inputs, Convolved):
+        return inputs, Convolved(spec, P(None, placement.head_axis), axis)  # type: ignore[arg-type]
+    groups = inputs.q.shape[-2]
+    if (copies := math.lcm(groups, placement.shards(placement.head_axis)) // groups) > 1:
+        q, k = (placement.reshard(P(*by_head[:-1]), x) for x in inputs[:2])
+        q, k = (
+            jnp.stack([x] * copies, axis=-2).reshape(*x.shape[:-2], -1, x.shape[-1]) for x in (q, k)
+        )
+        inputs = inputs._replace(q=q, k=k)
+    return inputs, Gated(spec, spec, spec, spec, spec, P(), axis, axis)  # type: ignore[arg-type]

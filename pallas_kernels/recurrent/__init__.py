@@ -1,0 +1,1 @@
+"""Kernels for recurrent layers. `operands` and `chunks` are plain JAX."""
