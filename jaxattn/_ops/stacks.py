@@ -21,7 +21,8 @@ def stacks_with(
         raise ValueError(f"No layer of the cache is {kind} layer. Add one to its spec's layers.")
     if not checks.known(layer):
         return layer, list(range(len(stacks)))
-    if not 0 <= int(layer) <= (last := len(spec.layers) - 1):
+    if not 0 <= int(layer) < len(spec.layers):
+        last = len(spec.layers) - 1
         raise ValueError(f"layer={layer} is not in the cache. Its layers are 0 to {last}.")
     if not (indices := [i for i, stack in enumerate(stacks) if int(layer) in stack.layers]):
         others = sorted(index for stack in stacks for index in stack.layers)

@@ -8,14 +8,16 @@ import jax.numpy as jnp
 
 from jaxattn._core.batch import Batch, New, Pages
 from jaxattn._core.formats import Quantized, by_page, format_of
-from jaxattn.backends import _mosaic_rocket
+from jaxattn.backends import _mosaic_recurrent, _mosaic_rocket
 from jaxattn.backends._base import Backend, Problem, SparseRun
 from jaxattn.backends._phases import Phases
+from jaxattn.backends._recurrence import Inputs, Recurrence
 from jaxattn.sparse import Call, Params
 from pallas_kernels.config import ROWS, Config
+from pallas_kernels.recurrent.operands import States
 from pallas_kernels.schedule import Spans
 from pallas_kernels.scoring import Scoring
-from pallas_kernels.target import H100, SMEM_BYTES
+from pallas_kernels.target import H100, SMEM_BYTES, Target
 from pallas_kernels.tuning import tuned
 
 _OLDEST_JAX = (0, 11, 2)
@@ -29,12 +31,18 @@ class MosaicBackend(Backend):
     )
 
     def supports(self, problem: Problem) -> str | None:
-        if jax.__version_info__ < _OLDEST_JAX:
-            return f"the kernels need JAX 0.11.2 or newer, and this is {jax.__version__}"
-        if problem.gpu is not None and problem.gpu.arch not in SMEM_BYTES:
-            return f"there are kernels for {', '.join(SMEM_BYTES)}, and none for {problem.gpu.arch}"
+        if reason := _cannot_build(problem.gpu):
+            return reason
         reasons = (config.refusal() for config in _configs(problem).values())
         return next(filter(None, reasons), None)
+
+    def supports_recurrence(self, problem: Recurrence) -> str | None:
+        return _cannot_build(problem.gpu) or _mosaic_recurrent.refusal(problem)
+
+    def recur(
+        self, problem: Recurrence, batch: Batch, inputs: Inputs, states: States
+    ) -> tuple[jax.Array, jax.Array]:
+        return _mosaic_recurrent.recur(problem, batch, inputs, states)
 
     def plan(self, problem: Problem, batch: Batch) -> dict[str, Any]:
         from pallas_kernels import attention  # Loads Pallas, which takes a while.
@@ -94,6 +102,14 @@ class MosaicBackend(Backend):
             return self.run(problem, plan, batch, call.q, call.pages, scoring, chosen)
 
         return run if _mosaic_rocket.has_kernel(problem, params) else None
+
+
+def _cannot_build(gpu: Target | None) -> str | None:
+    if jax.__version_info__ < _OLDEST_JAX:
+        return f"the kernels need JAX 0.11.2 or newer, and this is {jax.__version__}"
+    if gpu is not None and gpu.arch not in SMEM_BYTES:
+        return f"there are kernels for {', '.join(SMEM_BYTES)}, and none for {gpu.arch}"
+    return None
 
 
 def _phases(problem: Problem) -> Phases:

@@ -58,7 +58,6 @@ def _by_chunk(problem: Recurrence, batch: Batch, x: Gated, result: Result) -> Re
         batch.q_starts, result[1], short=problem.short, most_writes=problem.most_writes
     )
     place = jnp.arange(min(chunks.CHUNK, problem.max_q_len), dtype=jnp.int32)
-    total = running_total(jnp.diff(cut.starts) > 0)
 
     def one_chunk(index: jax.Array, carry: tuple[jax.Array, Result]) -> tuple[jax.Array, Result]:
         (state, (out, states)), first, count = carry, cut.first[index], cut.tokens[index]
@@ -67,11 +66,11 @@ def _by_chunk(problem: Recurrence, batch: Batch, x: Gated, result: Result) -> Re
         return state, (_put(out, rows, new), states.store(first + count - 1, state))
 
     def one_seq(turn: jax.Array, result: Result) -> Result:
-        seq = bucket_of(total, turn)
+        seq = cut.seqs[turn]
         start = result[1].load(seq), result
         return lax.fori_loop(cut.starts[seq], cut.starts[seq + 1], one_chunk, start)[1]
 
-    return lax.fori_loop(0, total[-1], one_seq, result)
+    return lax.fori_loop(0, cut.seq_count[0], one_seq, result)
 
 
 def _rows(x: Gated, rows: jax.Array) -> Gated:

@@ -68,7 +68,7 @@ def scatter(
 ) -> None:
     """`ref[indices] = values` in global memory, where `mask` is set. The rest is as for `gather`.
 
-    A store is whole 32-bit words. Pass `after_reads` if another warp of the warpgroup has read what
+    A store is 16 bits, or whole 32-bit words. Pass `after_reads` if another warp of the warpgroup has read what
     is overwritten.
     """
 
@@ -77,12 +77,15 @@ def scatter(
             utils.warpgroup_barrier()
         parts = list(own.registers.flat) if in_runs else _elements(own)
         places = list(zip(*map(_elements, (wanted, *arrays)), strict=True))
-        i32, count = ir.IntegerType.get_signless(32), utils.bytewidth(parts[0].type) // 4
+        size = utils.bytewidth(parts[0].type)
+        word, count = ir.IntegerType.get_signless(8 * min(size, 4)), max(size // 4, 1)
         listed = ", ".join(f"${i + 1}" for i in range(count))
-        kind, listed = (f"v{count}.b32", f"{{{listed}}}") if count > 1 else ("b32", listed)
+        kind, listed = (
+            (f"v{count}.b32", f"{{{listed}}}") if count > 1 else (f"b{word.width}", listed)
+        )
         code = f"st.global.{kind} [$0], {listed};"
         for part, (flag, *place) in zip(parts, places[:: len(places) // len(parts)], strict=True):
-            packed = llvm.bitcast(ir.VectorType.get((count,), i32), part)
+            packed = llvm.bitcast(ir.VectorType.get((count,), word), part)
             words = (vector.extract(packed, [], [i]) for i in range(count))
             utils.inline_ptx(code, _address(target, place), *words, predicate=flag)
 

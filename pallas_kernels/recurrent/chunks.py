@@ -21,6 +21,8 @@ class Chunks(NamedTuple):
     first: jax.Array  # int32 [most]: each chunk's first row
     tokens: jax.Array  # int32 [most]: 0 past the last chunk
     starts: jax.Array  # int32 [seqs + 1]: where each sequence's chunks start
+    seqs: jax.Array  # int32: those that have any, in order, and then others
+    seq_count: jax.Array  # int32 [1]: how many have
 
 
 def cut(q_starts: jax.Array, states: States, *, short: int, most_writes: int) -> Chunks:
@@ -38,4 +40,7 @@ def cut(q_starts: jax.Array, states: States, *, short: int, most_writes: int) ->
     index = jnp.arange(min(tokens, tokens // CHUNK + most_writes), dtype=jnp.int32)
     last = jnp.minimum(bucket_of(total, index), tokens - 1)
     count = jnp.where(index < total[-1], within[last] + 1, 0)
-    return Chunks(last - within[last], count, jnp.pad(total, (1, 0))[q_starts])
+    starts, listed = jnp.pad(total, (1, 0))[q_starts], running_total(long)
+    places = jnp.arange(max(min(long.size, tokens // (short + 1)), 1), dtype=jnp.int32)
+    seqs = jnp.minimum(bucket_of(listed, places), long.size - 1)
+    return Chunks(last - within[last], count, starts, seqs, listed[-1:])

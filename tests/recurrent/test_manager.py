@@ -139,7 +139,7 @@ def test_a_sequence_released_in_a_reservation_offers_no_overwritten_state():
 def test_a_custom_state_is_known_only_where_a_step_ends():
     toy, prompt = Toy(CUSTOM), text(0, 30)
     toy.add("a", prompt, chunk=12)  # Of the multiples of 8, only 24 ends a step.
-    assert [toy.serve(prompt[:n] + [0]) for n in (23, 29)] == [0, 24]
+    assert [toy.serve([*prompt[:n], 0]) for n in (23, 29)] == [0, 24]
     with pytest.raises(ValueError, match=r"\[24, 30\].*where a step ended"):
         toy.truncate("a", 29)
     toy.feed(a=[1]), toy.feed(a=[2])

@@ -135,7 +135,10 @@ class Toy:
 
     def add(self, name, prompt, chunk=None, **options):
         """Adds and prefills. Returns how many tokens were reused."""
-        reused, chunk = self.manager.add(name, prompt, **options), chunk or self.spec.max_step_tokens
+        reused, chunk = (
+            self.manager.add(name, prompt, **options),
+            chunk or self.spec.max_step_tokens,
+        )
         self.tokens[name] = list(prompt[:reused])
         for start in range(reused, len(prompt), chunk):
             self.feed(**{name: prompt[start : start + chunk]})

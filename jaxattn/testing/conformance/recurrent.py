@@ -59,6 +59,7 @@ _GATED: dict[str, dict[str, Any]] = {
     "128x128": {"seqs": ((70, 5), (1, 5)), "shape": (2, 128, 128), "groups": 1},
     "128x64": {"seqs": ((70, 5), (1, 5)), "shape": (3, 128, 64), "groups": 3},
 }
+_FILTER: dict[str, Any] = {"shape": (4, 264)}
 _CONV: dict[str, dict[str, Any]] = {
     f"width-{width}": {"seqs": _MIXED, "shape": (width, 200)} for width in (1, 2, 7)
 }
@@ -69,7 +70,7 @@ CASES = (
         for name, fields in (_STEPS | _GATED).items()
     ),
     *(
-        RecurrentCase(name, "causal_conv", **{"shape": (4, 136)} | fields)
+        RecurrentCase(name, "causal_conv", **_FILTER | fields)
         for name, fields in (_STEPS | _CONV).items()
     ),
 )

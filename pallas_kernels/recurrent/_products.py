@@ -1,0 +1,68 @@
+"""Matmuls of tiles in shared memory, on each generation's tensor cores."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_kernels.paged._inline import gather
+from pallas_kernels.paged._tiles import Ref, full, iota
+from pallas_kernels.target import Target
+
+
+class Products:
+    """`layout` is that of the results."""
+
+    def __init__(self, target: Target, dtype: np.dtype) -> None:
+        self._wgmma = target.has_wgmma
+        self.layout = plgpu.Layout.WGMMA if self._wgmma else plgpu.Layout.MMA_ACC(dtype)
+
+    def __call__(
+        self, left: Ref, right: Ref, plus: jax.Array | None = None, *, turn: str = ""
+    ) -> jax.Array:
+        """`plus + left @ right`. `turn` names an operand that is to be transposed first."""
+        rows, depth = left.shape[::-1] if turn == "left" else left.shape
+        shape = rows, right.shape[0 if turn == "right" else 1]
+
+        def part(ref: Ref, side: str, within: Any = slice(None)) -> Ref:
+            view = ref.at[:, within] if (side == "left") != (side == turn) else ref.at[within]
+            return view.transpose((1, 0)) if side == turn else view
+
+        acc = full(shape, 0.0, self.layout) if plus is None else plus
+        if self._wgmma:
+            plgpu.commit_smem()
+            operands = part(left, "left"), part(right, "right")
+            return pl.run_state(lambda acc: plgpu.wgmma(acc, *operands))(plgpu.ACC.init(acc))
+        layouts = plgpu.Layout.MMA_LHS(left.dtype), plgpu.Layout.MMA_RHS(left.dtype)
+        for first in range(0, depth, 64):
+            views = (
+                part(left, "left", slice(first, first + 64)),
+                part(right, "right", slice(first, first + 64)),
+            )
+            acc = plgpu.mma(
+                acc, *(plgpu.load(v, layout=y) for v, y in zip(views, layouts, strict=True))
+            )
+        return acc
+
+
+def stage(
+    tile: Ref, source: Ref, first: jax.Array, count: jax.Array, head: jax.Array, swizzled: int = 64
+) -> None:
+    """Copies `count` tokens of one head to shared memory. The rest of the tile becomes zero."""
+    layout = plgpu.Layout.SMEM_GMEM_COPY(tile.shape, tile.dtype, swizzled * tile.dtype.itemsize)
+    dim = source.shape[2]
+    row, column = iota(tile.shape, 0, layout), iota(tile.shape, 1, layout)
+    wanted = row < count
+    if dim < tile.shape[1]:
+        wanted, column = wanted & (column < dim), jnp.where(column < dim, column, column & 7)
+    token = first + jnp.minimum(row, count - 1)
+    values = gather(source, token, head, column, layout=layout, in_runs=True)
+    tile[...] = jnp.where(wanted, values, jnp.zeros((), tile.dtype))
+
+
+def padded(k_dim: int) -> int:
+    """The state's rows are a matmul's, which come in sixty-fours."""
+    return -(-k_dim // 64) * 64
