@@ -20,7 +20,16 @@ from jax.experimental import pallas as pl
 
 from pallas_kernels.paged._inline import gather, scatter
 from pallas_kernels.paged._launch import run_kernel
-from pallas_kernels.paged._tiles import Ref, by_row, div, for_each_index, iota, rem, tiled_smem
+from pallas_kernels.paged._tiles import (
+    Ref,
+    by_row,
+    changing_zero,
+    div,
+    for_each_index,
+    iota,
+    rem,
+    tiled_smem,
+)
 from pallas_kernels.recurrent._products import Products, padded, stage
 from pallas_kernels.recurrent._step import Step, finish
 from pallas_kernels.recurrent._within import Within
@@ -48,25 +57,30 @@ def across(target: Target, inputs: Inputs, outputs: Sequence[jax.Array]) -> list
             seq, head = chunks.seqs[div(item, heads * per_head)], rem(div(item, per_head), heads)
             left = rem(item, per_head) * width
 
-            def place() -> tuple[jax.Array, tuple[jax.Array, ...]]:
-                row, column = iota(shape, 0, layout), left + iota(shape, 1, layout)
+            def place(zero: jax.Array) -> tuple[jax.Array, tuple[jax.Array, ...]]:
+                row, column = zero + iota(shape, 0, layout), left + zero + iota(shape, 1, layout)
+                if k_dim == shape[0]:
+                    return jnp.bool_(True), (head, row, column)
                 return row < k_dim, (head, jnp.minimum(row, k_dim - 1), column)
 
             def one_chunk(index: jax.Array, state: jax.Array) -> jax.Array:
                 first, count = chunks.first[index], chunks.tokens[index]
-                state = _chunk(inputs, out, smem, product, state, first, count, head, left)
+                # Or the compiler would keep every address in registers, from chunk to chunk.
+                zero = changing_zero(count)
+                tiles = {name: ref.at[zero] for name, ref in smem.items()}
+                state = _chunk(inputs, out, tiles, product, state, first, count, head, left + zero)
 
                 @pl.when(step.writes[first + count - 1] >= 0)
                 def keep() -> None:
-                    (real, own), new = place(), state.astype(pool.dtype)
-                    index = step.slot(first + count - 1), *own
-                    scatter(pool, index, new, real, layout=layout, in_runs=True)
+                    (real, own), new = place(zero), state.astype(pool.dtype)
+                    target = step.slot(first + count - 1), *own
+                    scatter(pool, target, new, real, layout=layout, in_runs=True)
 
                 return state
 
             @pl.when(step.runs(seq, pool))
             def sequence() -> None:
-                (slot, fresh), (real, own) = step.start(seq), place()
+                (slot, fresh), (real, own) = step.start(seq), place(changing_zero(seq))
                 stored = gather(pool, slot, *own, layout=layout, in_runs=True)
                 state = jnp.where(real & ~fresh, stored.astype(jnp.float32), 0.0)
                 lax.fori_loop(chunks.starts[seq], chunks.starts[seq + 1], one_chunk, state)
@@ -74,7 +88,7 @@ def across(target: Target, inputs: Inputs, outputs: Sequence[jax.Array]) -> list
     shapes = {"q": (CHUNK, shape[0]), "k": (CHUNK, shape[0]), "mix": (CHUNK, CHUNK)}
     shapes |= {"state": shape, "news": (CHUNK, width), "lasting": (CHUNK, width)}
     shapes |= {} if within.solve is None else {"solve": (CHUNK, CHUNK)}
-    scratch = {name: tiled_smem(own, dtype, width) for name, own in shapes.items()}
+    scratch = {name: tiled_smem((1, *own), dtype, width) for name, own in shapes.items()}
     launch: Any = {"name": "recurrent_across", "target": target, "blocks": blocks}
     return run_kernel(body, inputs, outputs, scratch=scratch, **launch)
 
@@ -109,12 +123,13 @@ def _chunk(
     news = v = v.astype(jnp.float32)
     if within.solve is not None:
         news -= kept * product(smem["k"], smem["state"])
-    news = jnp.where(row < count, news * by_row(beta.astype(jnp.float32), row), 0.0)
+    news *= by_row(beta.astype(jnp.float32), row)
     if within.solve is not None:
         smem["news"][...] = news.astype(dtype)
         news = product(smem["solve"], smem["news"])
-    smem["news"][...] = news.astype(dtype)
-    smem["lasting"][...] = (news * by_row(jnp.exp(total - so_far), row)).astype(dtype)
+    smem["news"][...] = news.astype(dtype)  # `mix` is zero for the rows past `count`.
+    lasts = jnp.where(iota((CHUNK,), 0, layout.reduce(1)) < count, jnp.exp(total - so_far), 0.0)
+    smem["lasting"][...] = (news * by_row(lasts, row)).astype(dtype)
 
     seen = product(smem["mix"], smem["news"], kept * product(smem["q"], smem["state"]))
     values, place = finish(x, seen, v, head).astype(dtype), (first + row, head, column)

@@ -15,7 +15,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.paged._inline import gather, scatter
 from pallas_kernels.paged._launch import run_kernel
-from pallas_kernels.paged._tiles import Ref, div, for_each_index, iota, rem, store_untiled
+from pallas_kernels.paged._tiles import Ref, div, for_each_index, iota, rem
 from pallas_kernels.recurrent._step import Step, finish, log_decay
 from pallas_kernels.recurrent.operands import Gated
 from pallas_kernels.target import Target
@@ -39,8 +39,12 @@ def by_token(
         left, group = rem(block, per_head) * width, div(head, heads // groups)
         first, count = step.span(seq)
 
+        def columns() -> jax.Array:
+            return left + iota((width,), 0, layout.reduce(0))
+
         def put(token: jax.Array, values: jax.Array) -> None:
-            store_untiled(out.at[token, head, pl.ds(left, width)], values.astype(out.dtype))
+            index, own = (token, head, columns()), values.astype(out.dtype)
+            scatter(out, index, own, jnp.bool_(True), layout=layout.reduce(0), in_runs=True)
 
         @for_each_index(seq, tokens - step.q_starts[seqs], seqs)
         def padding(i: jax.Array) -> None:
@@ -59,8 +63,9 @@ def by_token(
                 return spread(own.astype(jnp.float32), 0)
 
             def one_token(token: jax.Array, state: jax.Array) -> jax.Array:
-                column = left + iota((width,), 0, layout.reduce(0))
-                v = gather(x.v, token, head, column, layout=layout.reduce(0)).astype(jnp.float32)
+                v = gather(x.v, token, head, columns(), layout=layout.reduce(0), in_runs=True)
+                v = v.astype(jnp.float32)
+                slot, kept = step.slot(token), step.writes[token] >= 0
                 q, k = by_row(x.q, token), by_row(x.k, token)
                 state *= jnp.exp(log_decay(x, x.g[token, head], head))
                 news = v - (k * state).sum(axis=0) if delta else v
@@ -68,16 +73,20 @@ def by_token(
                 state += k * spread(news, 1)
                 put(token, finish(x, (q * state).sum(axis=0), v, head))
 
-                @pl.when(step.writes[token] >= 0)
+                @pl.when(kept)
                 def keep() -> None:
-                    index, new = (step.slot(token), *place), state.astype(pool.dtype)
+                    index, new = (slot, *place), state.astype(pool.dtype)
                     scatter(pool, index, new, jnp.bool_(True), layout=layout, in_runs=True)
 
                 return state
 
             slot, fresh = step.start(seq)
             stored = gather(pool, slot, *place, layout=layout, in_runs=True).astype(jnp.float32)
-            lax.fori_loop(first, first + count, one_token, jnp.where(fresh, 0.0, stored))
+            state = jnp.where(fresh, 0.0, stored)
+            if short == 1:  # With no loop, the token's loads need not wait for the state's.
+                one_token(first, state)
+            else:
+                lax.fori_loop(first, first + count, one_token, state)
 
     outputs = jax.ShapeDtypeStruct(x.v.shape, x.v.dtype), pool
     launch = {"name": "recurrent_decode", "target": target, "blocks": seqs * heads * per_head}

@@ -9,8 +9,10 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.paged._inline import gather
-from pallas_kernels.paged._tiles import Ref, full, iota
+from pallas_kernels.paged._tiles import Ref, full, iota, rem
 from pallas_kernels.target import Target
+
+_DEPTH = 64  # Of the left operand, as much as is in registers at once for `mma`.
 
 
 class Products:
@@ -36,31 +38,33 @@ class Products:
             plgpu.commit_smem()
             operands = part(left, "left"), part(right, "right")
             return pl.run_state(lambda acc: plgpu.wgmma(acc, *operands))(plgpu.ACC.init(acc))
-        layouts = plgpu.Layout.MMA_LHS(left.dtype), plgpu.Layout.MMA_RHS(left.dtype)
-        for first in range(0, depth, 64):
-            views = (
-                part(left, "left", slice(first, first + 64)),
-                part(right, "right", slice(first, first + 64)),
-            )
-            acc = plgpu.mma(
-                acc, *(plgpu.load(v, layout=y) for v, y in zip(views, layouts, strict=True))
-            )
+        lhs, rhs = plgpu.Layout.MMA_LHS(left.dtype), plgpu.Layout.MMA_RHS(left.dtype)
+        # Each warp holds all of the right operand, so that comes in strips, unless those would cut
+        # its swizzle.
+        strip = _DEPTH if turn == "right" else 16
+        for first in range(0, depth, _DEPTH):
+            own = plgpu.load(part(left, "left", slice(first, first + _DEPTH)), layout=lhs)
+            for at in range(0, _DEPTH, strip):
+                view = part(right, "right", slice(first + at, first + at + strip))
+                acc = plgpu.mma(acc, own[:, at : at + strip], plgpu.load(view, layout=rhs))
         return acc
 
 
 def stage(
     tile: Ref, source: Ref, first: jax.Array, count: jax.Array, head: jax.Array, swizzled: int = 64
 ) -> None:
-    """Copies `count` tokens of one head to shared memory. The rest of the tile becomes zero."""
+    """Copies `count` tokens of one head to shared memory, which is swizzled in that many columns.
+
+    Later rows repeat the last, since what follows it may be NaN. Later columns are zero.
+    """
     layout = plgpu.Layout.SMEM_GMEM_COPY(tile.shape, tile.dtype, swizzled * tile.dtype.itemsize)
-    dim = source.shape[2]
-    row, column = iota(tile.shape, 0, layout), iota(tile.shape, 1, layout)
-    wanted = row < count
-    if dim < tile.shape[1]:
-        wanted, column = wanted & (column < dim), jnp.where(column < dim, column, column & 7)
-    token = first + jnp.minimum(row, count - 1)
-    values = gather(source, token, head, column, layout=layout, in_runs=True)
-    tile[...] = jnp.where(wanted, values, jnp.zeros((), tile.dtype))
+    token = jnp.minimum(first + iota(tile.shape, 0, layout), first + count - 1)
+    column, dim = iota(tile.shape, 1, layout), source.shape[2]
+    if dim == tile.shape[1]:
+        tile[...] = gather(source, token, head, column, layout=layout, in_runs=True)
+        return
+    values = gather(source, token, head, rem(column, dim), layout=layout, in_runs=True)
+    tile[...] = jnp.where(column < dim, values, jnp.zeros((), tile.dtype))
 
 
 def padded(k_dim: int) -> int:

@@ -21,6 +21,7 @@ from pallas_kernels.paged._launch import run_kernel
 from pallas_kernels.paged._tiles import (
     Ref,
     by_row,
+    changing_zero,
     div,
     for_each_index,
     iota,
@@ -64,7 +65,8 @@ def within(target: Target, chunks: Chunks, x: Gated, *, delta: bool) -> Within:
             first, count = chunks.first[index], chunks.tokens[index]
             for name, source in ("q", x.q), ("k", x.k):
                 stage(smem[name], source, first, count, div(head, heads // groups))
-            i, j = iota(_SQUARE, 0, layout), iota(_SQUARE, 1, layout)
+            # Or the compiler would keep every mask in registers, from one item to the next.
+            i, j = iota(_SQUARE, 0, layout) + changing_zero(count), iota(_SQUARE, 1, layout)
             row = iota((CHUNK,), 0, layout.reduce(1))
 
             def put(ref: Ref, square: jax.Array) -> None:
@@ -83,7 +85,7 @@ def within(target: Target, chunks: Chunks, x: Gated, *, delta: bool) -> Within:
                 token = first + jnp.minimum(row, count - 1)
                 beta = gather(x.beta, token, head, layout=layout.reduce(1)).astype(jnp.float32)
                 overlap = by_row(beta, i) * decay * product(smem["k"], smem["k"], turn="right")
-                put(out.solve, _inverse(overlap, i ^ j, product, smem))
+                put(out.solve, _inverse(overlap, i, j, product, smem))
 
     scratch = {name: tiled_smem((CHUNK, padded(k_dim)), dtype) for name in "qk"}
     scratch["so_far"] = plgpu.SMEM((CHUNK,), jnp.float32)
@@ -95,17 +97,22 @@ def within(target: Target, chunks: Chunks, x: Gated, *, delta: bool) -> Within:
 
 
 def _inverse(
-    lower: jax.Array, apart: jax.Array, product: Products, smem: dict[str, Any]
+    lower: jax.Array, i: jax.Array, j: jax.Array, product: Products, smem: dict[str, Any]
 ) -> jax.Array:
-    """The inverse of `lower` with ones on its diagonal. `apart` is `row ^ column`.
+    """The inverse of `lower` with ones on its diagonal. `i` and `j` are rows and columns.
 
     Each round doubles the diagonal blocks that are inverted. A power series would take as many
     matmuls, but its terms reach 1e18 when a chunk's keys are alike.
     """
-    inverse = jnp.where(apart == 0, 1.0, jnp.where(apart == 1, -lower, 0.0))
+
+    def corners(level: int) -> jax.Array:
+        """What joins pairs of diagonal blocks of size `2**level`, negated."""
+        return jnp.where((i >> level) ^ 1 == j >> level, -lower, 0.0)
+
+    inverse = jnp.where(i == j, 1.0, corners(0))
     for level in range(1, CHUNK.bit_length() - 1):
         smem["inverse"][...] = inverse.astype(_HALF)
-        smem["corner"][...] = jnp.where(apart >> level == 1, -lower, 0.0).astype(_HALF)
+        smem["corner"][...] = corners(level).astype(_HALF)
         smem["corner"][...] = product(smem["corner"], smem["inverse"]).astype(_HALF)
         inverse = product(smem["inverse"], smem["corner"], inverse)
     return inverse

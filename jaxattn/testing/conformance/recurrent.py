@@ -38,6 +38,7 @@ class RecurrentCase:
     resets: bool = False  # One token in eight has a log-decay of -10,000 or less.
     same_keys: bool = False  # Each key undoes the last, which is the worst case for a chunk.
     optional: bool = True  # Whether to pass `d` or `bias`.
+    padding: int = 3
 
     def __str__(self) -> str:
         return f"{self.rule}/{self.name}"
@@ -121,29 +122,33 @@ def check(
     got = np.asarray(out, float), np.asarray(cache.planes[0][role], float)
     np.testing.assert_array_equal(got[0][starts[-1] :], 0, "Padding must be 0.")
     parts = zip(("out", role), got, judged(float), judged(dtype), (dtype, pool.dtype), strict=True)
-    return max(_compare(*part) for part in parts)
+    # With keys that are alike, a chunk's 64 roundings all land in one direction of the state.
+    roundings = 64**0.5 if case.same_keys else 1
+    return max(_compare(*part, roundings) for part in parts)
 
 
-def _compare(name: str, got: np.ndarray, want: np.ndarray, plain: np.ndarray, dtype: Any) -> float:
-    """To three times the error of rounding each token's operands, and a rounding or two on top."""
+def _compare(
+    name: str, got: np.ndarray, want: np.ndarray, plain: np.ndarray, dtype: Any, roundings: float
+) -> float:
+    """To three times the error of rounding each token's operands, and some roundings on top."""
     np.testing.assert_array_equal(np.isnan(got), np.isnan(want), f"{name} has NaN misplaced.")
-    eps = max(float(jnp.finfo(dtype).eps) / 2, 16 * float(np.finfo(np.float32).eps))
+    eps = max(roundings * float(jnp.finfo(dtype).eps) / 2, 16 * float(np.finfo(np.float32).eps))
     allowed = 3 * np.nanmax(np.abs(plain - want)) + eps * np.nanmax(np.abs(want))
     if not (error := np.nanmax(np.abs(got - want))) <= allowed:
         raise AssertionError(f"{name} is off by {error:.3g}; {allowed:.3g} is allowed.")
     return float(error / allowed)
 
 
-def prepared(case: RecurrentCase) -> tuple[ja.KVCache, ja.AttentionMetadata]:
-    """The step of a cache with two layers. The one before it has not been run."""
+def prepared(case: RecurrentCase, layers: int = 2) -> tuple[ja.KVCache, ja.AttentionMetadata]:
+    """The case's step. The one before it has not been run."""
     role = "conv" if case.rule == "causal_conv" else "state"
     layer = ja.RecurrentSpec(**{role: case.shape}, dtype=case.state_dtype)
     new, before = (dict(enumerate(counts)) for counts in zip(*case.seqs, strict=True))
     spec = ja.CacheSpec(
-        [layer, layer],
+        [layer] * layers,
         max_seq_len=max(map(sum, case.seqs)),
         max_seqs=len(case.seqs) + 1,
-        max_step_tokens=max(sum(new.values()) + 3, sum(before.values())),
+        max_step_tokens=max(sum(new.values()) + case.padding, sum(before.values())),
         max_rollback=case.max_rollback,
         snapshot_tokens=case.snapshot_tokens,
         max_snapshots=8,
@@ -151,7 +156,9 @@ def prepared(case: RecurrentCase) -> tuple[ja.KVCache, ja.AttentionMetadata]:
     manager, cache = ja.CacheManager(spec), ja.KVCache.create(spec)
     for seq in new:
         manager.add(seq, [seq])
-    return manager.prepare(manager.prepare(cache, before)[0], new, pad_to=sum(new.values()) + 1)
+    return manager.prepare(
+        manager.prepare(cache, before)[0], new, pad_to=sum(new.values()) + case.padding
+    )
 
 
 def inputs(case: RecurrentCase, rng: np.random.Generator, tokens: int, dtype: Any) -> Arrays:
