@@ -5,11 +5,7 @@ float64 before it is timed.
 """
 
 import functools
-import importlib.util
-import random
-import statistics
 import sys
-import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -18,16 +14,13 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxattn as ja
+from bench import cpu_recurrent
+from bench.case import Row
+from bench.race import OURS, Contestant, race, rows_of, to_torch, torch_or_none
 from jaxattn.testing import conformance
 from jaxattn.testing.conformance import Inputs
 
-Row = dict[str, Any]
-Contestant = Callable[[], Any]
-
-OURS = "jaxattn xla"
 _NO_TORCH = "torch is not installed, so its rows are left out"
-# Idle threads spin for a while before they sleep, on cores that the next contestant needs.
-_PAUSE_SECONDS = 0.02
 
 
 class Shape(NamedTuple):
@@ -50,14 +43,14 @@ def decode(dtype: str) -> list[Row]:
         "gather + jax.nn.dot_product_attention": functools.partial(_gather_and_attend, *paged),
     }
     note = _NO_TORCH
-    if torch := _torch():
-        q, k, v = (_to_torch(x) for x in dense)
+    if torch := torch_or_none():
+        q, k, v = (to_torch(x) for x in dense)
         packed = q.reshape(16, LARGE.kv_heads, -1, LARGE.dim)
         attention = torch.nn.functional.scaled_dot_product_attention
         contestants["torch sdpa, dense"] = lambda: attention(packed, k, v)
         note = f"torch has a group's heads packed as rows, and {torch.get_num_threads()} threads"
     _check(contestants, paged)
-    return _rows(f"cpu decode 16 x 2k, {dtype}", _race(contestants, rounds=25), note)
+    return rows_of(f"cpu decode 16 x 2k, {dtype}", race(contestants, rounds=25), note)
 
 
 def prefill(dtype: str) -> list[Row]:
@@ -69,8 +62,8 @@ def prefill(dtype: str) -> list[Row]:
         f"{OURS}, pages of 64": _ours(_paged(*dense, page_size=64)),
     }
     note = _NO_TORCH
-    if torch := _torch():
-        q, k, v = (_to_torch(x) for x in dense)
+    if torch := torch_or_none():
+        q, k, v = (to_torch(x) for x in dense)
         q = q.transpose(1, 2).contiguous()
         # Packing the heads as rows would need an explicit mask, with which no block is skipped.
         attention = torch.nn.functional.scaled_dot_product_attention
@@ -79,7 +72,7 @@ def prefill(dtype: str) -> list[Row]:
         ).transpose(1, 2)
         note = f"torch has is_causal, enable_gqa and {torch.get_num_threads()} threads"
     _check(contestants, paged)
-    return _rows(f"cpu causal prefill 2k, {dtype}", _race(contestants, rounds=7), note)
+    return rows_of(f"cpu causal prefill 2k, {dtype}", race(contestants, rounds=7), note)
 
 
 def scaling(dtype: str) -> list[Row]:
@@ -96,10 +89,10 @@ def scaling(dtype: str) -> list[Row]:
         "10 x the table's width": _ours(base._replace(page_table=jnp.asarray(wider))),
     }
     _check(contestants, base)
-    times = _race(contestants, rounds=15)
+    times = race(contestants, rounds=15)
     first = times.pop("4 x 2k")
     ratios = {name: value / first for name, value in times.items()}
-    return _rows(f"cpu decode scaling, {dtype}", ratios, f"of {first:.1f} ms for 4 x 2k", "x")
+    return rows_of(f"cpu decode scaling, {dtype}", ratios, f"of {first:.1f} ms for 4 x 2k", "x")
 
 
 def memory() -> list[Row]:
@@ -111,7 +104,7 @@ def memory() -> list[Row]:
         indices = (jax.ShapeDtypeStruct(x, "int32") for x in ((1, tokens // 16), (1,), (2,)))
         lowered = _jitted(tokens).lower(q, pool, pool, *indices)
         sizes[f"{tokens} tokens"] = lowered.compile().memory_analysis().temp_size_in_bytes / 1e6
-    return _rows("cpu prefill temporaries, float32", sizes, "besides inputs and output", "MB")
+    return rows_of("cpu prefill temporaries, float32", sizes, "besides inputs and output", "MB")
 
 
 def small_model() -> list[Row]:
@@ -131,8 +124,8 @@ def small_model() -> list[Row]:
         stacked = given._replace(q=jnp.stack([given.q] * 30), page_table=table)
         contestants[f"{length} tokens"] = run = functools.partial(layers, *stacked)
         _check({OURS: run}, given)
-    times = _race(contestants, rounds=15)
-    return _rows("cpu decode, 30 layers of a 135M model", times, "the layers share their pages")
+    times = race(contestants, rounds=15)
+    return rows_of("cpu decode, 30 layers of a 135M model", times, "the layers share their pages")
 
 
 def _on_the_cpu(case: Callable[..., list[Row]], *args: str) -> list[Row]:
@@ -148,6 +141,14 @@ CASES: dict[str, Callable[[], list[Row]]] = {
     },
     "memory": functools.partial(_on_the_cpu, memory),
     "small-model": functools.partial(_on_the_cpu, small_model),
+    **{
+        f"recurrent-{rule}-{dtype}": functools.partial(
+            _on_the_cpu, cpu_recurrent.prefill, rule, dtype
+        )
+        for rule in ("gated_delta_rule", "mamba2")
+        for dtype in ("float32", "bfloat16")
+    },
+    "recurrent-scaling": functools.partial(_on_the_cpu, cpu_recurrent.scaling),
 }
 
 
@@ -213,35 +214,6 @@ def _check(contestants: dict[str, Contestant], given: Inputs) -> None:
         error = np.abs(out.reshape(given.q.shape)[-rows:] - want).max()
         if not error <= allowed:
             raise AssertionError(f"{name} is off by {error:.3g}; {allowed:.3g} is allowed.")
-
-
-def _race(contestants: dict[str, Contestant], *, rounds: int) -> dict[str, float]:
-    """Each one's median in ms. They take turns in random order, so noise falls on all alike."""
-    times: dict[str, list[float]] = {name: [] for name in contestants}
-    shuffle = random.Random(0).sample
-    for _ in range(rounds):
-        for name, contestant in shuffle(list(contestants.items()), len(contestants)):
-            time.sleep(_PAUSE_SECONDS)
-            start = time.perf_counter()
-            jax.block_until_ready(contestant())
-            times[name].append(1e3 * (time.perf_counter() - start))
-    return {name: statistics.median(values) for name, values in times.items()}
-
-
-def _rows(group: str, values: dict[str, float], note: str, unit: str = "ms") -> list[Row]:
-    return [
-        {"group": group, "name": name, "value": value, "unit": unit, "note": note}
-        for name, value in values.items()
-    ]
-
-
-def _torch() -> Any:
-    return importlib.import_module("torch") if importlib.util.find_spec("torch") else None
-
-
-def _to_torch(x: np.ndarray) -> Any:
-    torch = _torch()
-    return torch.from_numpy(x.astype(np.float32)).to(getattr(torch, x.dtype.name))
 
 
 if __name__ == "__main__":

@@ -6,9 +6,10 @@ from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import NamedTuple
 
-from bench import append, features, measure, peers, sweep, torch_peers
+from bench import append, features, measure, peers, recurrent, sweep, torch_peers
 from bench.case import Case
 from jaxattn.testing import conformance
+from jaxattn.testing.conformance.recurrent import RecurrentCase
 from jaxattn.testing.timing import Workload
 
 _Cases = Iterator[tuple[str, Case]]
@@ -24,6 +25,8 @@ class Sizes(NamedTuple):
     append_decode: Workload  # Short, so that the append is not lost in the time of reading.
     append_layers: int
     copy_bytes: int
+    recurrent: tuple[RecurrentCase, ...] = ()
+    recurrent_layers: int = 4
 
 
 FULL = Sizes(
@@ -36,6 +39,7 @@ FULL = Sizes(
     Workload("decode 64 x 128", 1, (128,) * 64),
     append_layers=32,
     copy_bytes=2**30,
+    recurrent=tuple(recurrent.STEPS.values()),
 )
 
 
@@ -47,6 +51,7 @@ def cases(sizes: Sizes) -> dict[str, Case]:
     # Not the chat turn: the causal mask of JAX's other kernels starts at the first key.
     uniform = [w for w in prefills + decodes if len(set(w.kv_lens)) == 1]
     checks = _conformance(conformance.CASES, "bfloat16")
+    recurrent_checks = _conformance(conformance.recurrent.CASES, "bfloat16")
     variants = features.cases(sizes.long_prefill, sizes.batch_decode)
     sweeps = {dim: _sweeps(sizes, dim) for dim in (128, 64, 256)}
     parts: list[Iterable[tuple[str, Case]]] = [
@@ -57,8 +62,11 @@ def cases(sizes: Sizes) -> dict[str, Case]:
         _ours("mosaic", every, 64, planning=False),
         _ours("mosaic", every, 16, planning=True),
         _appends([sizes.append_decode, sizes.short_prefill], sizes.append_layers),
+        itertools.islice(recurrent_checks, 2),
+        recurrent.cases(sizes.recurrent, sizes.recurrent_layers),
         itertools.islice(variants, 8),
         checks,
+        recurrent_checks,
         _conformance(conformance.CASES[:2], "float16"),
         itertools.islice(sweeps[128], 20),
         _peer("cuDNN paged", peers.cudnn_paged, uniform, 16),
@@ -79,7 +87,7 @@ def cases(sizes: Sizes) -> dict[str, Case]:
     return dict(itertools.chain(*parts))
 
 
-def _conformance(chosen: Iterable[conformance.Case], dtype: str) -> _Cases:
+def _conformance(chosen: Iterable[conformance.Case | RecurrentCase], dtype: str) -> _Cases:
     for case in chosen:
         yield f"conformance {case}, {dtype}", partial(measure.conform, case, dtype)
 

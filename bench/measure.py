@@ -40,7 +40,7 @@ def fresh_inputs(workload: Workload) -> conformance.Inputs:
     return workload.inputs(seed=random.randrange(2**20))
 
 
-def conform(case: conformance.Case, dtype: str) -> list[Row]:
+def conform(case: conformance.Case | conformance.recurrent.RecurrentCase, dtype: str) -> list[Row]:
     def compiled_first(fn: Callable[..., Any]) -> Callable[..., Any]:
         def run(*args: Any) -> Any:
             compiled = jax.jit(fn).lower(*args).compile()
@@ -51,11 +51,11 @@ def conform(case: conformance.Case, dtype: str) -> list[Row]:
 
     need_gpu()
     try:
-        errors = conformance.check(case, backend="mosaic", dtype=dtype, transform=compiled_first)
+        error = conformance.worst(case, backend="mosaic", dtype=dtype, transform=compiled_first)
     except ja.Unsupported as refusal:
         raise Skip(str(refusal)) from None
     row = {"group": group_name("conformance of mosaic"), "name": f"{case}, {dtype}"}
-    return [row | {"value": max(errors), "unit": "of the allowed error", "on_gpu": on_gpu()}]
+    return [row | {"value": error, "unit": "of the allowed error", "on_gpu": on_gpu()}]
 
 
 def copy_bandwidth(size: int) -> list[Row]:

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxattn as ja
-from bench import launches
+from bench import launches, recurrent
 from jaxattn.testing import GPUS, KernelReport, compile_for, conformance, interpret_gpu
 from jaxattn.testing.timing import Call
 from pallas_kernels import assume_arch, schedule
@@ -156,6 +156,19 @@ def _layer(name: str) -> list[dict[str, Any]]:
     ]
 
 
+def _recurrent_layer(name: str) -> list[dict[str, Any]]:
+    step = recurrent.STEPS[name]
+    cost = recurrent.layer_cost(step)
+    rows = [
+        _row("recurrent layer, launches", name, cost.launches, "launches"),
+        _row("recurrent layer, written", name, cost.written / 1e6, "MB"),
+        _row("recurrent layer, host waits", name, cost.waits, "waits"),
+    ]
+    if "decode" in name:
+        rows.append(_row("recurrent decode, bytes read", name, recurrent.traffic(step), "x least"))
+    return rows
+
+
 def _step(name: str) -> list[dict[str, Any]]:
     from bench.model_launches import step_cost  # Loads Flax, which the rest does without.
 
@@ -181,6 +194,7 @@ CASES: dict[str, Callable[[], list[dict[str, Any]]]] = {
         for size, page in ((128, 16), (128, 64), (64, 16))
     },
     **{f"layer {name}": functools.partial(_layer, name) for name in launches.STEPS},
+    **{f"recurrent {name}": functools.partial(_recurrent_layer, name) for name in recurrent.STEPS},
     **{f"step {name}": functools.partial(_step, name) for name in ("unrolled", "scanned")},
     **{f"prefill balance {new}": functools.partial(_balance, new) for new in (32, 64, 256)},
     **{f"resources {gpu}": functools.partial(_resources, gpu) for gpu in GPUS},

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import jax
@@ -14,7 +14,7 @@ import jaxattn as ja
 from bench import measure, steps
 from bench.case import Case, Row
 from bench.launches import Cost, cost_of
-from jaxattn.testing import CompileReport, compile_for
+from jaxattn.testing import CompileReport, compile_for, interpret_gpu
 from jaxattn.testing.conformance import recurrent
 from jaxattn.testing.conformance.recurrent import RecurrentCase
 
@@ -31,7 +31,7 @@ STEPS = {
 }
 
 
-def cases(chosen: list[RecurrentCase], layers: int) -> Iterator[tuple[str, Case]]:
+def cases(chosen: Iterable[RecurrentCase], layers: int) -> Iterator[tuple[str, Case]]:
     for step in chosen:
         yield f"recurrent {step.rule}: {step.name}", functools.partial(timed, step, layers)
 
@@ -55,7 +55,7 @@ def timed(step: RecurrentCase, layers: int) -> list[Row]:
     pairs = zip(results["mosaic"], results["xla"], strict=True)
     error = max(measure.distance(ours, theirs, 0.02) for ours, theirs in pairs)
     took, _ = run.time(cache, calls=layers)
-    rate = f"{least_bytes(step) / took.seconds / 1e9:.0f} GB/s of inputs, outputs and states"
+    rate = f"{sum(least_bytes(step)) / took.seconds / 1e9:.0f} GB/s of inputs, outputs and states"
     return [measure.time_row(f"recurrent {step.name}", step.rule, took, error, rate)]
 
 
@@ -82,14 +82,25 @@ def tokens_of(step: RecurrentCase) -> int:
     return sum(new for new, _ in step.seqs)
 
 
-def least_bytes(step: RecurrentCase) -> int:
-    """The inputs and the output in bfloat16, and each sequence's state read once and written."""
+def least_bytes(step: RecurrentCase) -> tuple[int, int]:
+    """Those to read and those to write, in bfloat16 with one float32 state for each sequence."""
     make = functools.partial(recurrent.inputs, step, np.random.default_rng(0), dtype=jnp.bfloat16)
     one, two = (sum(x.nbytes for x in make(tokens).values()) for tokens in (1, 2))
-    conv = step.rule == "causal_conv"
-    state = 4 * ((step.shape[0] - 1) * step.shape[1] if conv else math.prod(step.shape))
+    conv, tokens = step.rule == "causal_conv", tokens_of(step)
+    states = 4 * len(step.seqs) * math.prod((step.shape[0] - conv, *step.shape[1:]))
     output = 2 * (step.shape[1] if conv else step.shape[0] * step.shape[2])
-    return 2 * one - two + tokens_of(step) * (two - one + output) + 2 * len(step.seqs) * state
+    return one + (tokens - 1) * (two - one) + states, tokens * output + states
+
+
+def traffic(step: RecurrentCase, seqs: int = 4) -> float:
+    """The bytes that a decode of its first sequences reads in the interpreter, over the least."""
+    step = dataclasses.replace(step, seqs=step.seqs[:seqs])
+    cache, meta = recurrent.prepared(step, 1)
+    sets = [padded_inputs(step, meta, np.random.default_rng(0))]
+    with interpret_gpu() as recording:
+        jax.block_until_ready(through(step.rule, "mosaic", cache, meta, sets))
+    [launch] = recording.launches
+    return float((launch.copied_bytes + launch.loaded_bytes).sum() / least_bytes(step)[0])
 
 
 def compile_layers(

@@ -1,5 +1,6 @@
 """Finds the stack that holds a layer, whose index may be traced."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -46,5 +47,11 @@ def fitting_stacks(indices: Sequence[int], check: Callable[[int], None]) -> list
 
 def look_up(values: dict[int, int], key: jax.Array, default: int) -> jax.Array:
     """`values.get(key, default)` for a traced key, in a form that XLA fuses into its users."""
-    table = jnp.array([values.get(i, default) for i in range(-1, max(values) + 2)], jnp.int32)
-    return table[jnp.clip(key.astype(jnp.int32), -1, max(values) + 1) + 1]
+    table = _constant(tuple(values.get(i, default) for i in range(-1, max(values) + 2)))
+    return jnp.asarray(table)[jnp.clip(key.astype(jnp.int32), -1, max(values) + 1) + 1]
+
+
+@functools.cache
+def _constant(entries: tuple[int, ...]) -> np.ndarray:
+    """One object for equal tables, so that XLA sees equal look-ups as such."""
+    return np.array(entries, np.int32)

@@ -109,8 +109,7 @@ def read(
     layer: jax.Array,
 ) -> jax.Array:
     def use(states: States) -> tuple[jax.Array, None]:
-        seqs = jnp.arange(states.reads.size, dtype=jnp.int32)
-        return states.load(seqs)[:, 0].astype(states.pool.dtype), None
+        return _load_all(states)[:, 0], None
 
     def shard(cache: KVCache, meta: AttentionMetadata, layer: jax.Array) -> jax.Array:
         state, lost, _ = _in_layer(cache, meta, layer, stacks, "custom", use)
@@ -135,7 +134,11 @@ def write(
         last = jnp.where(jnp.diff(starts) > 0, starts[1:] - 1, meta.padded_tokens)
 
         def use(states: States) -> tuple[None, jax.Array]:
-            return None, states.store(last, state[:, None]).pool
+            # XLA merges this read with `read`'s, and so knows that to be over. If `state` did not
+            # depend on it, as in a token shift, the pool would be copied for it.
+            idle = jnp.expand_dims(last == meta.padded_tokens, range(1, states.pool.ndim))
+            new = jnp.where(idle, _load_all(states), state[:, None])
+            return None, states.store(last, new).pool
 
         return _in_layer(cache, meta, layer, stacks, "custom", use)[2]
 
@@ -184,6 +187,10 @@ def _in_layer(
     which = {n: i for i, index in enumerate(stacks) for n in spec.state_stacks[index].layers}
     cases = [functools.partial(in_stack, index) for index in stacks]
     return lax.switch(look_up(which, layer, 0), cases, cache.planes)
+
+
+def _load_all(states: States) -> jax.Array:
+    return states.load(slice(None)).astype(states.pool.dtype)
 
 
 _NO_STATE = (

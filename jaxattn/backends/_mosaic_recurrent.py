@@ -17,7 +17,7 @@ def refusal(problem: Recurrence) -> str | None:
     if problem.rule == "causal_conv":
         channels, kept = problem.shape
         if channels % 2 or kept > _MOST_KEPT:
-            return f"a convolution needs an even number of channels, and a width of at most {_MOST_KEPT + 1}"
+            return f"a convolution's channels must be even, and its width up to {_MOST_KEPT + 1}"
         return None
     _, k_dim, v_dim = problem.shape
     if k_dim % 16 or k_dim > 128 or v_dim % 32:

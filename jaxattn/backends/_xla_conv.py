@@ -2,7 +2,6 @@
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
 from jaxattn._core.batch import Batch
 from jaxattn.backends._recurrence import Recurrence
@@ -19,11 +18,10 @@ def recur(
     row = jnp.arange(tokens, dtype=jnp.int32)
     place = row - batch.q_starts[seqs]
 
-    # The states of the sequences that have tokens, read whole before any is overwritten.
+    # The states of the sequences that have tokens.
     total = running_total(jnp.diff(batch.q_starts) > 0)
     present = bucket_of(total, jnp.arange(min(problem.seqs, tokens), dtype=jnp.int32))
     earlier = states.load(jnp.minimum(present, problem.seqs - 1)).swapaxes(1, 2)
-    earlier, pool = lax.optimization_barrier((earlier, states.pool))
 
     def behind(rows: jax.Array, back: int) -> jax.Array:
         """The inputs that many tokens before these rows."""
@@ -41,4 +39,4 @@ def recur(
     rows = jnp.minimum(writers, tokens - 1)
     new = jnp.stack([behind(rows, back) for back in reversed(range(kept))], axis=2)
     out = jnp.where(real[:, None], out, 0.0).astype(problem.dtype)
-    return out, states._replace(pool=pool).store(writers, new).pool
+    return out, states.store(writers, new).pool

@@ -102,8 +102,10 @@ class CacheSpec:
                 )
         if len({pool.prompt_budget for pool in self.pools} - {None}) > 1:
             raise ValueError("sparse must give all the layers that evict the same prompt_budget.")
-        if any(pool.pages * len(pool.layers) >= checks.INT32_MAX for pool in self.pools):
-            raise ValueError("The cache would have more than 2**31 pages. Lower max_tokens.")
+        for pool in self.pools:
+            if pool.pages * len(pool.layers) >= checks.INT32_MAX:
+                fix = "max_snapshots, max_rollback or max_seqs" if pool.recurrent else "max_tokens"
+                raise ValueError(f"The cache would have more than 2**31 pages. Lower {fix}.")
 
     def __str__(self) -> str:
         stored = self.dtype if self.kv_dtype is None else self.kv_dtype

@@ -17,15 +17,19 @@ from jaxattn.cli._status import Status
 
 if TYPE_CHECKING:
     from jaxattn.testing.conformance import Case
+    from jaxattn.testing.conformance.recurrent import RecurrentCase
     from jaxattn.testing.timing import Workload
 
 # Only a few kernels can be compiled in a minute, so the first cases differ the most.
 _FIRST = (
     "mixed",
     "one-long-among-short",
+    "gated_delta_rule/128x128",
     "window-over-many-tiles",
     "short-drafts",
     "head-256",
+    "causal_conv/decode",
+    "mamba2/128x64",
     "empty-sequences",
     "full-mask",
     "group-7",
@@ -62,13 +66,14 @@ def run(args: argparse.Namespace) -> int:
     machine, status = timing.machine(), Status()
 
     rank = {name: index for index, name in enumerate(_FIRST)}
-    cases = sorted(conformance.CASES, key=lambda case: rank.get(case.name, len(rank)))
+    cases: list[Case | RecurrentCase] = [*conformance.CASES, *conformance.recurrent.CASES]
+    cases.sort(key=lambda case: rank.get(str(case), len(rank)))
     checked: list[_Outcome] = []
     speeds: list[_Outcome] = []
     try:
         for case in cases:
-            status.show(f"Checking {case.name} on {backend}")
-            checked.append(_attempt(case.name, functools.partial(_conform, case, backend)))
+            status.show(f"Checking {case} on {backend}")
+            checked.append(_attempt(str(case), functools.partial(_conform, case, backend)))
             if checked[-1].verdict != "refused" and time.monotonic() > stop:
                 break
         ran = any(outcome.verdict != "refused" for outcome in checked)
@@ -83,7 +88,7 @@ def run(args: argparse.Namespace) -> int:
     lines = [f"## jaxattn check of `{backend}`: {verdict}"]
     lines += _table(("Machine", ""), machine.items())
     lines += _table(("Conformance in bfloat16", "Result", "Detail"), checked)
-    if skipped := [case.name for case in cases[len(checked) :]]:
+    if skipped := [str(case) for case in cases[len(checked) :]]:
         lines += ["", f"Skipped for lack of time (raise `--seconds`): {', '.join(skipped)}."]
     if speeds:
         lines += _table(("Speed, with 32/8 heads of size 128", "Result", "Detail"), speeds)
@@ -104,10 +109,10 @@ def _workloads() -> list["Workload"]:
     ]
 
 
-def _conform(case: "Case", backend: str) -> str:
+def _conform(case: "Case | RecurrentCase", backend: str) -> str:
     from jaxattn.testing import conformance
 
-    return f"{max(conformance.check(case, backend=backend)):.0%} of the allowed error"
+    return f"{conformance.worst(case, backend=backend):.0%} of the allowed error"
 
 
 def _speed(workload: "Workload", backend: str) -> str:

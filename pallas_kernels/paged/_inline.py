@@ -68,8 +68,8 @@ def scatter(
 ) -> None:
     """`ref[indices] = values` in global memory, where `mask` is set. The rest is as for `gather`.
 
-    A store is 16 bits, or whole 32-bit words. Pass `after_reads` if another warp of the warpgroup has read what
-    is overwritten.
+    A store is 16 bits, or whole 32-bit words. Pass `after_reads` if another warp of the warpgroup
+    has read what is overwritten.
     """
 
     def scatter_elements(_: Any, target: Any, own: Any, wanted: Any, *arrays: Any) -> None:

@@ -119,8 +119,13 @@ def _chunk(
         gather(ref, token, head, layout=layout.reduce(1)) for ref in (within.so_far, x.beta)
     )
     total, kept = within.so_far[first + count - 1, head], by_row(jnp.exp(so_far), row)
-    v = gather(x.v, by_row(token, row), head, column, layout=layout, in_runs=True)
-    news = v = v.astype(jnp.float32)
+
+    def v() -> jax.Array:
+        """It is loaded again for `d`, which spares the registers."""
+        own = gather(x.v, by_row(token, row), head, column, layout=layout, in_runs=True)
+        return own.astype(jnp.float32)
+
+    news = v()
     if within.solve is not None:
         news -= kept * product(smem["k"], smem["state"])
     news *= by_row(beta.astype(jnp.float32), row)
@@ -132,6 +137,6 @@ def _chunk(
     smem["lasting"][...] = (news * by_row(lasts, row)).astype(dtype)
 
     seen = product(smem["mix"], smem["news"], kept * product(smem["q"], smem["state"]))
-    values, place = finish(x, seen, v, head).astype(dtype), (first + row, head, column)
+    values, place = finish(x, seen, v(), head).astype(dtype), (first + row, head, column)
     scatter(out, place, values, row < count, layout=layout, in_runs=True)
     return product(smem["k"], smem["lasting"], state * jnp.exp(total), turn="left")

@@ -45,7 +45,7 @@ def convolve(target: Target, step: Step, x: Convolved, pool: jax.Array) -> list[
         @pl.when((count > 0) & step.runs(seq, pool))
         def sequence() -> None:
             taps = [get(x.weight, jnp.int32(i), channel) for i in range(x.weight.shape[0])]
-            bias = 0.0 if x.bias is None else get(x.bias, channel)
+            bias: Any = 0.0 if x.bias is None else get(x.bias, channel)
 
             def one_token(token: jax.Array, earlier: list[jax.Array]) -> list[jax.Array]:
                 window = [*earlier, get(x.x, token, channel)]

@@ -84,12 +84,14 @@ def within(target: Target, chunks: Chunks, x: Gated, *, delta: bool) -> Within:
             if delta:
                 token = first + jnp.minimum(row, count - 1)
                 beta = gather(x.beta, token, head, layout=layout.reduce(1)).astype(jnp.float32)
-                overlap = by_row(beta, i) * decay * product(smem["k"], smem["k"], turn="right")
+                overlap = by_row(-beta, i) * decay * product(smem["k"], smem["k"], turn="right")
                 put(out.solve, _inverse(overlap, i, j, product, smem))
 
     scratch = {name: tiled_smem((CHUNK, padded(k_dim)), dtype) for name in "qk"}
     scratch["so_far"] = plgpu.SMEM((CHUNK,), jnp.float32)
-    scratch |= {name: tiled_smem(_SQUARE, _HALF) for name in ("inverse", "corner") if delta}
+    scratch |= {
+        name: tiled_smem(_SQUARE, _HALF) for name in ("lower", "inverse", "corner") if delta
+    }
     square = jax.ShapeDtypeStruct((tokens, heads, CHUNK), dtype)
     outputs = [jax.ShapeDtypeStruct((tokens, heads), jnp.float32), *[square] * (1 + delta)]
     launch: Any = {"name": "recurrent_within", "target": target, "blocks": blocks}
@@ -99,20 +101,20 @@ def within(target: Target, chunks: Chunks, x: Gated, *, delta: bool) -> Within:
 def _inverse(
     lower: jax.Array, i: jax.Array, j: jax.Array, product: Products, smem: dict[str, Any]
 ) -> jax.Array:
-    """The inverse of `lower` with ones on its diagonal. `i` and `j` are rows and columns.
+    """The inverse of `1 - tril(lower, -1)`. `i` and `j` are rows and columns.
 
     Each round doubles the diagonal blocks that are inverted. A power series would take as many
     matmuls, but its terms reach 1e18 when a chunk's keys are alike.
     """
 
-    def corners(level: int) -> jax.Array:
-        """What joins pairs of diagonal blocks of size `2**level`, negated."""
-        return jnp.where((i >> level) ^ 1 == j >> level, -lower, 0.0)
+    def corners(square: jax.Array, level: int) -> jax.Array:
+        """The part that joins pairs of diagonal blocks of size `2**level`."""
+        return jnp.where((i >> level) ^ 1 == j >> level, square, 0.0)
 
-    inverse = jnp.where(i == j, 1.0, corners(0))
+    smem["lower"][...] = lower.astype(_HALF)
+    inverse = jnp.where(i == j, 1.0, corners(lower, 0))
     for level in range(1, CHUNK.bit_length() - 1):
         smem["inverse"][...] = inverse.astype(_HALF)
-        smem["corner"][...] = corners(level).astype(_HALF)
-        smem["corner"][...] = product(smem["corner"], smem["inverse"]).astype(_HALF)
+        smem["corner"][...] = corners(product(smem["lower"], smem["inverse"]), level).astype(_HALF)
         inverse = product(smem["inverse"], smem["corner"], inverse)
     return inverse

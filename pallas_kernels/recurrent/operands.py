@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 NOWHERE = -1  # As a read, the state is zero. As a write, the state is not kept.
 SKIP = -2  # As a read: the sequence is left out, and its rows of the output may hold anything.
@@ -21,20 +22,29 @@ class States(NamedTuple):
     reads: jax.Array  # int32 [seqs]: the state before the step; -1 is zero, -2 skips the sequence
     writes: jax.Array  # int32 [tokens]: where the state after this token goes, or -1
 
-    def load(self, seqs: jax.Array) -> jax.Array:
+    def load(self, seqs: jax.Array | slice) -> jax.Array:
         """The float32 states of these sequences before the step."""
         slots = self.reads[seqs]
-        own = self.pool.at[jnp.maximum(slots, 0) + self.offset].get(mode="clip")
+        own = self.pool.at[slots + self.offset].get(mode="clip")
         known = jnp.expand_dims(slots >= 0, range(slots.ndim, own.ndim))
-        return jnp.where(known, own.astype(jnp.float32), 0.0)
+        return jnp.where(known, _apart(own).astype(jnp.float32), 0.0)
 
     def store(self, tokens: jax.Array, states: jax.Array) -> "States":
         """Keeps those of the states after these tokens that have a slot. Tokens may be too high."""
         slots = self.writes.at[tokens].get(mode="fill", fill_value=NOWHERE)
         dropped = len(self.pool) + jnp.arange(slots.size, dtype=jnp.int32).reshape(slots.shape)
         place = self.pool.at[jnp.where(slots >= 0, slots + self.offset, dropped)]
-        new = states.astype(self.pool.dtype)
+        new = _apart(states.astype(self.pool.dtype))
         return self._replace(pool=place.set(new, mode="drop", unique_indices=True))
+
+
+def _apart(x: jax.Array) -> jax.Array:
+    """Keeps XLA from copying the pool, on the way out of it or into it.
+
+    It would do so for a read that it had fused into something after the write, and to give the
+    pool the layout that a matmul prefers for one state.
+    """
+    return lax.optimization_barrier(x.ravel()).reshape(x.shape)
 
 
 class Gated(NamedTuple):

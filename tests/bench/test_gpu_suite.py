@@ -14,6 +14,7 @@ import jaxattn as ja
 from bench import gpu, llama, measure, model, peers, sweep, tunings
 from bench.case import Skip
 from jaxattn.testing import interpret_gpu, timing
+from jaxattn.testing.conformance.recurrent import RecurrentCase
 from jaxattn.testing.timing import Workload
 from pallas_kernels.config import Tuning
 from tests.support import EXHAUSTIVE, MATRIX, fresh_trace, needs_interpreter
@@ -31,6 +32,11 @@ TOY = gpu.Sizes(
     toy("short decode", 1, (20, 20, 20)),
     append_layers=2,
     copy_bytes=4096,
+    recurrent=(
+        RecurrentCase("decode", "gated_delta_rule", ((1, 1),) * 2),
+        RecurrentCase("prefill", "mamba2", ((70, 0),)),
+    ),
+    recurrent_layers=2,
 )
 TOY_MODEL = dataclasses.replace(
     llama.LLAMA_3_8B, vocab_size=64, features=32, mlp_features=48, layers=2, heads=2, kv_heads=1
@@ -51,6 +57,9 @@ def _briefly(monkeypatch):
         "mosaic pages of 64, planned: short prefill",
         "mosaic pages of 16, with planning: ragged decode",
         pytest.param("mosaic pages of 16, planned: chat turn", marks=EXHAUSTIVE),
+        "recurrent gated_delta_rule: decode",
+        pytest.param("recurrent mamba2: prefill", marks=EXHAUSTIVE),
+        "conformance causal_conv/decode, bfloat16",
     ],
 )
 def test_rows_from_the_interpreter_say_so(name):
@@ -122,6 +131,18 @@ def test_a_model_with_wrong_attention_is_never_timed(monkeypatch):
     monkeypatch.delattr(timing, "time_launches")
     with pytest.raises(AssertionError, match="from xla's"), interpret_gpu():
         llama.decode_step("toy", TOY_MODEL, TOY.append_decode)
+
+
+@needs_interpreter
+def test_a_recurrence_that_keeps_no_state_is_never_timed(monkeypatch):
+    def forgetful(cache, *args, backend, real=ja.gated_delta_rule, **options):
+        out, after = real(cache, *args, backend="xla", **options)
+        return out, cache if backend == "mosaic" else after
+
+    monkeypatch.setattr(ja, "gated_delta_rule", forgetful)
+    monkeypatch.delattr(timing, "time_launches")
+    with pytest.raises(AssertionError, match="from xla's"), interpret_gpu():
+        gpu.cases(TOY)["recurrent gated_delta_rule: decode"]()
 
 
 @needs_interpreter

@@ -25,7 +25,7 @@ from jaxattn.testing import (
     interpret_gpu,
 )
 from jaxattn.testing.conformance import Case
-from tests.kernels import scenes
+from tests.kernels import recurrent_proofs, scenes
 from tests.support import (
     check_last_pages_of_a_huge_pool,
     fresh_trace,
@@ -261,6 +261,7 @@ def proofs():
     for gpu, paths in PATHS.items():
         checks = {f"{case}-{dtype}": (check_path, case, dtype) for case, dtype in paths}
         checks |= {name: (check_fault, *fault) for name, fault in FAULTS.get(gpu, {}).items()}
+        checks |= recurrent_proofs.from_ptx(gpu)
         if gpu in ("h100", "a100"):
             checks |= {f"every {t} code": (check_every_code, t) for t in ("fp8", "int8")}
             checks["vote"] = (check_vote,)

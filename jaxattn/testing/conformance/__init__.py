@@ -13,6 +13,7 @@ from typing import Any
 import jax.numpy as jnp
 
 import jaxattn as ja
+from jaxattn.testing.conformance import recurrent
 from jaxattn.testing.conformance._cases import BOTH_PHASES, CASES, FEATURES, Case, can_combine
 from jaxattn.testing.conformance._inputs import inputs, options
 from jaxattn.testing.conformance._judge import Errors, Inputs, attention, compare
@@ -48,6 +49,13 @@ def check(
     """
     given = inputs(case, dtype)
     return compare(transform(call(case, backend=backend))(*given), given, **options(case))
+
+
+def worst(case: Case | recurrent.RecurrentCase, **arguments: Any) -> float:
+    """Checks a case of either kind. Returns its largest error, over what is allowed."""
+    if isinstance(case, Case):
+        return max(check(case, **arguments))
+    return recurrent.check(case, **arguments)
 
 
 def call(case: Case, *, backend: str, **others: Any) -> Callable[..., Any]:

@@ -50,6 +50,7 @@ _STEPS: dict[str, dict[str, Any]] = {
     "mixed": {"seqs": _MIXED},
     "decode": {"seqs": _DECODE},
     "snapshots": {"seqs": ((130, 70), (3, 98), (1, 99)), "snapshot_tokens": 50, "optional": False},
+    "only-drafts": {"seqs": ((1, 5), (4, 0), (2, 1)), "max_rollback": 3},
     "drafts": {"seqs": ((4, 5), (1, 0), (3, 0), (70, 2), (5, 9)), "max_rollback": 3},
     "16-bit-state": {"seqs": ((70, 5), (1, 5)), "state_dtype": "bfloat16"},
 }
@@ -123,16 +124,16 @@ def check(
     np.testing.assert_array_equal(got[0][starts[-1] :], 0, "Padding must be 0.")
     parts = zip(("out", role), got, judged(float), judged(dtype), (dtype, pool.dtype), strict=True)
     # With keys that are alike, a chunk's 64 roundings all land in one direction of the state.
-    roundings = 64**0.5 if case.same_keys else 1
-    return max(_compare(*part, roundings) for part in parts)
+    piled = case.same_keys * 64**0.5 * float(jnp.finfo(dtype).eps) / 2
+    return max(_compare(*part, piled) for part in parts)
 
 
 def _compare(
-    name: str, got: np.ndarray, want: np.ndarray, plain: np.ndarray, dtype: Any, roundings: float
+    name: str, got: np.ndarray, want: np.ndarray, plain: np.ndarray, dtype: Any, piled: float
 ) -> float:
-    """To three times the error of rounding each token's operands, and some roundings on top."""
+    """To three times the error of rounding each token's operands, and a rounding or two on top."""
     np.testing.assert_array_equal(np.isnan(got), np.isnan(want), f"{name} has NaN misplaced.")
-    eps = max(roundings * float(jnp.finfo(dtype).eps) / 2, 16 * float(np.finfo(np.float32).eps))
+    eps = max(piled, float(jnp.finfo(dtype).eps) / 2, 16 * float(np.finfo(np.float32).eps))
     allowed = 3 * np.nanmax(np.abs(plain - want)) + eps * np.nanmax(np.abs(want))
     if not (error := np.nanmax(np.abs(got - want))) <= allowed:
         raise AssertionError(f"{name} is off by {error:.3g}; {allowed:.3g} is allowed.")
