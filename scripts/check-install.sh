@@ -44,5 +44,5 @@ if [ "$age" = oldest ]; then
     env/bin/python -m pytest -q -n 2 -m "not exhaustive" -k "not mosaic and not reference" \
         tests/attention/test_{conformance,features,cacheless,checked}.py \
         tests/cache/test_{attend,features,reuse}.py tests/sparse/test_chosen.py \
-        tests/models/test_checkpoint.py
+        tests/recurrent/test_{conformance,manager}.py tests/models/test_checkpoint.py
 fi

@@ -13,6 +13,7 @@ from jaxattn._core.formats import FP8, INT8
 from jaxattn._core.masks import Causal, Full
 from jaxattn.backends import _registry
 from jaxattn.backends._base import Problem
+from jaxattn.backends._recurrence import Recurrence
 from pallas_kernels.scoring import BiasKind
 from pallas_kernels.target import SMEM_BYTES, Target, current_target
 
@@ -58,14 +59,27 @@ def _answers(columns: dict[str, tuple[str, Target | None]]) -> tuple[list[list[s
     )
     reasons: dict[str, int] = {}
     table = [["", *columns]]
-    for label, change in _variations():
+    problems: dict[str, Problem | Recurrence] = {
+        label: dataclasses.replace(usual, **change) for label, change in _variations()
+    }
+    for label, problem in (problems | dict(_recurrences())).items():
         table.append([label])
         for name, gpu in columns.values():
-            problem = dataclasses.replace(usual, gpu=gpu, **change)
-            if reason := _registry.find(name).refusal(problem):
+            if reason := _registry.find(name).refusal(dataclasses.replace(problem, gpu=gpu)):
                 note = reasons.setdefault(f"{name}: {reason}", len(reasons) + 1)
             table[-1].append(f"no ({note})" if reason else "yes")
     return table, [f"({note}) {reason}" for reason, note in reasons.items()]
+
+
+def _recurrences() -> Iterator[tuple[str, Recurrence]]:
+    step: Any = {"tokens": 512, "seqs": 8, "max_q_len": 512, "max_rollback": 0, "most_writes": 16}
+    step["dtype"] = jnp.dtype(jnp.bfloat16)
+    delta = Recurrence(rule="gated_delta_rule", shape=(32, 128, 128), **step)
+    yield "gated delta rule, 128 x 128", delta
+    yield "gated delta rule, float32", dataclasses.replace(delta, dtype=jnp.dtype(jnp.float32))
+    for k_dim in 128, 256:
+        yield f"Mamba-2, {k_dim} x 64", Recurrence(rule="mamba2", shape=(64, k_dim, 64), **step)
+    yield "causal convolution", Recurrence(rule="causal_conv", shape=(8192, 3), **step)
 
 
 def _variations() -> Iterator[tuple[str, dict[str, Any]]]:

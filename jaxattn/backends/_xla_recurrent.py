@@ -87,7 +87,7 @@ def _put(out: jax.Array, rows: jax.Array, new: jax.Array) -> jax.Array:
 
 
 def _finish(x: Gated, out: jax.Array) -> jax.Array:
-    out *= x.scale
+    out *= jnp.float32(x.scale)
     return out if x.d is None else out + x.d.astype(jnp.float32)[None, :, None] * x.v
 
 

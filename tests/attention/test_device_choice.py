@@ -173,3 +173,25 @@ def test_the_other_device_costs_no_trace(gpus, monkeypatch):
     monkeypatch.setattr(Dispatch, "_start_over", lambda *_: pytest.fail("It was traced."))
     with jax.default_device(gpus[0]):
         assert "stablehlo.while" in lowered(gpus[0], backend="xla")
+
+
+def test_a_recurrent_layer_follows_its_arrays_too(cpu, gpus):
+    one = next(c for c in conformance.recurrent.CASES if str(c) == "mamba2/decode")
+    texts = []
+
+    def on_the_other_device(fn):
+        def run(*arrays):
+            where = jax.sharding.make_single_device_sharding(gpus[0])
+            types = jax.tree.map(
+                lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=where), arrays
+            )
+            texts.append(jax.jit(fn).lower(*types).as_text())
+            arrays = jax.device_put(arrays, cpu)
+            with jax.default_device(gpus[0]):
+                return jax.jit(fn)(*arrays)
+
+        return run
+
+    with jax.default_device(cpu):
+        conformance.recurrent.check(one, backend="auto", transform=on_the_other_device)
+    assert "mosaic_gpu" in texts[0]

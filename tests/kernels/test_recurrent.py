@@ -2,6 +2,7 @@
 
 import dataclasses
 
+import jax
 import jax.numpy as jnp
 import pytest
 
@@ -102,3 +103,11 @@ def test_decode_is_one_launch_and_writes_only_its_output(rule):
 def test_xla_copies_no_pool_on_a_gpu(name):
     report = sizes.compile_layers(sizes.STEPS[name], 2, "h100", "xla")
     assert report.temp_bytes < report.alias_bytes / 3
+
+
+@needs_compiler
+@pytest.mark.exhaustive
+def test_the_kernels_compile_with_64_bit_types():
+    with jax.enable_x64():
+        for rule, name in zip(RULES[1:], ("mixed", "decode"), strict=True):
+            assert_fits("h100", sizes.compile_layers(BY_NAME[f"{rule}/{name}"], 1, "h100").kernels)

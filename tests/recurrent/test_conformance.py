@@ -87,3 +87,9 @@ def test_each_phase_gets_only_its_sequences(register):
     recurrent.check(dataclasses.replace(mixed, seqs=((9, 0), (2, 4))), backend="phased")
     with pytest.raises(AssertionError, match="NaN"):
         recurrent.check(dataclasses.replace(mixed, seqs=((9, 0), (1, 4))), backend="phased")
+
+
+@every_rule
+def test_with_64_bit_types(rule):
+    with jax.enable_x64():
+        recurrent.check(case_of(rule, "drafts"), backend="xla", dtype=jnp.float32)

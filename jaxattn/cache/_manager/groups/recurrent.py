@@ -86,8 +86,8 @@ class RecurrentGroup(GroupManager):
         known = held.only(held.at <= trail.trusted(recomputable=self._spec.recomputable))
         if row in self._reserved:  # Which of its states have been overwritten is not known.
             self._pool.release(self._end_reservation(row).fresh)
-        elif known.real.size and not trail.closed:
-            self._snapshot(seq_id, int(known.at.max()), known.real.item(0))
+        elif known.real.size:
+            self._snapshots.take(seq_id, int(known.at.max()), known.real.item(0))
         self._pool.release(held.real, suspended=row is None)
         self._snapshots.release(seq_id, priority)
         self._trim()
@@ -144,7 +144,7 @@ class RecurrentGroup(GroupManager):
         if (due := np.flatnonzero(at % self._every == 0)).size:
             seq_ids = list(step.seq_ids)
             for i in due.tolist():
-                self._snapshot(seq_ids[owners[i]], at.item(i), blocks.item(i))
+                self._snapshots.take(seq_ids[owners[i]], at.item(i), blocks.item(i))
             self._pool.release(passing)
         return [Changes(moves, _NO_EDITS, {"slots": slots})]
 
@@ -153,7 +153,7 @@ class RecurrentGroup(GroupManager):
         start = held.at.item(0)
         for length, block in snapshots.items():
             if length <= start + written:
-                self._snapshot(seq_id, length, block)
+                self._snapshots.take(seq_id, length, block)
         at = start + written - np.arange(min(written, turns.size))
         blocks = np.array([snapshots.get(n, turns[n % turns.size]) for n in at.tolist()], np.int32)
         self._write(row, _Held(at, blocks), held.only(held.at > start + written - turns.size))
@@ -221,10 +221,6 @@ class RecurrentGroup(GroupManager):
         """With a host tier, the next step does it, since that needs the cache."""
         if not self._pool.host_pages:
             self._pool.evict(self._pool.cached - self._most_cached)
-
-    def _snapshot(self, seq_id: Hashable, length: int, block: int) -> None:
-        if self._most_cached:
-            self._snapshots.take(seq_id, length, block)
 
     def _slots(self, blocks: np.ndarray) -> np.ndarray:
         return np.where(blocks >= 0, self._pool.page[blocks], -1)

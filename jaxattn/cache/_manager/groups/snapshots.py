@@ -49,8 +49,10 @@ class Snapshots:
         self.start(new_id, self._along[seq_id])
 
     def take(self, seq_id: Hashable, length: int, block: int) -> None:
-        """Offers a block that the sequence holds."""
-        if block not in self._in_block:
+        """Offers a block that the sequence holds, unless no prompt could resume from it."""
+        trail = self._seqs.trails[seq_id]
+        useful = not trail.closed and (self._spec.recomputable or length <= trail.prompt)
+        if useful and self._spec.max_snapshots != 0 and block not in self._in_block:
             undo.keep_attributes(self)
             undo.keep(self._in_block, block)
             self._serial += 1
@@ -95,7 +97,7 @@ class Snapshots:
     def _name(self, seq_id: Hashable) -> None:
         """Gives keys to the sequence's snapshots. Of two with one key, the earlier stays."""
         trail, along = self._seqs.trails[seq_id], self._along[seq_id]
-        trusted = 0 if trail.closed else trail.trusted(recomputable=self._spec.recomputable)
+        trusted = 0 if trail.closed else trail.known
         nameless = [s for s in along if self._exists(s) and s.block not in self._key_of]
         ready, earlier = [each for each in nameless if each.length <= trusted], {}
         for each, key in zip(ready, _keys(trail, (each.length for each in ready)), strict=True):
