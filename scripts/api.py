@@ -19,18 +19,21 @@ from jaxattn.cli._main import make_parser
 ROOT = pathlib.Path(__file__).parent.parent
 PINNED = ROOT / "tests/public_api.txt"
 MODULES = ["jaxattn", *(f"jaxattn.{name}" for name in ("sparse", "backends", "nn", "models"))]
-MODULES += ["jaxattn.engine", "jaxattn.testing", "jaxattn.testing.conformance", "pallas_kernels"]
+MODULES += ["jaxattn.engine", "jaxattn.testing", "jaxattn.testing.conformance"]
+MODULES += ["jaxattn.testing.conformance.recurrent", "pallas_kernels"]
 
 # These serve the library itself, and are not promised to users.
 MADE_BY_US = {"AttentionMetadata", "Call", "KVCache", "PoolSpec", "Request"}
 PLUMBING = {
     "Batch": ("clamped", "shards", "spans"),
-    "CacheSpec": ("first_page", "stacks", "table_width"),
+    "CacheSpec": ("first_page", "stacks", "state_stacks", "table_width"),
     "LayerSpec": ("planes", "scales"),
     "Pages": ("head_scales",),
     "PoolSpec": ("columns",),
     "PoolStats": ("of",),
     "Problem": ("rule_or_sight",),
+    "Recurrence": ("delta", "short"),
+    "RecurrentSpec": ("shapes",),
     "Sight": ("over",),
     "YarnScaling": ("amplitude", "gain"),
     **dict.fromkeys(("Cached", "Causal", "Full", "ImageSpans", "Tree"), ("sight", "visibility")),
