@@ -25,7 +25,7 @@ from jaxattn.backends._recurrence import Inputs
 from jaxattn.cache import AttentionMetadata, KVCache
 from jaxattn.cache._slots import has_state, lens_after
 from jaxattn.cache._state_pool import lens_role
-from pallas_kernels.recurrent.operands import Convolved, Gated, States
+from pallas_kernels.recurrent.operands import SKIP, Convolved, Gated, States
 from pallas_kernels.target import other_device, target_of
 
 Use = Callable[[States], tuple[Any, jax.Array | None]]  # Gives a result, and the pool if it writes.
@@ -84,8 +84,10 @@ def recur(
     inputs: Inputs,
 ) -> tuple[jax.Array, Planes]:
     def shard(cache: KVCache, meta: AttentionMetadata, layer: jax.Array, inputs: Inputs) -> Any:
-        by_row = inputs._fields[: 1 if isinstance(inputs, Convolved) else 5]
-        packed = inputs._replace(**{name: meta.pack(getattr(inputs, name)) for name in by_row})
+        fields = inputs._fields[: 1 if isinstance(inputs, Convolved) else 5]
+        if meta.padding is not None and meta.padded_tokens == meta.table_rows.size:
+            return _unpacked(call, stacks, cache, meta, layer, inputs, fields)
+        packed = inputs._replace(**{name: meta.pack(getattr(inputs, name)) for name in fields})
         use = functools.partial(call.run, meta.batch, packed)
         out, lost, planes = _in_layer(cache, meta, layer, stacks, call.role, use)
         seq, _, real = meta.batch.locate(len(out))
@@ -144,6 +146,30 @@ def write(
 
     own, rows = cache_specs(placement, cache), P(placement.batch_axis)
     return placement.run(shard, (cache, meta, layer, state), (own, rows, P(), rows), own.planes)
+
+
+def _unpacked(
+    call: Call,
+    stacks: tuple[int, ...],
+    cache: KVCache,
+    meta: AttentionMetadata,
+    layer: jax.Array,
+    inputs: Inputs,
+    by_row: tuple[str, ...],
+) -> tuple[jax.Array, Planes]:
+    """A step with one token for each row. It skips the idle rows, where packing would copy all."""
+    seqs, lead = meta.padded_tokens, meta.positions.ndim
+    batch = meta.batch._replace(q_starts=jnp.arange(seqs + 1, dtype=jnp.int32))
+    active, like = jnp.diff(meta.batch.q_starts) > 0, like_output(inputs)
+    rows = inputs._replace(**{n: lax.collapse(getattr(inputs, n), 0, lead) for n in by_row})
+
+    def use(states: States) -> tuple[jax.Array, jax.Array]:
+        reads, writes = jnp.where(active, states.reads, SKIP), meta.unpack(states.writes).ravel()
+        return call.run(batch, rows, states._replace(reads=reads, writes=writes))
+
+    out, lost, planes = _in_layer(cache, meta, layer, stacks, call.role, use)
+    out = jnp.where(jnp.expand_dims(active, range(1, out.ndim)), poison(out, lost), 0)
+    return out.reshape(like.shape), planes
 
 
 def _in_layer(

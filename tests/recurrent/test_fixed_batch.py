@@ -39,6 +39,7 @@ class Rows:
     def run(self, *new, width):
         lens, valid, x = self.arrays(new, width)
         outs, self.cache = step(self.cache, lens, valid, x)
+        assert not np.asarray(outs)[0, ~valid].any()
         self.tokens = [old + tokens for old, tokens in zip(self.tokens, new, strict=True)]
         return [np.asarray(outs)[:, row, own] for row, own in enumerate(valid)]
 

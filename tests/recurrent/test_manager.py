@@ -156,6 +156,12 @@ def test_snapshots_leave_by_priority_and_then_by_age():
     assert reused == [6, 0, 0, 6]
 
 
+def test_a_long_prompts_snapshots_push_out_none_of_a_higher_priority():
+    toy = Toy(SMALL)
+    toy.serve(text(0, 6), priority=90), toy.serve(text(1, 63))
+    assert [toy.serve([*text(0, 6), 1]), toy.states().cached] == [6, 3]
+
+
 def test_no_snapshots():
     toy, prompt = Toy(dataclasses.replace(SMALL, max_snapshots=0)), text(0, 30)
     assert [toy.serve(prompt), toy.serve([*prompt, 1]), toy.states().cached] == [0, 0, 0]

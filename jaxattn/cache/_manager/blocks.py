@@ -99,6 +99,11 @@ class BlockPool:
         host_room = len(self._free_slots) + len(self._host_cached) + restoring
         return self.free + self.cached + min(len(self._suspended), host_room)
 
+    def cached_above(self, priority: int) -> int:
+        """How many cached blocks on the device have a higher priority. It looks at them all."""
+        cached = (self.offered > 0) & (self.holders == 0) & (self.page >= 0)
+        return int(np.count_nonzero(cached & (self._priority > priority)))
+
     def begin_call(self) -> None:
         self._call += 1
 

@@ -212,7 +212,9 @@ class RecurrentGroup(GroupManager):
                 f"The step needs {needed} more recurrent states, and {available} can be had. "
                 "Release a sequence, or raise max_snapshots or host_bytes."
             )
-        optional = optional[: min(available - needed, self._most_cached)]
+        if optional.size:  # They push out no snapshot that is worth more.
+            better = pool.cached_above(self._priority[optional].max())
+            optional = optional[: max(min(available - needed, self._most_cached) - better, 0)]
         excess = pool.cached + optional.size - self._most_cached
         priorities = self._priority[np.append(rows, optional)]
         return pool.allocate(priorities, restore, least_evicted=min(excess, pool.cached))
