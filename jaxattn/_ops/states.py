@@ -159,7 +159,9 @@ def _unpacked(
 ) -> tuple[jax.Array, Planes]:
     """A step with one token for each row. It skips the idle rows, where packing would copy all."""
     seqs, lead = meta.padded_tokens, meta.positions.ndim
-    batch = meta.batch._replace(q_starts=jnp.arange(seqs + 1, dtype=jnp.int32))
+    # The maximum changes nothing, but XLA would launch a bare `arange` again for each layer.
+    starts = jnp.maximum(jnp.arange(seqs + 1, dtype=jnp.int32), meta.batch.q_starts)
+    batch = meta.batch._replace(q_starts=starts)
     active, like = jnp.diff(meta.batch.q_starts) > 0, like_output(inputs)
     rows = inputs._replace(**{n: lax.collapse(getattr(inputs, n), 0, lead) for n in by_row})
 
@@ -195,8 +197,8 @@ def _in_layer(
         if meta.padding is not None:
             lost |= batch.cached < 0
         if (lens := own.get(lens_role(role))) is not None:
-            rows = place * batch.cached.size + meta.table_rows
-            before = lens.at[rows, 0].get(mode="clip")
+            first, seqs = place * batch.cached.size, batch.cached.size
+            before = lax.dynamic_slice_in_dim(lens, first, seqs)[:, 0]
             lost |= ~has_state(before, batch.cached) & (batch.kv_lens > batch.cached)
         offset = place * (len(own[role]) // len(layers))
         if is_checked():
@@ -207,7 +209,8 @@ def _in_layer(
         own[role] = pool
         if lens is not None:
             after = lens_after(before, batch, only_last=role == "custom")
-            own[lens_role(role)] = lens.at[rows, 0].set(after, mode="drop", unique_indices=True)
+            after = jnp.where(place < len(layers), after, before)[:, None]
+            own[lens_role(role)] = lax.dynamic_update_slice_in_dim(lens, after, first, 0)
         return result, lost, (*planes[:at], own, *planes[at + 1 :])
 
     which = {n: i for i, index in enumerate(stacks) for n in spec.state_stacks[index].layers}
