@@ -20,8 +20,8 @@ K = 1024
 class Served:
     """A manager and a cache whose pages are tiny, since only the tables matter here."""
 
-    def __init__(self, windows: tuple[int | None, ...] = (None,), **options: Any) -> None:
-        layers = [ja.LayerSpec(1, 1, window=window) for window in windows]
+    def __init__(self, windows: tuple[int | None, ...] = (None,), *others: Any, **options: Any) -> None:
+        layers = [*(ja.LayerSpec(1, 1, window=window) for window in windows), *others]
         options.setdefault("max_step_tokens", 8 * K)
         self.spec = ja.CacheSpec(layers, **options)
         self.cache, self.manager = ja.KVCache.create(self.spec), ja.CacheManager(self.spec)
@@ -56,11 +56,11 @@ def _race(group: str, runs: dict[str, Callable[[], float]], rounds: int, unit: s
     ]
 
 
-def _decode(windows: tuple[int | None, ...]) -> Rows:
+def _decode(windows: tuple[int | None, ...], *others: ja.RecurrentSpec) -> Rows:
     """The mean of 80 steps, in which each sequence opens five pages and offers five."""
 
     def decoder(length: int) -> Callable[[], float]:
-        served = Served(windows, max_seq_len=length + K)
+        served = Served(windows, *others, max_seq_len=length + K)
         for seq in range(64):  # They pass `length` halfway through the rounds.
             served.prefill(seq, served.prompt(length - 600 + seq))
 
@@ -144,6 +144,7 @@ def _window_bytes() -> Rows:
 CASES: dict[str, Callable[[], Rows]] = {
     "decode": functools.partial(_decode, (None,)),
     "decode with a window pool": functools.partial(_decode, (None, K)),
+    "decode with recurrent layers": functools.partial(_decode, (None,), ja.RecurrentSpec(conv=(2, 1))),
     "prefill": _prefill,
     "admission": _admission,
     "eviction": _eviction,

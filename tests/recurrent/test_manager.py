@@ -124,6 +124,14 @@ def test_a_reserved_loop_takes_snapshots_and_keeps_its_rollback(spec):
     toy.feed(a=[1], b=[2])
 
 
+def test_a_reserved_loop_overwrites_no_snapshot_and_no_forks_state():
+    toy, prompt = Toy(SMALL), text(0, 8)
+    toy.add("a", prompt), toy.add("b", text(1, 5)), toy.fork("b", "c")
+    toy.decode_ahead(14, a=[1, 2, 3], b=[4, 5, 6])
+    toy.feed(c=[7])
+    assert toy.serve([*prompt, 9]) == 8
+
+
 def test_a_sequence_released_in_a_reservation_offers_no_overwritten_state():
     toy, prompt = Toy(SMALL), text(0, 5)
     toy.add("a", prompt)
@@ -195,6 +203,8 @@ def test_with_no_host_tier_suspended_states_can_fill_the_pool():
 def test_withdrawn_states_are_not_reused(how):
     toy, prompt = Toy(CUSTOM), text(0, 20)
     toy.add("a", prompt[:16], chunk=8)
+    assert toy.manager.add("early", [*prompt[:16], 1]) == 16
+    toy.manager.release("early")
     if how == "new weights":
         toy.manager.drop_reusable()
     toy.feed(a=text(1, 8)), toy.manager.extend("a", text(1, 8))
