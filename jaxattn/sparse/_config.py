@@ -25,6 +25,13 @@ class Config(abc.ABC):
     def lower(self) -> Params:
         """The static form, which leaves out whatever has no effect."""
 
+    @classmethod
+    def checkpoint_fields(
+        cls, checkpoint: Mapping[str, Any], given: Mapping[str, Any]
+    ) -> Mapping[str, Any]:
+        """Fields from a model's config.json. Those that are `given` replace them."""
+        return {}
+
 
 _C = TypeVar("_C", bound=type[Config])
 _REGISTERED: dict[str, Any] = {}
@@ -46,12 +53,20 @@ def register(config: _C) -> _C:
     return config
 
 
-def from_dict(options: Mapping[str, Any]) -> Config:
+def from_dict(options: Mapping[str, Any], *, checkpoint: Mapping[str, Any] | None = None) -> Config:
     """The config of `options["algorithm"]`, with the other entries as its fields.
 
     `options` may also be all of TensorRT-LLM's, of which only `sparse_attention_config` is read.
     Other settings that would change the result give a warning. Whatever is wrong is a `ValueError`.
+
+    `checkpoint` is what the model's config.json holds. It supplies the fields that `options` leaves
+    out: DSA's sizes, and skip-softmax's calibration, target and dense layers.
     """
+    if not isinstance(checkpoint, Mapping | None):
+        raise TypeError(
+            f"checkpoint must be the dict in a config.json, got {type(checkpoint).__name__}. For a "
+            "jaxattn.models.Checkpoint, use its sparse_config."
+        )
     if not isinstance(options, Mapping):
         raise TypeError(
             f"options must be a dict, got {type(options).__name__}. For a file or JSON text, use "
@@ -70,6 +85,10 @@ def from_dict(options: Mapping[str, Any]) -> Config:
     if strays := [key for key in names if key in beside]:
         raise ValueError(f"{strays[0]} is beside {SECTION}. Indent it, so that it is inside.")
     try:
+        if checkpoint is not None:
+            own = {key: value for key, value in fields.items() if value is not None}
+            found = _REGISTERED[name].checkpoint_fields(checkpoint, own)
+            fields |= {key: x for key, x in found.items() if x is not None and key not in own}
         config = _REGISTERED[name](**fields)
     except TypeError as error:
         raise ValueError(str(error)) from error
@@ -80,8 +99,8 @@ def from_dict(options: Mapping[str, Any]) -> Config:
 def _no_algorithm(given: Mapping[str, Any]) -> str:
     if "config_groups" in given:
         return (
-            "This is a checkpoint's calibration. Write a skip_softmax config with its "
-            "threshold_scale_factor as `calibration`, and the layers it ignores as `dense_layers`."
+            "This is a checkpoint's calibration, which is read from the model's own config.json. "
+            'To use it, give the config {"algorithm": "skip_softmax"}, with any target_sparsity.'
         )
     for key in given:
         if meant := _fields.closest(key, ("algorithm", SECTION), cutoff=0.8):

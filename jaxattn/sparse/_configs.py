@@ -7,6 +7,7 @@ from typing import Any, ClassVar, NamedTuple
 
 from jaxattn._core import checks
 from jaxattn.sparse import _fields
+from jaxattn.sparse._calibration import MOST_LAYERS, calibrated_fields
 from jaxattn.sparse._config import Config, register
 from jaxattn.sparse._dsa import LARGEST_TILE, DSAParams
 from jaxattn.sparse._params import Params
@@ -15,7 +16,6 @@ from jaxattn.sparse._skip_softmax import SkipSoftmaxParams
 from jaxattn.sparse._streaming import StreamingParams
 
 _FORMULA = "a * exp(b * target_sparsity)"
-_MOST_LAYERS = 2**16
 _OFFLOAD_SIZES = "gpu_cache_factor", "host_history_size"
 
 
@@ -135,6 +135,15 @@ class DSAConfig(Config):
             "CacheManager(host_bytes=) takes those of the others",
         )
 
+    @classmethod
+    def checkpoint_fields(
+        cls, checkpoint: Mapping[str, Any], given: Mapping[str, Any]
+    ) -> Mapping[str, Any]:
+        """The indexer's sizes, and `index_topk`."""
+        return {
+            key: checkpoint.get(key) for key in ("index_n_heads", "index_head_dim", "index_topk")
+        }
+
     def lower(self) -> Params:
         return DSAParams(
             heads=self.index_n_heads,
@@ -192,6 +201,15 @@ class SkipSoftmaxConfig(Config):
         _refuse(self, uses_spcompress="no backend compresses the weights. Leave it out")
         self.lower()
 
+    @classmethod
+    def checkpoint_fields(
+        cls, checkpoint: Mapping[str, Any], given: Mapping[str, Any]
+    ) -> Mapping[str, Any]:
+        """The layers that a calibration ignores and, unless a factor is given, all else of it."""
+        fields = calibrated_fields(checkpoint)
+        needed = ["dense_layers"] if "threshold_scale_factor" in given else fields
+        return {key: fields[key] for key in needed}
+
     def lower(self) -> Params:
         factors: Any = self.threshold_scale_factor or map(self._calibrated, Phases._fields)
         prefill, decode = factors
@@ -204,9 +222,9 @@ class SkipSoftmaxConfig(Config):
             return None
         if (curve := getattr(self.calibration, phase, None)) is None:
             raise ValueError(
-                f"target_sparsity needs the model's calibration for {phase}. Add calibration: "
-                f"{{{phase}: {{a: ..., b: ...}}}}, from the threshold_scale_factor in a "
-                "calibrated checkpoint's config.json; or set threshold_scale_factor."
+                f"target_sparsity needs the model's calibration for {phase}. Use a checkpoint "
+                f"whose config.json has one, add calibration: {{{phase}: {{a: ..., b: ...}}}}, or "
+                "set threshold_scale_factor."
             )
         return curve.a * math.exp(curve.b * target)
 
@@ -273,6 +291,6 @@ def _curve(name: str, value: Any) -> Curve:
 def _layers(name: str, value: Any) -> tuple[int, ...]:
     if not isinstance(value, list | tuple | range | set):
         raise TypeError(f"{name} must be a list of layer numbers, got {value!r}.")
-    if len(value) > _MOST_LAYERS:
-        raise ValueError(f"{name} lists {len(value)} layers, past the limit of {_MOST_LAYERS}.")
+    if len(value) > MOST_LAYERS:
+        raise ValueError(f"{name} lists {len(value)} layers, past the limit of {MOST_LAYERS}.")
     return tuple(sorted({_fields.whole(f"Each of {name}", x, least=0) for x in value}))

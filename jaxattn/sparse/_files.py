@@ -4,6 +4,7 @@ import json
 import os
 import re
 import warnings
+from collections.abc import Mapping
 from typing import Any
 
 from jaxattn._support.text import to_text
@@ -24,7 +25,9 @@ _SUSPECTS = {
 _TAG = "tag:yaml.org,2002:"
 
 
-def load(file_or_json: str | os.PathLike[str]) -> Config:
+def load(
+    file_or_json: str | os.PathLike[str], *, checkpoint: Mapping[str, Any] | None = None
+) -> Config:
     """The config in a YAML or JSON file, or in JSON text, as `from_dict` reads it.
 
     Whatever is wrong with it is a `ValueError`, a missing file included.
@@ -44,7 +47,7 @@ def load(file_or_json: str | os.PathLike[str]) -> Config:
             raise ValueError(
                 _QUOTING if inline else "It must hold fields, such as `algorithm: rocket`."
             )
-        return from_dict(options)
+        return from_dict(options, checkpoint=checkpoint)
     except (ValueError, RecursionError) as error:
         why = error if isinstance(error, ValueError) else "It nests too deep, or contains itself."
         parts = [f"{'Sparse config' if inline else source[:200]}:", str(why).strip()]
