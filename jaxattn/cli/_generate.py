@@ -43,8 +43,6 @@ def _generate(args: argparse.Namespace, texts: list[str], status: Status) -> str
 
     with _spelled_as_flags("temperature", "top_p", "seed"):
         sampling = engine.Sampling(**sampling_options(args))
-    with _blame("--sparse"):
-        sparse = None if args.sparse is None else ja.sparse.load(args.sparse)
     on_gpu = jax.default_backend() == "gpu"
     dtype = jnp.dtype(args.dtype or ("bfloat16" if on_gpu else "float32"))
     with _blame("--backend"):
@@ -52,7 +50,10 @@ def _generate(args: argparse.Namespace, texts: list[str], status: Status) -> str
     with _blame("--model"):
         status.update(f"Opening {args.model}")
         checkpoint = models.Checkpoint(args.model)
-        adapter = args.model if args.adapter is None and checkpoint.has_adapter else args.adapter
+    with _blame("--sparse"):
+        sparse = checkpoint.sparse_config(args.sparse)
+    adapter = args.model if args.adapter is None and checkpoint.has_adapter else args.adapter
+    with _blame("--model"):
         status.update("Loading the tokenizer")
         tokenizer = checkpoint.load_tokenizer()
     end_tokens = set(checkpoint.end_tokens)
@@ -72,8 +73,8 @@ def _generate(args: argparse.Namespace, texts: list[str], status: Status) -> str
             kv_dtype=KV_DTYPES.get(args.kv_dtype),
             sparse=sparse,
         )
-    if args.backend != "auto" or sparse is not None:
-        with _blame("--backend" if sparse is None else "--sparse"):
+    if args.backend != "auto" or args.sparse is not None:
+        with _blame("--backend" if args.sparse is None else "--sparse"):
             _trace_step(checkpoint.abstract_model(dtype=dtype), spec, args.backend)
     if adapter is not None:
         with _blame("--adapter"):

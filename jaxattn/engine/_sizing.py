@@ -69,8 +69,8 @@ def size_cache(
 ) -> ja.CacheSpec:
     """A cache that runs `max_seqs` samples of these prompts at once, up to `max_cache_tokens`.
 
-    `options`, such as `dtype`, go to the `CacheSpec`. Raises `ValueError` for a prompt that the
-    model or that cache could never take.
+    `options`, such as `dtype`, go to the `CacheSpec`, whose `sparse` is by default the model's own.
+    Raises `ValueError` for a prompt that the model or that cache could never take.
     """
     if not len(prompts):
         raise ValueError("prompts is empty. Give at least one.")
@@ -88,6 +88,8 @@ def size_cache(
     if max_cache_tokens is not None:
         total = min(total, whole("max_cache_tokens", max_cache_tokens, 1) // page_size * page_size)
     read = max(sum(map(len, prompts)), len(at_once), 16)
+    if isinstance(config, DecoderConfig) and options.get("sparse") is None:
+        options["sparse"] = config.sparse
     spec = ja.CacheSpec(
         layers=config.layer_specs,
         page_size=page_size,

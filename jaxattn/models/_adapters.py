@@ -20,7 +20,7 @@ from jaxattn._support import memory, undo
 from jaxattn.models._config import DecoderConfig
 from jaxattn.models._decoder import Decoder
 from jaxattn.models._errors import CheckpointError
-from jaxattn.models._hf_decoder import layout
+from jaxattn.models._hf_layout import projections_of
 from jaxattn.models._peft import Update, read_adapter
 from jaxattn.models._slots import slot_shapes, write_slot
 from jaxattn.nn import Linear, LoraSlots
@@ -257,13 +257,7 @@ def _projections(model: Decoder) -> dict[tuple[str, ...], Linear]:
     """The blocks' projections by their names in checkpoints: one for each layer, if stacked."""
     if not isinstance(model, Decoder):
         raise TypeError(f"model must be a Decoder to take adapters, got {type(model).__name__}.")
-    module_name, found = layout(model).module_name, {}
-    for path, module in nnx.iter_graph(model.layers):
-        if isinstance(module, Linear):
-            name = module_name(("layers", *map(str, path)))
-            layers = range(model.config.layers if model.scan_layers else 1)
-            found[tuple(map(name.format, layers))] = module
-    return found
+    return projections_of(model)
 
 
 def _read(model: Decoder, source: Source) -> dict[str, Update]:

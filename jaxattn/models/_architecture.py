@@ -11,6 +11,22 @@ Config = TypeVar("Config")
 
 
 @dataclasses.dataclass(frozen=True)
+class Wrapper:
+    """A multimodal `model_type`, of which only the text model is loaded.
+
+    Attributes:
+        text: That model's type, whose settings are under `text_config`.
+        tied: The default of the wrapper's `tie_word_embeddings`, which is the one that counts.
+        unapplied: Settings of the text model that transformers' wrapper leaves out.
+    """
+
+    text: str
+    class_name: str
+    tied: bool = True
+    unapplied: tuple[str, ...] = ()
+
+
+@dataclasses.dataclass(frozen=True)
 class Architecture(Generic[Config, Model]):
     """One `model_type` of config.json.
 

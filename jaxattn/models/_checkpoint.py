@@ -1,19 +1,23 @@
 """A Hugging Face checkpoint: its config, tokenizer and weights."""
 
 import contextlib
+import dataclasses
+import json
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
 
+import jaxattn as ja
 from jaxattn.models._architecture import Architecture
+from jaxattn.models._config import DecoderConfig, fitted_sparse
 from jaxattn.models._errors import IS_AN_ADAPTER, CheckpointError
+from jaxattn.models._families import DECODERS, WRAPPERS
 from jaxattn.models._files import ADAPTER_CONFIG, Files
 from jaxattn.models._generation import warn_of_unapplied
-from jaxattn.models._hf_decoder import DECODERS
 from jaxattn.models._hf_t5 import T5_ARCHITECTURE
 from jaxattn.models._settings import Settings
 from jaxattn.models._t5 import T5Config
@@ -23,12 +27,12 @@ from jaxattn.models._weights import fill
 
 # By config.json's model_type.
 _ARCHITECTURES: dict[str, Architecture] = {**DECODERS, "t5": T5_ARCHITECTURE}
-# Settings that no architecture implements.
-_NOT_IMPLEMENTED = ("per_layer_config", "quantization_config", "quantization", "auto_map")
 
 
 class Checkpoint:
     """A model in a folder or on the Hugging Face Hub. Opening it reads only its configs.
+
+    Of a multimodal checkpoint, it is the text model.
 
     Nothing is unpickled, and no code from the checkpoint runs. Of generation_config.json only the
     start and end tokens are used. Any other setting that would change the tokens gives a warning.
@@ -50,14 +54,14 @@ class Checkpoint:
             fix = "Give a folder that transformers' save_pretrained wrote."
             fix = IS_AN_ADAPTER if self.has_adapter else fix
             raise CheckpointError(f"{self._files.source} has no config.json. {fix}")
-        self._architecture = _find_architecture(Settings(settings))
-        self._settings = Settings(settings).with_defaults(self._architecture.defaults)
+        self._outer = Settings(settings)
+        self._architecture, text = _find_architecture(self._outer)
+        self._settings = text.with_defaults(self._architecture.defaults)
         self.config = self._architecture.parse(self._settings)
         file = "generation_config.json"
         generation = Settings(self._files.read_json(file) or {}, file)
-        self.end_tokens = _end_tokens(
-            generation if generation.has("eos_token_id") else self._settings
-        )
+        named = (each for each in (generation, self._outer) if each.has("eos_token_id"))
+        self.end_tokens = _end_tokens(next(named, self._settings))
         warn_of_unapplied(generation if generation.values else self._settings)
         self.start_token = None
         if isinstance(self.config, T5Config):
@@ -98,22 +102,69 @@ class Checkpoint:
         build = self._architecture.build
         return nnx.eval_shape(lambda: build(config, dtype=dtype, rngs=nnx.Rngs(0), **options))
 
+    def sparse_config(
+        self, options: Mapping[str, Any] | str | os.PathLike[str] | None = None
+    ) -> ja.sparse.Config | None:
+        """The `sparse` of this model's `CacheSpec`. With no `options`, the one it was trained with.
+
+        `options` is what `ja.sparse.from_dict` or `ja.sparse.load` takes. The fields that it leaves
+        out come from config.json: DSA's sizes, and skip-softmax's calibration and ignored layers.
+        """
+        decoder = self.config if isinstance(self.config, DecoderConfig) else None
+        if options is None:
+            return decoder and decoder.sparse
+        if isinstance(options, ja.sparse.Config):
+            raise TypeError(
+                f"options is a {type(options).__name__}, which has all its fields already. Give it "
+                "to the CacheSpec, or pass a dict of the fields that you choose."
+            )
+        read: Any = ja.sparse.from_dict if isinstance(options, Mapping) else ja.sparse.load
+        values = {**self._outer.values, **self._settings.values}
+        layers = {"num_hidden_layers": len(self.config.layer_specs)} if decoder is None else {}
+        sparse = read(options, checkpoint=values | layers)
+        return sparse if decoder is None else fitted_sparse(decoder, sparse)
+
     def load_tokenizer(self) -> Any:
         """The checkpoint's transformers tokenizer."""
-        return load_tokenizer(self._files, self._settings)
+        return load_tokenizer(self._files, self._outer)
 
 
-def _find_architecture(settings: Settings) -> Architecture:
+def _find_architecture(settings: Settings) -> tuple[Architecture, Settings]:
+    """The text model's architecture, and its settings."""
     if not settings.has("model_type"):
         raise CheckpointError('config.json has no model_type. For a Llama, set it to "llama".')
-    architecture = _ARCHITECTURES.get(settings.read("model_type", str, "a name"))
+    name = settings.read("model_type", str, "a name")
+    wrapper = WRAPPERS.get(name)
+    architecture = _ARCHITECTURES.get(wrapper.text if wrapper else name)
     if architecture is None:
-        raise settings.not_implemented("model_type", tuple(_ARCHITECTURES))
-    settings.require({"architectures": [[name] for name in architecture.classes]})
-    settings.require(dict.fromkeys(_NOT_IMPLEMENTED, ()))
-    # transformers reads the weights from the file that this names.
-    settings.require({"transformers_weights": ["model.safetensors"]})
-    return architecture
+        raise settings.not_implemented("model_type", (*_ARCHITECTURES, *WRAPPERS))
+    text = settings.section("text_config") if wrapper else settings
+    for each in settings, text:
+        _refuse_quantized(each)
+        # transformers reads the weights from the file that the last of these names.
+        each.require({"auto_map": (), "transformers_weights": ["model.safetensors"]})
+    classes = [wrapper.class_name, *architecture.classes] if wrapper else architecture.classes
+    settings.require({"architectures": [[name] for name in classes]})
+    if wrapper is None:
+        return architecture, settings
+    text.require({"model_type": [wrapper.text]})
+    for key in wrapper.unapplied:
+        text.warn_if_set(key, f"transformers leaves it out of {wrapper.class_name} too.")
+    key = settings.preferring("tie_embedding", "tie_word_embeddings")
+    tied = settings.flag(key, wrapper.tied or text.flag("tie_word_embeddings"))
+    decided = dict.fromkeys(("tie_embedding", *wrapper.unapplied)) | {"tie_word_embeddings": tied}
+    return architecture, dataclasses.replace(text, values={**text.values, **decided})
+
+
+def _refuse_quantized(settings: Settings) -> None:
+    for key in "quantization_config", "quantization":
+        if (given := settings.get(key)) not in (None, {}, []):
+            method = given.get("quant_method", given) if isinstance(given, dict) else given
+            raise CheckpointError(
+                f"{settings.file} has a {settings.prefix}{key} of {json.dumps(method)[:80]}. "
+                "Quantized weights are not implemented: use a checkpoint in float32, float16 or "
+                "bfloat16."
+            )
 
 
 def _start_token(sources: list[Settings], vocab_size: int) -> int:

@@ -1,7 +1,7 @@
-"""One decoder for Llama, Mistral, Ministral, Qwen2, Qwen3 and Gemma 2."""
+"""One decoder for every family."""
 
-import functools
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,106 +10,38 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 import jaxattn as ja
-from jaxattn.models._activations import ACTIVATIONS
-from jaxattn.models._blocks import checked_unroll, fold, logits_of, new_blocks
-from jaxattn.models._config import DecoderConfig
-from jaxattn.nn import Attention, Linear, RMSNorm
+from jaxattn.models._block import Block, LayerInputs
+from jaxattn.models._config import DecoderConfig, blocks_of
+from jaxattn.models._fold import checked_unroll, fold, logits_of, new_mixed_blocks
+from jaxattn.models._mlps import stream_norm
+from jaxattn.nn import Linear
 
 Carry = tuple[jax.Array, ja.KVCache]
 
 
-def _norm(config: DecoderConfig, dtype: DTypeLike) -> RMSNorm:
-    return RMSNorm(
-        config.features, eps=config.norm_eps, zero_centered=config.zero_centered_norms, dtype=dtype
-    )
-
-
-def _traits(layers: Sequence[ja.LayerSpec], longest: int) -> dict[str, list[object]]:
+def _traits(layers: Sequence[Any], longest: int) -> dict[str, list[object]]:
     """What of a cache's layers a model's result depends on. A mesh may have split the heads."""
+    paged = [x for x in layers if isinstance(x, ja.LayerSpec)]
     return {
-        "windows": [min(x.window or longest, longest) for x in layers],
-        "chunks": [x.chunk if x.chunk and x.chunk < longest else None for x in layers],
-        "kinds": ["cross" if x.cross else "latent" if x.latent else "self" for x in layers],
-        "head sizes": [(x.head_dim, x.v_dim or x.head_dim) for x in layers],
-        "extra planes": [len(x.extra) for x in layers],
+        "windows": [min(x.window or longest, longest) for x in paged],
+        "chunks": [x.chunk if x.chunk and x.chunk < longest else None for x in paged],
+        "kinds": [*map(_kind, layers)],
+        "head sizes": [(x.head_dim, x.v_dim or x.head_dim) for x in paged],
+        "extra planes": [len(x.extra) for x in paged],
     }
 
 
-class GatedMLP(nnx.Module):
-    """SwiGLU or GeGLU."""
-
-    def __init__(self, config: DecoderConfig, dtype: DTypeLike, rngs: nnx.Rngs) -> None:
-        self.activation = config.activation
-        projection = functools.partial(Linear, use_bias=config.mlp_bias, dtype=dtype, rngs=rngs)
-        self.gate_proj = projection(config.features, config.mlp_features)
-        self.up_proj = projection(config.features, config.mlp_features)
-        self.down_proj = projection(config.mlp_features, config.features)
-
-    def __call__(self, x: jax.Array, adapter_slots: jax.Array | None) -> jax.Array:
-        gate = ACTIVATIONS[self.activation](self.gate_proj(x, adapter_slots=adapter_slots))
-        return self.down_proj(
-            gate * self.up_proj(x, adapter_slots=adapter_slots), adapter_slots=adapter_slots
-        )
-
-
-class Block(nnx.Module):
-    """One layer. Attributes have the names of the checkpoint's tensors."""
-
-    def __init__(self, config: DecoderConfig, dtype: DTypeLike, rngs: nnx.Rngs) -> None:
-        self.input_layernorm = _norm(config, dtype)
-        self.self_attn = Attention(
-            config.features,
-            heads=config.heads,
-            kv_heads=config.kv_heads,
-            head_dim=config.head_dim,
-            rope=config.rope,
-            qkv_bias=config.qkv_bias,
-            out_bias=config.out_bias,
-            qk_norm_eps=config.norm_eps if config.qk_norm else None,
-            scale=config.scale,
-            soft_cap=config.soft_cap,
-            dtype=dtype,
-            rngs=rngs,
-        )
-        self.post_attention_layernorm = _norm(config, dtype)
-        self.mlp = GatedMLP(config, dtype, rngs)
-        self.output_norms = config.output_norms
-        if config.output_norms:
-            self.pre_feedforward_layernorm = _norm(config, dtype)
-            self.post_feedforward_layernorm = _norm(config, dtype)
-
-    def __call__(
-        self,
-        x: jax.Array,
-        cache: ja.KVCache,
-        meta: ja.AttentionMetadata,
-        *,
-        layer: jax.Array,
-        backend: str,
-        adapter_slots: jax.Array | None,
-    ) -> Carry:
-        out, cache = self.self_attn(
-            self.input_layernorm(x),
-            cache,
-            meta,
-            layer=layer,
-            backend=backend,
-            adapter_slots=adapter_slots,
-        )
-        if not self.output_norms:
-            x += out
-            return x + self.mlp(self.post_attention_layernorm(x), adapter_slots), cache
-        # Gemma's checkpoints use the same name for another norm.
-        x += self.post_attention_layernorm(out)
-        out = self.mlp(self.pre_feedforward_layernorm(x), adapter_slots)
-        return x + self.post_feedforward_layernorm(out), cache
+def _kind(layer: object) -> str:
+    if not isinstance(layer, ja.LayerSpec):
+        return "recurrent"
+    return "cross" if layer.cross else "latent" if layer.latent else "self"
 
 
 class Decoder(nnx.Module):
     """A decoder with random weights. `Checkpoint.load_model` gives a trained one.
 
     Args:
-        scan_layers: Whether `layers` is one `Block` with stacked weights, or a list of blocks.
+        scan_layers: Whether the weights of layers of one kind are stacked, or `layers` is a list.
         unroll: Whether stacked layers run as straight code, or in a `lax.scan`, which compiles
             faster. By default they are unrolled if the default device is a GPU. A list always is.
 
@@ -134,9 +66,15 @@ class Decoder(nnx.Module):
         self.embed_tokens = nnx.Embed(
             config.vocab_size, config.features, param_dtype=dtype, rngs=rngs
         )
-        block = functools.partial(Block, config, dtype)
-        self.layers = new_blocks(block, config.layers, scan=scan_layers, rngs=rngs)
-        self.norm = _norm(config, dtype)
+        self.layers = new_mixed_blocks(
+            lambda kind, rngs: Block(kind[0], kind[1], config, dtype, rngs),
+            blocks_of(config),
+            scan=scan_layers,
+            rngs=rngs,
+        )
+        self.norm = stream_norm(config, dtype)
+        wanted = config.layer_input_features
+        self.layer_inputs = LayerInputs(config, dtype, rngs) if wanted else None
         if not config.tie_embeddings:
             self.lm_head = Linear(
                 config.features, config.vocab_size, use_bias=False, dtype=dtype, rngs=rngs
@@ -163,16 +101,26 @@ class Decoder(nnx.Module):
         self._check_cache(cache)
         if adapter_slots is not None:
             adapter_slots = self._checked_slots(adapter_slots, meta.positions.shape)
-        meta = ja.plan(
-            cache, meta, heads=self.config.heads, soft_cap=self.config.soft_cap, backend=backend
-        )
+        config = self.config
+        if any(isinstance(layer, ja.LayerSpec) for layer in cache.spec.layers):
+            sinks = jnp.zeros(config.heads, jnp.float32) if config.sinks else None
+            meta = ja.plan(
+                cache,
+                meta,
+                heads=config.heads,
+                soft_cap=config.soft_cap,
+                sinks=sinks,
+                backend=backend,
+            )
+        x = self.embed_tokens(tokens)
+        if config.embedding_scale is not None:
+            x *= jnp.asarray(config.embedding_scale, x.dtype)
+        inputs = None if self.layer_inputs is None else self.layer_inputs(tokens, x)
 
         def run(carry: Carry, block: Block, layer: jax.Array) -> Carry:
-            return block(*carry, meta, layer=layer, backend=backend, adapter_slots=adapter_slots)
+            options: Any = {"adapter_slots": adapter_slots, "layer_inputs": inputs}
+            return block(*carry, meta, layer=layer, backend=backend, **options)
 
-        x = self.embed_tokens(tokens)
-        if self.config.embedding_scale is not None:
-            x *= jnp.asarray(self.config.embedding_scale, x.dtype)
         x, cache = fold(self.layers, run, (x, cache), self.unroll)
         if rows is not None:
             x = x.reshape(-1, self.config.features)[rows]
@@ -182,9 +130,10 @@ class Decoder(nnx.Module):
         """The masks come from the cache alone, so other ones would give other logits."""
         if not isinstance(cache, ja.KVCache):
             raise TypeError(f"cache must be a ja.KVCache, got {type(cache).__name__}.")
+        own = self.config.layer_specs
         given, needed = (
-            _traits(layers[: self.config.layers], cache.spec.max_seq_len)
-            for layers in (cache.spec.layers, self.config.layer_specs)
+            _traits(layers[: len(own)], cache.spec.max_seq_len)
+            for layers in (cache.spec.layers, own)
         )
         for name in given:
             if given[name] != needed[name]:
@@ -192,6 +141,12 @@ class Decoder(nnx.Module):
                     f"cache has layers with {name} of {given[name]}, but the model needs "
                     f"{needed[name]}. Make its CacheSpec with layers=model.config.layer_specs."
                 )
+        trained = self.config.sparse
+        if trained is not None and not isinstance(cache.spec.sparse, type(trained.lower())):
+            raise ValueError(
+                f"This model was trained with {trained.algorithm}, and runs with nothing else. "
+                "Make its CacheSpec with sparse=model.config.sparse."
+            )
 
     def _checked_slots(self, adapter_slots: jax.Array, shape: tuple[int, ...]) -> jax.Array:
         if not self.slot_count:
@@ -217,5 +172,6 @@ class Decoder(nnx.Module):
 
     def _logits(self, x: jax.Array) -> jax.Array:
         logits = logits_of(x, self.embed_tokens if self.config.tie_embeddings else self.lm_head)
-        cap = self.config.logit_soft_cap
+        scale, cap = self.config.logit_scale, self.config.logit_soft_cap
+        logits = logits if scale is None else logits * scale
         return logits if cap is None else cap * jnp.tanh(logits / cap)

@@ -1,16 +1,29 @@
 """What the models share: blocks that are scanned or unrolled, and the output's projection."""
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jax.extend.backend import get_default_device
 
 from jaxattn.nn import Linear, matmul_precision
 
 Carry = TypeVar("Carry")
+Kind = TypeVar("Kind", bound=Hashable)
+
+
+class Stacks(nnx.Module):
+    """Layers of several kinds. Layer `i` is in `stacks[kinds[i]]`, after the earlier ones."""
+
+    def __init__(self, stacks: Sequence[Any], kinds: Sequence[int]) -> None:
+        self.stacks, self.kinds = nnx.List(stacks), tuple(kinds)
+
+    def layers_in(self, stack: int) -> list[int]:
+        return [layer for layer, kind in enumerate(self.kinds) if kind == stack]
 
 
 def new_blocks(new: Callable[[nnx.Rngs], Any], count: int, *, scan: bool, rngs: nnx.Rngs) -> Any:
@@ -18,6 +31,22 @@ def new_blocks(new: Callable[[nnx.Rngs], Any], count: int, *, scan: bool, rngs: 
     from_key = jax.jit(lambda key: new(nnx.Rngs(key)))
     keys = jax.random.split(rngs.params(), count)
     return jax.vmap(from_key)(keys) if scan else nnx.List(map(from_key, keys))
+
+
+def new_mixed_blocks(
+    new: Callable[[Kind, nnx.Rngs], Any], kinds: Sequence[Kind], *, scan: bool, rngs: nnx.Rngs
+) -> Any:
+    """`new_blocks` for layers that may differ. If they do, `scan` gives `Stacks`."""
+    made = {
+        kind: new_blocks(functools.partial(new, kind), kinds.count(kind), scan=scan, rngs=rngs)
+        for kind in dict.fromkeys(kinds)
+    }
+    if len(made) == 1:
+        return made[kinds[0]]
+    if scan:
+        return Stacks([*made.values()], [*map([*made].index, kinds)])
+    unused = {kind: iter(blocks) for kind, blocks in made.items()}
+    return nnx.List(next(unused[kind]) for kind in kinds)
 
 
 def checked_unroll(unroll: bool | None, scan_layers: bool) -> bool | None:
@@ -31,25 +60,61 @@ def checked_unroll(unroll: bool | None, scan_layers: bool) -> bool | None:
 def fold(
     blocks: Any, layer: Callable[[Carry, Any, jax.Array], Carry], carry: Carry, unroll: bool | None
 ) -> Carry:
-    """Passes `carry` through `layer(carry, block, index)` for each of `new_blocks`' blocks."""
-    run = jax.jit(layer)  # So that it is traced and lowered once, even when unrolled.
+    """Passes `carry` through `layer(carry, block, index)` for each block.
+
+    Unless it is unrolled, every run of layers that repeats is a loop, and loops nest. Five local
+    layers and a global one, over and over, compile as two layers.
+    """
+    run = jax.jit(layer)  # So that each kind is traced and lowered once, even when unrolled.
     if isinstance(blocks, nnx.List):
         for index, block in enumerate(blocks):
             carry = run(carry, block, jnp.int32(index))
         return carry
 
-    on_gpu, count = get_default_device().platform == "gpu", len(jax.tree.leaves(blocks)[0])
+    if isinstance(blocks, Stacks):
+        stacks, kinds = [*blocks.stacks], blocks.kinds
+    else:
+        stacks, kinds = [blocks], (0,) * len(jax.tree.leaves(blocks)[0])
+    places = np.array([kinds[:index].count(kind) for index, kind in enumerate(kinds)], np.int32)
+    on_gpu = get_default_device().platform == "gpu"
     if on_gpu if unroll is None else unroll:  # XLA leaves a loop out of the step's CUDA graph.
-        for index in range(count):
-            carry = run(carry, _block_of(blocks, jnp.int32(index)), jnp.int32(index))
+        for index, (kind, place) in enumerate(zip(kinds, places, strict=True)):
+            carry = run(carry, _block_of(stacks[kind], jnp.int32(place)), jnp.int32(index))
         return carry
 
-    def turn(carry: Carry, item: tuple[Any, jax.Array]) -> tuple[Carry, None]:
-        block, index = item
-        return run(carry, _block_of(blocks, index) if on_gpu else block, index), None
+    def walk(kinds: tuple[int, ...], carry: Carry, indices: jax.Array) -> tuple[Carry, None]:
+        if len(kinds) == 1:
+            index, take = indices.reshape(()), _block_of if on_gpu else _copy_of
+            place = index if len(stacks) == 1 else jnp.asarray(places)[index]
+            return run(carry, take(stacks[kinds[0]], place), index), None
+        while kinds:
+            period, times = _repeat(kinds)
+            now, indices = jnp.split(indices, [period * times])
+            group = functools.partial(walk, kinds[:period])
+            # With a counter in the carry, XLA would fail to evaluate `_block_of`'s barrier.
+            turns = now.reshape(times, period)
+            carry, _ = jax.lax.scan(group, carry, turns) if times > 1 else group(carry, now)
+            kinds = kinds[period * times :]
+        return carry, None
 
-    # With a counter in the carry, XLA would try to evaluate `_block_of`'s barrier, and fail.
-    return jax.lax.scan(turn, carry, (blocks, jnp.arange(count, dtype=jnp.int32)))[0]
+    return walk(kinds, carry, jnp.arange(len(kinds), dtype=jnp.int32))[0]
+
+
+def _repeat(kinds: tuple[int, ...]) -> tuple[int, int]:
+    """The length and count of the group whose repeats cover most of the start; else 1 and 1."""
+    best = 1, 1
+    for period in range(1, len(kinds) // 2 + 1):
+        times = 1
+        while kinds[times * period : (times + 1) * period] == kinds[:period]:
+            times += 1
+        if times > 1 and period * times > best[0] * best[1]:
+            best = period, times
+    return best
+
+
+def _copy_of(stack: Any, index: jax.Array) -> Any:
+    take = functools.partial(jax.lax.dynamic_index_in_dim, allow_negative_indices=False)
+    return jax.tree.map(lambda weights: take(weights, index, keepdims=False), stack)
 
 
 @jax.jit

@@ -24,7 +24,7 @@ _UNUSED = "decoder.block.0.layer.1.EncDecAttention.relative_attention_bias.weigh
 
 
 def _parse(settings: Settings) -> T5Config:
-    settings.require({"is_encoder_decoder": [True]})
+    settings.require({"is_encoder_decoder": [True], "per_layer_config": ()})
     kinds = [f"{gate}{name}" for gate in ("", "gated-") for name in HF_ACTIVATIONS]
     settings.require({"feed_forward_proj": kinds, "dense_act_fn": [*HF_ACTIVATIONS]})
     kind = settings.read("feed_forward_proj", str, "a name", "relu")

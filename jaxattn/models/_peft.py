@@ -10,10 +10,12 @@ import numpy as np
 
 from jaxattn.models._errors import CheckpointError
 from jaxattn.models._files import ADAPTER_CONFIG, Files
+from jaxattn.models._hf_layout import TEXT_MODEL, TOWERS
 from jaxattn.models._settings import Settings, T
 from jaxattn.models._tensors import Readers, open_tensors, read_tensor, some
 
 _TENSOR = re.compile(r"base_model\.model\.(.+)\.lora_[AB]\.weight")
+_INNER = re.compile(rf"(?<=^base_model\.model\.){TEXT_MODEL.pattern}")
 
 _IMPLEMENTED = {
     "peft_type": ("LORA",),
@@ -60,8 +62,14 @@ def read_adapter(
     settings.require({key: () for key in sorted(others) if values[key] is not False})
 
     with open_tensors(files, "adapter_model") as readers:
-        modules = _modules(settings, readers, projections, files.source)
-        return {name: _update(settings, readers, name, *projections[name]) for name in modules}
+        # An adapter of a multimodal model names the text model's modules as that one does.
+        text = {name: file for name, file in readers.items() if not TOWERS.search(name)}
+        inner = next((found[0] for name in text if (found := _INNER.search(name))), "model.")
+        own = {inner + name.removeprefix("model."): name for name in projections}
+        return {
+            own[name]: _update(settings, text, name, *projections[own[name]])
+            for name in _modules(settings, text, own, files.source)
+        }
 
 
 def _modules(
@@ -72,7 +80,8 @@ def _modules(
     if extra := [name for name, module in found.items() if module not in projections]:
         raise CheckpointError(
             f"The model has no place for {some(extra)} of {source}. Use an adapter that was "
-            "trained on this model, and only on the projections of its attention and MLP."
+            "trained on this model, and only on the projections of its attention and MLP. "
+            "Experts, routers, indexers and kv_b_proj take none."
         )
     targets = [name for name in projections if _is_target(settings, name)]
     needed = {_tensor_name(name, half) for name in targets for half in "AB"}

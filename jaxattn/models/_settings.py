@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -34,6 +35,15 @@ class Settings:
     def with_defaults(self, defaults: Mapping[str, object]) -> "Settings":
         """Fills in the keys that are absent. A null stays, as it often turns a feature off."""
         return dataclasses.replace(self, values={**defaults, **self.values})
+
+    def preferring(self, key: str, other: str) -> str:
+        """Of two names for one setting, `key` if it is set."""
+        return key if self.has(key) else other
+
+    def renamed(self, **keys: str) -> "Settings":
+        """Each keyword takes the value of the key that it is given, where that one is set."""
+        found = {key: self.get(other) for key, other in keys.items() if self.has(other)}
+        return dataclasses.replace(self, values={**self.values, **found})
 
     def read(self, key: str, kind: type[T], expected: str, default: T | None = None) -> T:
         value = self.get(key, default)
@@ -72,6 +82,15 @@ class Settings:
         """A number of positions. Nothing is allocated for it, so it may be huge."""
         return self.count(key, default, most=_MAX_NUMBER)
 
+    def optional_number(self, key: str) -> float | None:
+        return float(self.number(key)) if self.has(key) else None
+
+    def indices(self, key: str) -> list[int]:
+        values = self.read(key, list, "a list of layer numbers", [])
+        if any(type(value) is not int for value in values):
+            raise self.invalid(key, "a list of layer numbers")
+        return values
+
     def has(self, key: str) -> bool:
         return self.get(key) is not None
 
@@ -80,6 +99,10 @@ class Settings:
         for key, values in implemented.items():
             if self.get(key) not in (None, {}, [], *values):
                 raise self.not_implemented(key, values)
+
+    def warn_if_set(self, key: str, why: str) -> None:
+        if self.has(key):
+            warnings.warn(f"{self._quote(key)}, which is not applied. {why}", stacklevel=2)
 
     def invalid(self, key: str, expected: str) -> CheckpointError:
         return CheckpointError(f"{self._quote(key)}, but it must be {expected}.")

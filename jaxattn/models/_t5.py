@@ -11,7 +11,7 @@ from jax.typing import DTypeLike
 
 import jaxattn as ja
 from jaxattn.models._activations import ACTIVATIONS, check_activation
-from jaxattn.models._blocks import checked_unroll, fold, logits_of, new_blocks
+from jaxattn.models._fold import checked_unroll, fold, logits_of, new_blocks
 from jaxattn.nn import Linear, RMSNorm
 
 

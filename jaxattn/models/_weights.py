@@ -3,8 +3,8 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Mapping
-from typing import TypeVar
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +16,15 @@ from jaxattn.models._tensors import Readers, Tensor, check_dtype, read_tensor, s
 
 HEAD = "lm_head.weight"
 Model = TypeVar("Model")
+_BATCH_BYTES = 2**30  # Of a stack's layers that are read at once.
+
+
+class Form(NamedTuple):
+    """One way to store a layer's parameter: as these tensors end to end, all of this shape."""
+
+    names: tuple[str, ...]
+    shape: tuple[int, ...]
+    transposed: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,22 +37,18 @@ class Layout:
         tied: Names under any of which one matrix may be stored. The model's own comes first.
         ignored: Whether a tensor is one that the model has no use for.
         prefix: What begins every name but the head's. A model saved with no head lacks it.
+        layers: The indices of the layers in the stack at a path; by default they count from 0.
+        forms: The ways to store a parameter, given the plain one. The usual one comes first.
+        standard_name: For a checkpoint's tensor, which may lie inside a larger model.
     """
 
     module_name: Callable[[tuple[str, ...]], str]
     tied: tuple[str, ...] = ()
     ignored: Callable[[str], bool] = lambda _: False
     prefix: str = ""
-
-
-@dataclasses.dataclass(frozen=True)
-class _Stored:
-    """Where a parameter comes from: one tensor, or one per layer when it is stacked."""
-
-    names: tuple[str, ...]
-    shape: tuple[int, ...]  # of each tensor, as stored
-    stacked: bool
-    transposed: bool
+    layers: Callable[[tuple[str, ...]], Sequence[int] | None] = lambda _: None
+    forms: Callable[[Form], list[Form]] = lambda form: [form]
+    standard_name: Callable[[str], str] = lambda name: name
 
 
 def fill(
@@ -52,39 +57,81 @@ def fill(
     """Gives a model of shapes its weights. Checks every tensor's header before it loads any."""
     graph, state = nnx.split(abstract)
     leaves, structure = jax.tree.flatten_with_path(state)
-    sources = [_stored(layout, path, leaf.shape) for path, leaf in leaves]
-    tensors = {name: (file, name) for name, file in readers.items() if not layout.ignored(name)}
-    if not any(layout.prefix in name for name in tensors):
-        tensors = {layout.prefix * (name != HEAD) + name: own for name, own in tensors.items()}
-    for alias in layout.tied[1:]:
-        _tie(tensors, layout.tied[0], alias)
-    _check(sources, tensors)
+    tensors = _tensors(layout, readers)
+    sources = [_forms(layout, path, leaf.shape, tensors) for path, leaf in leaves]
+    _check([form for forms in sources for form in forms], tensors)
 
     arrays, done = [], 0
     total = sum(math.prod(leaf.shape) for _, leaf in leaves)
-    for source, (_, leaf) in zip(sources, leaves, strict=True):
-        parts = [read_tensor(*tensors[name]) for name in source.names]
-        stored = np.stack(parts) if source.stacked else parts[0]
-        # Waiting keeps one unconverted tensor in memory at a time.
-        array, finite = _convert(stored, source.transposed, leaf.dtype)
-        if not finite:
-            raise _not_finite(source, array, parts)
-        arrays.append(array)
-        done += stored.size
+    for forms, (_, leaf) in zip(sources, leaves, strict=True):
+        arrays.append(_load(forms, leaf, tensors))
+        done += math.prod(leaf.shape)
         if progress is not None:
             progress(done, total)
     return nnx.merge(graph, jax.tree.unflatten(structure, arrays))
 
 
-def _stored(layout: Layout, path: jax.tree_util.KeyPath, shape: tuple[int, ...]) -> _Stored:
+def _tensors(layout: Layout, readers: Readers) -> dict[str, Tensor]:
+    """Those that the model needs, by their standard names."""
+    tensors: dict[str, Tensor] = {}
+    for stored, file in readers.items():
+        if (name := layout.standard_name(stored)) in tensors:
+            raise CheckpointError(
+                f"The weights have both {tensors[name][1]} and {stored}. Keep one."
+            )
+        tensors[name] = file, stored
+    if not any(layout.prefix in name for name in tensors):
+        tensors = {layout.prefix * (name != HEAD) + name: own for name, own in tensors.items()}
+    tensors = {name: own for name, own in tensors.items() if not layout.ignored(name)}
+    for alias in layout.tied[1:]:
+        _tie(tensors, layout.tied[0], alias)
+    return tensors
+
+
+def _forms(
+    layout: Layout, path: jax.tree_util.KeyPath, shape: tuple[int, ...], have: Mapping[str, Tensor]
+) -> list[Form]:
+    """Where a parameter comes from: one form, or one for each layer if it is stacked."""
     *modules, parameter = (str(key.key) for key in path if isinstance(key, jax.tree_util.DictKey))
     stored = "weight" if parameter in ("kernel", "scale", "embedding") else parameter
-    name = f"{layout.module_name(tuple(modules))}.{stored}"
-    stacked = "{}" in name
-    names = tuple(map(name.format, range(shape[0]))) if stacked else (name,)
-    shape = shape[stacked:]
+    names = [f"{layout.module_name(tuple(modules))}.{stored}"]
+    if "{}" in names[0]:
+        names = [*map(names[0].format, layout.layers(tuple(modules)) or range(shape[0]))]
+        shape = shape[1:]
     transposed = parameter == "kernel"
-    return _Stored(names, shape[::-1] if transposed else shape, stacked, transposed)
+    choices = (
+        layout.forms(Form((name,), shape[::-1] if transposed else shape, transposed))
+        for name in names
+    )
+    return [next((x for x in forms if x.names[0] in have), forms[0]) for forms in choices]
+
+
+def _load(
+    forms: list[Form], like: jax.ShapeDtypeStruct, tensors: Mapping[str, Tensor]
+) -> jax.Array:
+    """A large stack, as of experts, is filled a few layers at a time, so it is never held twice."""
+    batch = max(len(forms) * _BATCH_BYTES // (math.prod(like.shape) * like.dtype.itemsize), 1)
+    if batch >= len(forms):
+        return _read(forms, like.shape, like.dtype, tensors)
+    array = jnp.zeros(like.shape, like.dtype)
+    for start in range(0, len(forms), batch):
+        some_forms = forms[start : start + batch]
+        part = _read(some_forms, (len(some_forms), *like.shape[1:]), like.dtype, tensors)
+        array = _put(array, part, start)
+    return array
+
+
+def _read(
+    forms: list[Form], shape: tuple[int, ...], dtype: jnp.dtype, tensors: Mapping[str, Tensor]
+) -> jax.Array:
+    parts = {name: read_tensor(*tensors[name]) for form in forms for name in form.names}
+    stored = np.stack([*parts.values()]) if len(parts) > 1 else parts[forms[0].names[0]]
+    transposed = forms[0].transposed
+    stored = stored.reshape((*shape[:-2], *shape[:-3:-1]) if transposed else shape)
+    array, finite = _convert(stored, transposed, dtype)
+    if not finite:  # Waiting for this keeps one unconverted tensor in memory at a time.
+        raise _not_finite(parts, dtype)
+    return array
 
 
 def _tie(tensors: dict[str, Tensor], name: str, alias: str) -> None:
@@ -99,8 +146,8 @@ def _tie(tensors: dict[str, Tensor], name: str, alias: str) -> None:
         raise CheckpointError(f"{alias} is tied to {name}, but they differ. {fix}")
 
 
-def _check(sources: list[_Stored], tensors: Mapping[str, Tensor]) -> None:
-    shapes = {name: source.shape for source in sources for name in source.names}
+def _check(forms: list[Form], tensors: Mapping[str, Tensor]) -> None:
+    shapes = {name: form.shape for form in forms for name in form.names}
     fix = "Check that config.json and the weights belong together."
     for stored in tensors.values():
         check_dtype(*stored)
@@ -116,11 +163,10 @@ def _check(sources: list[_Stored], tensors: Mapping[str, Tensor]) -> None:
             raise CheckpointError(f"{name} has shape {shape}, not {shapes[name]}. {fix}")
 
 
-def _not_finite(source: _Stored, array: jax.Array, parts: list[np.ndarray]) -> CheckpointError:
-    index = int(jnp.isfinite(array).reshape(len(parts), -1).all(axis=1).argmin())
-    name = source.names[index]
-    if np.isfinite(parts[index]).all():
-        return CheckpointError(f"{name} has values too large for {array.dtype}. Use a wider dtype.")
+def _not_finite(parts: Mapping[str, np.ndarray], dtype: jnp.dtype) -> CheckpointError:
+    name = next(name for name, part in parts.items() if not _convert(part, False, dtype)[1])
+    if np.isfinite(parts[name]).all():
+        return CheckpointError(f"{name} has values too large for {dtype}. Use a wider dtype.")
     return CheckpointError(
         f"{name} has values that are NaN or infinite. Download it again, or use a checkpoint from "
         "before training diverged."
@@ -132,3 +178,8 @@ def _convert(stored: jax.Array, transposed: bool, dtype: jnp.dtype) -> tuple[jax
     """The parameter, and whether all of it is finite."""
     array = (stored.mT if transposed else stored).astype(dtype)
     return array, jnp.isfinite(array).all()
+
+
+@functools.partial(jax.jit, donate_argnums=0)
+def _put(stack: jax.Array, part: jax.Array, start: int) -> jax.Array:
+    return jax.lax.dynamic_update_slice_in_dim(stack, part, start, axis=0)

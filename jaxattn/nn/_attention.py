@@ -10,7 +10,7 @@ from jax.typing import DTypeLike
 
 import jaxattn as ja
 from jaxattn.nn._linear import Linear
-from jaxattn.nn._norm import RMSNorm
+from jaxattn.nn._norm import RMSNorm, unit_rms
 from jaxattn.nn._rope import Rope
 
 
@@ -23,6 +23,12 @@ class Attention(nnx.Module):
         qkv_bias, out_bias: Whether those projections have biases.
         qk_norm_eps: If given, each head's query and key are RMS-normalised before RoPE.
         sinks: Whether each head has a learned logit in its softmax's denominator.
+        zero_centered_norms: Those norms scale by 1 + their weight.
+        v_norm_eps: If given, each head's value is RMS-normalised, with no weight.
+        gated: `q_proj` also makes a gate for each head, whose sigmoid multiplies its output.
+        keys_as_values: There is no `v_proj`. A value is its key, before any norm and RoPE.
+        reads_only: There are no keys or values. It attends to those of the `layer` that it is
+            called with, which another layer has written in this step.
     """
 
     def __init__(
@@ -39,6 +45,11 @@ class Attention(nnx.Module):
         scale: float | None = None,
         soft_cap: float | None = None,
         sinks: bool = False,
+        zero_centered_norms: bool = False,
+        v_norm_eps: float | None = None,
+        gated: bool = False,
+        keys_as_values: bool = False,
+        reads_only: bool = False,
         dtype: DTypeLike = jnp.float32,
         rngs: nnx.Rngs,
     ) -> None:
@@ -48,14 +59,18 @@ class Attention(nnx.Module):
         self.rope = rope
         self.scale = scale
         self.soft_cap = soft_cap
+        self.v_norm_eps, self.gated = v_norm_eps, gated
         projection = functools.partial(Linear, use_bias=qkv_bias, dtype=dtype, rngs=rngs)
-        self.q_proj = projection(features, heads * head_dim)
-        self.k_proj = projection(features, kv_heads * head_dim)
-        self.v_proj = projection(features, kv_heads * head_dim)
+        self.q_proj = projection(features, heads * head_dim * (2 if gated else 1))
+        self.k_proj, self.v_proj = (
+            None if absent else projection(features, kv_heads * head_dim)
+            for absent in (reads_only, reads_only or keys_as_values)
+        )
         self.o_proj = projection(heads * head_dim, features, use_bias=out_bias)
+        norm = functools.partial(RMSNorm, head_dim, zero_centered=zero_centered_norms, dtype=dtype)
         self.q_norm, self.k_norm = (
-            None if qk_norm_eps is None else RMSNorm(head_dim, eps=qk_norm_eps, dtype=dtype)
-            for _ in range(2)
+            None if qk_norm_eps is None or absent else norm(eps=qk_norm_eps)
+            for absent in (False, reads_only)
         )
         self.sinks = nnx.Param(jnp.zeros(heads, jnp.float32)) if sinks else None
 
@@ -77,11 +92,17 @@ class Attention(nnx.Module):
         """
         check_tokens(x, meta)
         rows = x.shape[:-1]
-        q, k, v = (y.reshape(*rows, -1, self.head_dim) for y in self._project(x, adapter_slots))
-        if self.q_norm is not None and self.k_norm is not None:
-            q, k = self.q_norm(q), self.k_norm(k)
-        if self.rope is not None:
-            q, k = self.rope(q, meta.positions), self.rope(k, meta.positions)
+        q, *kv = (y.reshape(*rows, -1, self.head_dim) for y in self._project(x, adapter_slots))
+        q, gate = (q[..., ::2, :], q[..., 1::2, :]) if self.gated else (q, None)
+
+        def placed(heads: jax.Array, norm: RMSNorm | None) -> jax.Array:
+            heads = heads if norm is None else norm(heads)
+            return heads if self.rope is None else self.rope(heads, meta.positions)
+
+        q, k, v = placed(q, self.q_norm), None, None
+        if kv:
+            k, v = placed(kv[0], self.k_norm), kv[-1]
+            v = v if self.v_norm_eps is None else unit_rms(v, self.v_norm_eps).astype(v.dtype)
         out, cache = ja.attend(
             cache,
             meta,
@@ -94,10 +115,11 @@ class Attention(nnx.Module):
             sinks=None if self.sinks is None else self.sinks[...],
             backend=backend,
         )
+        out = out if gate is None else out * jax.nn.sigmoid(gate)
         return self.o_proj(out.reshape(*rows, -1), adapter_slots=adapter_slots), cache
 
     def _project(self, x: jax.Array, slots: jax.Array | None) -> list[jax.Array]:
-        """Queries, keys and values. On a GPU, XLA makes one product of the three.
+        """Queries, and any keys and values. On a GPU, XLA makes one product of the three.
 
         It does so after a mesh has split the weights. Joining them here would move them.
         """
@@ -106,7 +128,7 @@ class Attention(nnx.Module):
             # With one row, XLA would multiply elementwise, and write out as much as the weights.
             x = jnp.pad(x, [(0, 0)] * (x.ndim - 2) + [(0, 1), (0, 0)])
             slots = None if slots is None else jnp.repeat(slots, 2, axis=-1)
-        projections = self.q_proj, self.k_proj, self.v_proj
+        projections = (each for each in (self.q_proj, self.k_proj, self.v_proj) if each is not None)
         return [project(x, adapter_slots=slots)[..., :tokens, :] for project in projections]
 
 

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -107,23 +107,30 @@ class LatentAttention(nnx.Module):
         *,
         layer: int | jax.Array,
         backend: str = "auto",
+        adapter_slots: jax.Array | None = None,
     ) -> tuple[jax.Array, ja.KVCache]:
-        """Appends the latents of `x` to the cache's `layer`, and attends, as `Attention` does."""
-        check_tokens(x, meta)
-        new = self.project(x, meta.positions)
-        return self.attend(new, cache, meta, layer=layer, backend=backend)
+        """Appends the latents of `x` to the cache's `layer`, and attends, as `Attention` does.
 
-    def project(self, x: jax.Array, positions: jax.Array) -> Projected:
+        Adapters reach every projection but the indexer's and `kv_b_proj`, which is absorbed.
+        """
+        check_tokens(x, meta)
+        # A subclass's halves need not know of adapters.
+        slots: Any = {} if adapter_slots is None else {"adapter_slots": adapter_slots}
+        new = self.project(x, meta.positions, **slots)
+        return self.attend(new, cache, meta, layer=layer, backend=backend, **slots)
+
+    def project(
+        self, x: jax.Array, positions: jax.Array, *, adapter_slots: jax.Array | None = None
+    ) -> Projected:
         """The first half of a call: what does not need the cache."""
         if self.q_rank is None:
-            q_latent, q = x, self.q_proj(x)
+            q_latent, q = x, self.q_proj(x, adapter_slots=adapter_slots)
         else:
-            q_latent = self.q_a_layernorm(self.q_a_proj(x))
-            q = self.q_b_proj(q_latent)
+            q_latent = self.q_a_layernorm(self.q_a_proj(x, adapter_slots=adapter_slots))
+            q = self.q_b_proj(q_latent, adapter_slots=adapter_slots)
         q_nope, q_rope = jnp.split(self._by_head(q), [self.nope_dim], axis=-1)
-        latent, k_rope = jnp.split(
-            self.kv_a_proj_with_mqa(x)[..., None, :], [self.kv_rank], axis=-1
-        )
+        both = self.kv_a_proj_with_mqa(x, adapter_slots=adapter_slots)
+        latent, k_rope = jnp.split(both[..., None, :], [self.kv_rank], axis=-1)
         kv = jnp.concatenate([self.kv_a_layernorm(latent), self.rope(k_rope, positions)], axis=-1)
         index = None if self.indexer is None else self.indexer(x, q_latent, positions)
         return Projected(q_latent, q_nope, self.rope(q_rope, positions), kv, index)
@@ -137,6 +144,7 @@ class LatentAttention(nnx.Module):
         layer: int | jax.Array,
         extra: Mapping[str, jax.Array] | None = None,
         backend: str = "auto",
+        adapter_slots: jax.Array | None = None,
     ) -> tuple[jax.Array, ja.KVCache]:
         """The second half of a call. `extra` is for the layer's extra planes, as in `ja.attend`."""
         wanted = "index_q" in getattr(meta.spec.sparse, "input_names", ())
@@ -168,7 +176,7 @@ class LatentAttention(nnx.Module):
         out = einsum("...hc,chd->...hd", latents, to_values)
         if expands:
             out, _ = ja.merge_attention((out, lse), self._among_new_tokens(new, meta, backend))
-        return self.o_proj(out.reshape(*out.shape[:-2], -1)), cache
+        return self.o_proj(out.reshape(*out.shape[:-2], -1), adapter_slots=adapter_slots), cache
 
     def _among_new_tokens(
         self, new: Projected, meta: ja.AttentionMetadata, backend: str

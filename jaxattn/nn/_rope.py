@@ -19,6 +19,18 @@ class LinearScaling:
 
 
 @dataclasses.dataclass(frozen=True)
+class ProportionalScaling:
+    """Gemma 4's: only the fastest `fraction` of the pairs rotate, and `factor` slows those."""
+
+    fraction: float
+    factor: float = 1.0
+
+    def __call__(self, frequencies: np.ndarray) -> np.ndarray:
+        rotating = np.arange(len(frequencies)) < int(self.fraction * len(frequencies))
+        return np.where(rotating, frequencies / self.factor, 0)
+
+
+@dataclasses.dataclass(frozen=True)
 class Llama3Scaling:
     """Slows the slow rotations by `factor`, keeps the fast ones, and blends those between.
 
@@ -94,11 +106,15 @@ class Rope:
 
     With `interleaved`, as in DeepSeek's, it rotates `2i` with `2i + 1`. The result has the pairs'
     first elements and then their second ones either way, which no dot product can tell.
+
+    With `dim`, as in Qwen3.5, that many of a head's first elements are rotated as if they were all
+    of it, and the others are left alone.
     """
 
     theta: float = 10_000.0
-    scaling: LinearScaling | Llama3Scaling | YarnScaling | None = None
+    scaling: LinearScaling | Llama3Scaling | ProportionalScaling | YarnScaling | None = None
     interleaved: bool = False
+    dim: int | None = None
 
     def frequencies(self, dim: int) -> np.ndarray:
         """Radians per token, float32 `[dim / 2]`."""
@@ -113,6 +129,15 @@ class Rope:
 
     def __call__(self, x: jax.Array, positions: jax.Array) -> jax.Array:
         """Rotates `x`, `[..., heads, dim]`, to `positions`, `[...]`, in float32."""
+        if self.dim in (None, x.shape[-1]):
+            return self._rotate(x, positions)
+        if not 0 < (self.dim or 0) < x.shape[-1]:
+            raise ValueError(f"dim={self.dim} must be from 2 to the heads' size, {x.shape[-1]}.")
+        return jnp.concatenate(
+            [self._rotate(x[..., : self.dim], positions), x[..., self.dim :]], -1
+        )
+
+    def _rotate(self, x: jax.Array, positions: jax.Array) -> jax.Array:
         frequencies = np.expand_dims(self.frequencies(x.shape[-1]), tuple(range(x.ndim - 1)))
         angles = positions[..., None, None].astype(jnp.float32) * frequencies
         cos, sin = jnp.cos(angles), jnp.sin(angles)

@@ -57,7 +57,7 @@ def test_old_and_new_spellings_of_rope(tmp_path, settings, rope):
         ({"layer_types": ["full_attention", "sliding_attention"]}, "sliding_attention"),
         ({"layer_types": ["full_attention", "linear_attention"]}, 'types="linear_attention"'),
         ({"layer_types": ["full_attention"]}, "a list of num_hidden_layers=2"),
-        ({"model_type": "qwen3_moe"}, 'model_type="qwen3_moe"'),
+        ({"model_type": "qwen2_moe"}, 'model_type="qwen2_moe"'),
         ({"model_type": "qwen2", "architectures": ["LlamaForCausalLM"]}, "Qwen2ForCausalLM"),
         ({"model_type": "qwen2", "layer_types": [SLIDING] * 2}, "use_sliding_window"),
         ({"model_type": "qwen2", "dual_chunk_attention_config": {"a": 1}}, "dual_chunk"),

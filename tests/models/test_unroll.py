@@ -30,7 +30,7 @@ def trace_for(monkeypatch):
 
     def choose(platform):
         device = types.SimpleNamespace(platform=platform)
-        for module in "models._blocks", "nn._attention":
+        for module in "models._fold", "nn._attention":
             monkeypatch.setattr(f"jaxattn.{module}.get_default_device", lambda: device)
 
     return choose
