@@ -14,6 +14,7 @@ from pallas_kernels.target import SMEM_BYTES, Target
 ROWS = 64  # Query rows of one computing warpgroup.
 MAX_HEAD_DIM = 256
 _MAX_LATENT = 576, 512  # Of a key, and of the value within it.
+_WIDE_HEAD_DIM = 512  # Gemma 4's, which only Hopper takes.
 _MAX_SOFT_CAP = 1000
 _RESERVED_SMEM = 1024  # Barriers and alignment.
 
@@ -94,6 +95,11 @@ class Config:
         return (self.head_dim,) if self.latent else (self.head_dim, self.v_dim)
 
     @property
+    def wide(self) -> bool:
+        """Whether keys and values of their own are as wide as a latent."""
+        return not self.latent and self.head_dim == self.v_dim == _WIDE_HEAD_DIM
+
+    @property
     def has_start(self) -> bool:
         """Whether a row may see less than everything from key 0 on."""
         return self.visibility is None or self.visibility.reach is not None
@@ -105,7 +111,7 @@ class Config:
 
     @property
     def column_parts(self) -> int:
-        """How many consumers share a row. The output of a latent is too wide for one."""
+        """How many consumers share a row. An output of 512 columns is too wide for one."""
         return 1 if self.v_dim <= MAX_HEAD_DIM else 2
 
     @property
@@ -159,7 +165,7 @@ class Config:
     @property
     def looks_ahead(self) -> bool:
         """Whether a consumer takes the next step's keys while it still holds this one's values."""
-        return self.target.has_wgmma and not (self.latent or self.skip_softmax)
+        return self.target.has_wgmma and not (self.latent or self.wide or self.skip_softmax)
 
     @property
     def has_unmasked_loop(self) -> bool:
@@ -193,8 +199,9 @@ class Config:
         columns = 64 if self.latent else columns * 2 // self.stored_dtype.itemsize
         for size, most in zip((self.head_dim, self.v_dim), _MAX_LATENT, strict=True):
             most = most if self.latent else MAX_HEAD_DIM
-            if size % columns or size > most:
-                return f"head sizes must be multiples of {columns} up to {most}, not {size}"
+            if size % columns or (size > most and not (self.wide and self.target.has_wgmma)):
+                also = f", or both {_WIDE_HEAD_DIM} on Hopper" * (size > most and not self.latent)
+                return f"head sizes must be multiples of {columns} up to {most}{also}, not {size}"
         if self.latent and self.own_columns % 64:
             return f"a latent wider than {MAX_HEAD_DIM} must be a multiple of 128, not {self.v_dim}"
         if self.page_size % rows:
@@ -205,7 +212,7 @@ class Config:
 
     def _tuning_refusal(self) -> str | None:
         tuning = self.tuning
-        sizes = [64, 128, 256] if self.target.has_wgmma else [32, 64, 128]
+        sizes = [64, 128, 256] if self.target.has_wgmma and not self.wide else [32, 64, 128]
         sizes = [size for size in sizes if size <= 128 or self.kv_dtype is None]
         if tuning.keys not in sizes or tuning.stages < 1 + tuning.overlap:
             return f"{tuning} needs keys in {sizes}, and a stage for each step in flight"

@@ -19,7 +19,13 @@ from pallas_kernels.paged._consumer import Consumer, Turns
 from pallas_kernels.paged._launch import Output, run_kernel
 from pallas_kernels.paged._matmul import Matmul, Mma, Wgmma
 from pallas_kernels.paged._operands import Operands
-from pallas_kernels.paged._pipeline import AsyncCopyPipeline, Latent, Source, TmaPipeline
+from pallas_kernels.paged._pipeline import (
+    AsyncCopyPipeline,
+    Latent,
+    SomeValues,
+    Source,
+    TmaPipeline,
+)
 from pallas_kernels.paged._queries import Queries, QueryRefs
 from pallas_kernels.paged._relay import Relay
 from pallas_kernels.paged._rules import check_registers, nth_slice
@@ -56,8 +62,9 @@ def launch(config: Config, operands: Operands, outputs: Sequence[Output]) -> lis
             me = warpgroup if consumers > 1 else jnp.int32(0)
             part, turns = Part.of(config, me), Turns(config, scratch, me)
             source: Source = pipeline if config.kv_dtype is None else widening
-            if config.latent:
-                source = Latent(source, nth_slice(part.columns, config.own_columns))
+            if config.latent or config.wide:
+                columns = nth_slice(part.columns, config.own_columns)
+                source = (Latent if config.latent else SomeValues)(source, columns)
             queries = Queries(config, QueryRefs(refs.q, *results), scratch, part)
             matmul = matmul_type(config, scratch, me)
             relay = Relay(config, scratch, matmul)

@@ -20,6 +20,7 @@ from pallas_kernels.paged._rules import nth_slice, rows_for_tma
 from pallas_kernels.paged._tiles import (
     Layout,
     Ref,
+    changing_zero,
     copy_layout,
     div,
     iota,
@@ -71,6 +72,27 @@ class Latent(Source):
     def release(self, role: int, item: Item, step: jax.Array) -> None:
         if role == VALUES:
             self._keys.release(KEYS, item, step)
+
+
+class SomeValues(Source):
+    """Whole keys, and some columns of the values."""
+
+    def __init__(self, whole: Source, columns: pl.Slice) -> None:
+        self._whole, self._columns = whole, columns
+
+    def start(self, item: Item) -> None:
+        self._whole.start(item)
+
+    def acquire(self, role: int, item: Item, step: jax.Array) -> Ref:
+        self._whole.acquire(role, item, step)
+        return self.tile(role, item, step)
+
+    def tile(self, role: int, item: Item, step: jax.Array) -> Ref:
+        whole = self._whole.tile(role, item, step)
+        return whole if role == KEYS else whole.at[:, self._columns]
+
+    def release(self, role: int, item: Item, step: jax.Array) -> None:
+        self._whole.release(role, item, step)
 
 
 def for_each_patch(
@@ -145,7 +167,10 @@ class Pipeline(Source):
         return rem(step + item.lead, self.stages)
 
     def tile(self, role: int, item: Item, step: jax.Array) -> Ref:
-        return self.scratch["rings"][role].at[self._stage(item, step)]
+        lone = self.stages == 1 and self.config.has_many_descriptors
+        return self.scratch["rings"][role].at[
+            changing_zero(step) if lone else self._stage(item, step)
+        ]
 
     def page(self, item: Item, key: jax.Array, read: Callable[..., Any] = _entry) -> jax.Array:
         """The one that holds this key. For an array of keys, `read` must gather."""

@@ -84,8 +84,9 @@ class Queries:
         if shape[1] == columns:
             self.tile[...] = read(0)
         else:
+            parts = columns // shape[1]
 
-            @pl.loop(0, columns // shape[1], unroll=3)
+            @pl.loop(0, parts, unroll=next(n for n in (3, 4, 2, 1) if parts % n == 0))
             def some_columns(index: jax.Array) -> None:
                 self.tile[:, nth_slice(index, shape[1])] = read(index * shape[1])
 

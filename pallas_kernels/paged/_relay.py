@@ -1,4 +1,4 @@
-"""Lets two consumers share a latent's rows, with the scores computed once.
+"""Lets two consumers share the rows of a wide output, with the scores computed once.
 
 The *leader* computes the scores and the softmax, as any consumer does, and hands each step's
 weights to the *follower*. Each multiplies them by its own half of the values' columns.
@@ -64,6 +64,7 @@ class Relay:
 
         def step(i: jax.Array, acc: jax.Array) -> jax.Array:
             source.acquire(KEYS, item, i)
+            source.release(KEYS, item, i)
             values, decay = source.acquire(VALUES, item, i), self._receive()
 
             def add(acc: jax.Array) -> jax.Array:

@@ -16,7 +16,13 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.config import Config
 from pallas_kernels.paged._inline import gather
-from pallas_kernels.paged._pipeline import Pipeline, Source, for_each_patch, zero_unused_rows
+from pallas_kernels.paged._pipeline import (
+    VALUES,
+    Pipeline,
+    Source,
+    for_each_patch,
+    zero_unused_rows,
+)
 from pallas_kernels.paged._tiles import (
     THREADS,
     Layout,
@@ -24,6 +30,7 @@ from pallas_kernels.paged._tiles import (
     changing_zero,
     iota,
     rem,
+    store_untiled,
     swizzle_columns,
     tiled_smem,
 )
@@ -41,7 +48,10 @@ class Widening(Source):
             return {}
         ring = config.tuning.consumers, config.tuning.keys
         types: dict[str, Any] = {
-            "wide": [tiled_smem((*ring, n), config.dtype) for n in config.plane_dims]
+            "wide": [
+                tiled_smem((*ring, n), config.dtype, _swizzle(config, role))
+                for role, n in enumerate(config.plane_dims)
+            ]
         }
         if not config.fp8:
             types["row_scales"] = plgpu.SMEM((THREADS,), jnp.float32)
@@ -103,7 +113,10 @@ class Widening(Source):
                 values = values.astype("bfloat16" if config.target.has_tma else "int32")
                 values = values.astype("float32")
                 values *= gather(self.scratch["row_scales"], row, layout=layout)
-            wide[patch] = values.astype(config.dtype)
+            if _swizzle(config, role) == width:
+                wide[patch] = values.astype(config.dtype)
+            else:
+                store_untiled(wide.at[patch], values.astype(config.dtype))
 
         width = swizzle_columns(wide.shape[1])
         # Each patch waits for its loads and at two barriers, so it is as large as registers allow.
@@ -111,7 +124,7 @@ class Widening(Source):
         height = min(config.tuning.keys, 128 if roomy else 64 if config.fp8 else 32)
         for_each_patch(wide, wide.shape[1], (height, width), widen)
         if role == len(config.plane_dims) - 1:
-            zero_unused_rows(config, wide, item, step, width)
+            zero_unused_rows(config, wide, item, step, _swizzle(config, role))
         self.narrow.release(role, item, step)
 
     def _row_scales(self, role: int, item: Item, step: jax.Array) -> jax.Array:
@@ -122,6 +135,12 @@ class Widening(Source):
         key = step * keys + jnp.minimum(thread, keys - 1)
         page = self.narrow.page(item, key, functools.partial(gather, layout=layout))
         return gather(pages.scales[role], page, item.head, rem(key, size), layout=layout)
+
+
+def _swizzle(config: Config, role: int) -> int:
+    """The width of a converted tile's swizzle. `wgmma` takes values in squares of that size."""
+    width = swizzle_columns(config.plane_dims[role])
+    return min(width, config.tuning.keys) if config.wide and role == VALUES else width
 
 
 def _from_fp8(config: Config, bits: jax.Array) -> jax.Array:

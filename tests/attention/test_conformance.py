@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import jaxattn as ja
+import pallas_kernels
 from jaxattn.testing import conformance
 from pallas_kernels import assume_arch
 from tests.support import (
@@ -47,11 +48,15 @@ def matrix():
                 yield pytest.param(backend, one, dtype, transform, id=name, marks=marks)
 
 
+def not_on_hopper():
+    return jax.default_backend() == "gpu" and not pallas_kernels.current_target().has_wgmma
+
+
 @pytest.mark.parametrize(("backend", "one", "dtype", "transform"), list(matrix()))
 def test_matches_float64(backend, one, dtype, transform):
     chex.clear_trace_counter()
-    refuses = backend == "mosaic" and one.head_dim == 512
-    refusal = pytest.raises(ja.Unsupported, match="512") if refuses else contextlib.nullcontext()
+    lacks = backend == "mosaic" and one.head_dim == 512 and not_on_hopper()
+    refusal = pytest.raises(ja.Unsupported, match="512") if lacks else contextlib.nullcontext()
     with able_to_run(backend), refusal:
         conformance.check(one, backend=backend, dtype=dtype, transform=TRANSFORMS[transform])
 

@@ -1,5 +1,6 @@
 """The paths that conformance on Hopper does not reach: other generations, and other tunings."""
 
+import dataclasses
 import functools
 import os
 import subprocess
@@ -106,6 +107,29 @@ def test_rocket_reads_the_pages_that_its_kernel_chooses(arch, options):
 @pytest.mark.exhaustive
 def test_both_halves_of_a_latent_skip_the_same_steps():
     scenes.check_skipped_latent(interpret_gpu)
+
+
+@pytest.mark.parametrize(
+    "feature",
+    [
+        pytest.param(name, marks=EXHAUSTIVE if name in ("window", "int8") else MATRIX)
+        for name in conformance.FEATURES
+        if name != "latent"
+    ],
+)
+def test_features_at_head_size_512(feature):
+    """The long sequence is cut, so a block's one stage passes from an item to the next."""
+    seqs = (1, 700), (6, 330), (30, 200), (2, 0), (1, 170)
+    wide = dataclasses.replace(conformance.BOTH_PHASES, seqs=seqs, kv_heads=1, head_dim=512)
+    with interpret_gpu():
+        conformance.check(wide.using(feature), backend="mosaic")
+
+
+@pytest.mark.parametrize(("head_dim", "v_dim"), [(512, 256), (256, 512), (384, 384), (640, 640)])
+def test_no_other_wide_head_is_taken(head_dim, v_dim):
+    one = conformance.Case("wide", ((1, 9),), head_dim=head_dim, v_dim=v_dim)
+    with assume_arch("sm_90a"), pytest.raises(ja.Unsupported, match="or both 512 on Hopper"):
+        conformance.check(one, backend="mosaic")
 
 
 def test_merging_reads_only_the_pieces_that_exist():

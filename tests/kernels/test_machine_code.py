@@ -19,6 +19,7 @@ pytestmark = needs_compiler
 DECODE = {"seqs": 32, "max_q_len": 1}
 WINDOW = ja.Causal(window=1000)
 WIDE_BOUNDS = ja.sparse.RocketConfig(kt_cache_dtype="bfloat16")
+WIDE = {"head_dim": 512, "group": 8, "kv_heads": 2}
 SMALL = [gpu for gpu in GPUS if GPUS[gpu].smem_bytes < 2**17]
 OTHER_SHAPES = [
     ("h100", {"mask": WINDOW, "page_size": 256, "dtype": "float16", "group": 1}),
@@ -34,6 +35,8 @@ OTHER_SHAPES = [
     ("h100", {"head_dim": 64, "group": 8, "sinks": True, "mask": ja.Causal(128)}),  # GPT-OSS
     ("h100", {"head_dim": 256, "group": 2, "soft_cap": 50.0, "mask": WINDOW}),  # Gemma 2
     ("h100", {"head_dim": 256, "group": 2, "special": "spans", "kv_dtype": "float8_e4m3fn"}),
+    ("h100", WIDE),  # Gemma 4
+    ("h100", WIDE | {"kv_dtype": "float8_e4m3fn"}),
     ("h100", {"head_dim": 64, "group": 1, "mask": ja.Full(), "bias": "bidirectional"}),
     ("h100", {"head_dim": 96, "kv_dtype": "int8", "dtype": "float16", "page_size": 64}),
     ("h100", conformance.FEATURES["latent"] | DECODE | {"group": 128, "page_size": 64}),
@@ -175,6 +178,16 @@ def combinations():
 @pytest.mark.exhaustive
 @pytest.mark.parametrize(("gpu", "calls"), [*in_groups([*combinations()])])
 def test_features(gpu, calls):
+    assert_all_fit(gpu, calls)
+
+
+def wide_features():
+    for features in sorted({same_kernels([name]) for name in conformance.FEATURES} - {("latent",)}):
+        yield "h100", features, WIDE | (DECODE if "cascade" in features else {}), False
+
+
+@pytest.mark.parametrize(("gpu", "calls"), [*in_groups([*wide_features()])])
+def test_features_at_head_size_512(gpu, calls):
     assert_all_fit(gpu, calls)
 
 

@@ -68,6 +68,7 @@ def changed(case, name, **changes):
 INT8 = changed(DECODE.using("int8"), "short", seqs=((1, 600), (1, 17)), padding=(0, 0))
 FP8 = changed(PREFILL.using("fp8", "window"), "one-head", kv_heads=1)
 MLA = changed(DECODE.using("latent"), "16-heads", group=16, seqs=((1, 1), (1, 470)))
+WIDE = changed(BOTH, "head-512", head_dim=512, seqs=((1, 400), (30, 200), (2, 0)))
 # Every use of `gather` outside the 8-bit path, and the branches of a mask that is given by rows.
 LOOK_UPS = changed(
     PREFILL.using("tree", "relative_bias", "sinks", "soft_cap"),
@@ -90,6 +91,8 @@ PATHS = {
         *EVERY_PATH,
         (changed(MLA, "cut-prefill", seqs=((9, 600), (1, 70)), max_q_len=None), "bfloat16"),
         (changed(BOTH, "head-256", head_dim=256), "bfloat16"),
+        (WIDE, "bfloat16"),
+        (WIDE.using("fp8"), "float16"),
         # Rows that are narrower than a swizzle, and pages that are no power of two.
         (changed(PREFILL.using("alibi"), "head-80-page-24", head_dim=80, page_size=24), "bfloat16"),
     ],
