@@ -69,7 +69,7 @@ class Scheduler:
         self.prefill_buckets = [n for n in spec.buckets if n >= min(16, spec.max_step_tokens)]
         self.preemptions = 0
         # The manager takes ids fastest in batches, but needs them before they leave a window.
-        narrow = any(pool.window < 8 * spec.page_size for pool in spec.pools if not pool.cross)
+        narrow = any(pool.window < 8 * spec.page_size for pool in spec.pools if pool.self_attention)
         self.tell_every = spec.page_size * (1 if narrow else 4)
         self._next_pages = NextPages(spec)
         self._hosted = host_bytes > 0
@@ -197,6 +197,8 @@ class Scheduler:
         spec = self.spec
 
         def owed(pool: ja.PoolSpec) -> int:
+            if pool.recurrent:  # It has room for `max_seqs`, and those that finish give way.
+                return 0
             if pool.cross:
                 return 0 if seq.encoded else spec.pages_for(len(seq.request.prompt))
             if not spec.recomputable:  # Compacting a prompt that others share takes new pages.
@@ -213,7 +215,7 @@ class Scheduler:
         spec, stats = self.spec, self.manager.stats()
         for index, (pool, now) in enumerate(zip(spec.pools, stats.pools, strict=True)):
             own = pages_held(spec, pool, len(new.request.prompt) if pool.cross else new.cached, 1)
-            returning = min(own, now.on_host) if resumed else 0
+            returning = min(own, now.on_host) if resumed and not pool.recurrent else 0
             if returning + promised[index] > now.free + now.cached:
                 return False
         return True

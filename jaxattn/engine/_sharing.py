@@ -10,17 +10,19 @@ from jaxattn.engine._requests import Request
 
 
 class NextPages:
-    """The next page that each running prompt will finish.
+    """The next page that each running prompt will finish or, with recurrent layers, snapshot.
 
     It is filled anew for each step, so that nothing waits for a prompt that has been cancelled or
     preempted, or has failed.
     """
 
     def __init__(self, spec: ja.CacheSpec) -> None:
-        self._page_size = spec.page_size
+        recurrent = any(pool.recurrent for pool in spec.pools)
+        self._unit = spec.snapshot_tokens if recurrent else spec.page_size
+        self._shares = not recurrent or spec.max_snapshots != 0
         self._by_end: dict[int, set[Hashable]] = collections.defaultdict(set)
-        layers = enumerate(spec.layers) if spec.sparse is not None else ()
-        params = (spec.sparse.for_layer(i, layer, spec) for i, layer in layers if not layer.cross)
+        own = (i for pool in spec.pools if pool.self_attention for i in pool.layers)
+        params = (spec.sparse and spec.sparse.for_layer(i, spec.layers[i], spec) for i in own)
         self._keeps = {each.keeps() for each in params if each is not None}
 
     def clear(self) -> None:
@@ -28,7 +30,7 @@ class NextPages:
 
     def add(self, request: Request, prompt: np.ndarray, cached: int) -> None:
         """Notes a running sequence that has read `cached` tokens."""
-        if (end := cached - cached % self._page_size + self._page_size) <= len(prompt):
+        if self._shares and (end := cached - cached % self._unit + self._unit) <= len(prompt):
             self._by_end[end].add(_name(request, prompt[:end]))
 
     def wanted_by(self, request: Request, prompt: np.ndarray) -> bool:

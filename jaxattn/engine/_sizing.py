@@ -20,9 +20,8 @@ def pages_held(spec: ja.CacheSpec, pool: ja.PoolSpec, tokens: int, chunk: int) -
 def capacity(spec: ja.CacheSpec, *, cross: bool) -> int:
     """The longest sequence, or encoder input, that the cache holds when it has no other."""
     longest = (spec.max_encoder_len or 0) if cross else spec.max_seq_len
-    short = (
-        p for p in spec.pools if p.cross == cross and pages_held(spec, p, longest, 1) > p.pages
-    )
+    pools = (pool for pool in spec.pools if (pool.cross if cross else pool.self_attention))
+    short = (pool for pool in pools if pages_held(spec, pool, longest, 1) > pool.pages)
     return min([longest, *(pool.pages * spec.page_size for pool in short)])
 
 

@@ -23,9 +23,9 @@ def _traits(layers: Sequence[Any], longest: int) -> dict[str, list[object]]:
     """What of a cache's layers a model's result depends on. A mesh may have split the heads."""
     paged = [x for x in layers if isinstance(x, ja.LayerSpec)]
     return {
+        "kinds": [*map(_kind, layers)],
         "windows": [min(x.window or longest, longest) for x in paged],
         "chunks": [x.chunk if x.chunk and x.chunk < longest else None for x in paged],
-        "kinds": [*map(_kind, layers)],
         "head sizes": [(x.head_dim, x.v_dim or x.head_dim) for x in paged],
         "extra planes": [len(x.extra) for x in paged],
     }
@@ -102,16 +102,10 @@ class Decoder(nnx.Module):
         if adapter_slots is not None:
             adapter_slots = self._checked_slots(adapter_slots, meta.positions.shape)
         config = self.config
-        if any(isinstance(layer, ja.LayerSpec) for layer in cache.spec.layers):
-            sinks = jnp.zeros(config.heads, jnp.float32) if config.sinks else None
-            meta = ja.plan(
-                cache,
-                meta,
-                heads=config.heads,
-                soft_cap=config.soft_cap,
-                sinks=sinks,
-                backend=backend,
-            )
+        sinks = jnp.zeros(config.heads, jnp.float32) if config.sinks else None
+        meta = ja.plan(
+            cache, meta, heads=config.heads, soft_cap=config.soft_cap, sinks=sinks, backend=backend
+        )
         x = self.embed_tokens(tokens)
         if config.embedding_scale is not None:
             x *= jnp.asarray(config.embedding_scale, x.dtype)

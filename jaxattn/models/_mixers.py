@@ -8,6 +8,7 @@ from jax.typing import DTypeLike
 
 import jaxattn as ja
 from jaxattn import nn
+from jaxattn.models._activations import ACTIVATIONS
 
 if TYPE_CHECKING:
     from jaxattn.models._config import DecoderConfig
@@ -105,3 +106,60 @@ class IndexedLatent:
             ),
             **common,
         )
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _Gated:
+    """What the delta rule and Mamba-2 share. The fields are their modules' arguments."""
+
+    reads = None
+
+    heads: int
+    groups: int
+    k_dim: int
+    v_dim: int
+    conv_width: int
+
+    def layer_spec(self, config: "DecoderConfig", window: int | None) -> ja.RecurrentSpec:
+        channels = self.heads * self.v_dim + 2 * self.groups * self.k_dim
+        state = self.heads, self.k_dim, self.v_dim
+        return ja.RecurrentSpec(state=state, conv=(self.conv_width, channels))
+
+    def _options(self, config: "DecoderConfig") -> dict[str, Any]:
+        activation = ACTIVATIONS[config.activation]
+        return vars(self) | {"activation": activation, "norm_eps": config.norm_eps}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class DeltaRule(_Gated):
+    name: ClassVar[str] = "linear_attn"
+
+    def build(self, config: "DecoderConfig", dtype: DTypeLike, rngs: nnx.Rngs) -> nnx.Module:
+        return nn.GatedDeltaNet(config.features, **self._options(config), dtype=dtype, rngs=rngs)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Mamba(_Gated):
+    name: ClassVar[str] = "mamba"
+
+    conv_bias: bool
+    use_bias: bool
+    dt_limits: tuple[float, float]
+
+    def build(self, config: "DecoderConfig", dtype: DTypeLike, rngs: nnx.Rngs) -> nnx.Module:
+        return nn.Mamba2(config.features, **self._options(config), dtype=dtype, rngs=rngs)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Convolution:
+    name: ClassVar[str] = "conv"
+    reads = None
+
+    width: int
+    use_bias: bool
+
+    def layer_spec(self, config: "DecoderConfig", window: int | None) -> ja.RecurrentSpec:
+        return ja.RecurrentSpec(conv=(self.width, config.features))
+
+    def build(self, config: "DecoderConfig", dtype: DTypeLike, rngs: nnx.Rngs) -> nnx.Module:
+        return nn.ShortConv(config.features, **vars(self), dtype=dtype, rngs=rngs)

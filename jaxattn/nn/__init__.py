@@ -1,4 +1,4 @@
-"""Flax NNX layers that attend through a `KVCache`."""
+"""Flax NNX layers that attend, or recur, through a `KVCache`."""
 
 from jaxattn._support import versions
 
@@ -11,20 +11,24 @@ from jaxattn.nn._latent import LatentAttention
 from jaxattn.nn._linear import Linear, matmul_precision
 from jaxattn.nn._lora import LoraSlots
 from jaxattn.nn._norm import RMSNorm
+from jaxattn.nn._recurrent import GatedDeltaNet, Mamba2, ShortConv
 from jaxattn.nn._rope import LinearScaling, Llama3Scaling, ProportionalScaling, Rope, YarnScaling
 
 __all__ = [
     "Attention",
     "Experts",
+    "GatedDeltaNet",
     "Indexer",
     "LatentAttention",
     "Linear",
     "LinearScaling",
     "Llama3Scaling",
     "LoraSlots",
+    "Mamba2",
     "ProportionalScaling",
     "RMSNorm",
     "Rope",
+    "ShortConv",
     "YarnScaling",
     "matmul_precision",
 ]

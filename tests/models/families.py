@@ -58,6 +58,29 @@ FAMILIES = {
         "n_group": 4,
         "topk_group": 2,
     },
+    "qwen3_5_text": {
+        "num_hidden_layers": 4,
+        "head_dim": 16,
+        "linear_key_head_dim": 8,
+        "linear_value_head_dim": 12,
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 4,
+    },
+    "granitemoehybrid": {
+        "layer_types": ["mamba", "attention", "mamba"],
+        "intermediate_size": 12,
+        "shared_intermediate_size": 20,
+        "num_local_experts": 5,
+        "mamba_n_heads": 4,
+        "mamba_n_groups": 2,
+        "mamba_d_state": 6,
+        "mamba_chunk_size": 32,
+        "attention_multiplier": 0.2,
+        "embedding_multiplier": 3.0,
+        "residual_multiplier": 0.6,
+        "logits_scaling": 0.7,
+    },
+    "lfm2": {"num_hidden_layers": 5, "full_attn_idxs": [1, 3], "block_multiple_of": 12},
 }
 _CENTRED_ON_ONE = "norm", "sinks", "scale", "scalar"
 

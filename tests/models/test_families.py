@@ -11,7 +11,7 @@ import pytest
 import jaxattn as ja
 from jaxattn.cli import main
 from jaxattn.models import Checkpoint
-from tests.models.families import FAMILIES, FULL, SLIDING, YARN, logits_of, save
+from tests.models.families import FAMILIES, FULL, LINEAR, SLIDING, YARN, logits_of, save
 from tests.models.oracle import load, transformers
 from tests.models.stepping import LENGTHS, spec_for, through_fixed_batch, through_manager
 from tests.support import EXHAUSTIVE, MATRIX
@@ -71,6 +71,27 @@ CHANGES = {
         {"norm_topk_prob": False, "routed_scaling_factor": 1.3, "n_shared_experts": 2},
         {"mlp_layer_types": ["sparse", "dense", "sparse"], "hidden_act": "gelu", "index_topk": 3},
         {"n_group": 1, "topk_group": 1, "num_experts_per_tok": 5, "tie_word_embeddings": True},
+    ],
+    "qwen3_5_text": [
+        {"full_attention_interval": 2, "hidden_act": "gelu", **BIASED, **LOOSE},
+        {"linear_conv_kernel_dim": 2, "linear_num_key_heads": 4, "tie_word_embeddings": True},
+        {
+            "layer_types": [FULL, LINEAR, LINEAR, FULL],
+            "rope_parameters": YARN | {"partial_rotary_factor": 0.5, "mrope_section": [2, 1, 1]},
+        },
+    ],
+    "granitemoehybrid": [
+        {"position_embedding_type": "rope", "rope_theta": 50.0, "hidden_act": "gelu", **BIASED},
+        {"num_local_experts": 0, "num_experts_per_tok": 0, "mamba_n_groups": 1, **LOOSE},
+        {"mamba_proj_bias": True, "mamba_conv_bias": False, "mamba_d_conv": 3, "mamba_expand": 1},
+        {"time_step_limit": [0.4, 0.9], "num_experts_per_tok": 3, "tie_word_embeddings": True},
+        {"layer_types": None},
+    ],
+    "lfm2": [
+        {"conv_bias": True, "conv_L_cache": 5, "norm_eps": 0.05, "block_ffn_dim_multiplier": 1.6},
+        {"block_auto_adjust_ff_dim": False, "tie_word_embeddings": False, "rope_parameters": YARN},
+        {"block_multiple_of": 20, "full_attn_idxs": None},
+        {"layer_types": ["conv"] * 4 + [FULL], "conv_L_cache": 1},
     ],
 }
 
