@@ -112,7 +112,7 @@ class Checkpoint:
         """
         decoder = self.config if isinstance(self.config, DecoderConfig) else None
         if options is None:
-            return decoder and decoder.sparse
+            return None if decoder is None else decoder.sparse
         if isinstance(options, ja.sparse.Config):
             raise TypeError(
                 f"options is a {type(options).__name__}, which has all its fields already. Give it "

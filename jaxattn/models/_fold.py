@@ -1,7 +1,7 @@
 """What the models share: blocks that are scanned or unrolled, and the output's projection."""
 
 import functools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -13,7 +13,7 @@ from jax.extend.backend import get_default_device
 from jaxattn.nn import Linear, matmul_precision
 
 Carry = TypeVar("Carry")
-Kind = TypeVar("Kind", bound=Hashable)
+Kind = TypeVar("Kind")
 
 
 class Stacks(nnx.Module):

@@ -114,7 +114,7 @@ def layer_types(
     layers = layer_count(settings)
     if not settings.has(key):
         return [*map(default, range(layers))]
-    kinds = []
+    kinds: list[Any] = []
     for given in settings.read(key, list, "a list"):
         kinds.append(_OLD_NAMES.get(str(given), given))
         if kinds[-1] not in implemented:

@@ -95,7 +95,9 @@ class MixtureMLP(nnx.Module):
             dtype=dtype,
             rngs=rngs,
         )
-        self.shared_experts = kind.shared and kind.shared.build(config, dtype, rngs)
+        self.shared_experts = (
+            None if kind.shared is None else kind.shared.build(config, dtype, rngs)
+        )
 
     def __call__(self, x: jax.Array, adapter_slots: jax.Array | None, *_: jax.Array) -> jax.Array:
         out = self.experts(x, *self.router(x))

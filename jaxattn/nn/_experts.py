@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -82,17 +83,26 @@ class Experts(nnx.Module):
 
 
 def ragged_dot(rows: jax.Array, kernels: jax.Array, sizes: jax.Array) -> jax.Array:
-    """`lax.ragged_dot`, in tiles wherever XLA would multiply every row by every kernel for it.
+    """`lax.ragged_dot`, but not where XLA would multiply every row by every kernel for it.
 
     XLA does that on CPUs and GPUs. It costs nothing only on a GPU, for a few rows that would
     between them read most of the kernels anyway.
     """
-    whole = functools.partial(lax.ragged_dot, precision=matmul_precision(rows.dtype))
-    on_gpu = whole if len(kernels) <= len(rows) <= _FREE_ROWS else _in_tiles
-    return lax.platform_dependent(rows, kernels, sizes, cpu=_in_tiles, cuda=on_gpu, default=whole)
+    whole: Any = functools.partial(lax.ragged_dot, precision=matmul_precision(rows.dtype))
+    if jax.typeof(rows).sharding.mesh.explicit_axes:  # JAX has no rule for its sharding.
+        whole = in_tiles
+    on_gpu = by_row if len(rows) < len(kernels) else whole if len(rows) <= _FREE_ROWS else in_tiles
+    return lax.platform_dependent(rows, kernels, sizes, cpu=in_tiles, cuda=on_gpu, default=whole)
 
 
-def _in_tiles(rows: jax.Array, kernels: jax.Array, sizes: jax.Array) -> jax.Array:
+def by_row(rows: jax.Array, kernels: jax.Array, sizes: jax.Array) -> jax.Array:
+    """In this form a GPU reads each row's kernel where it lies, and gathers no copy."""
+    own = kernels.at[_owners(jnp.cumsum(sizes), len(rows))].get(mode="promise_in_bounds")
+    products = rows[..., None].astype(jnp.float32) * own.astype(jnp.float32)
+    return products.sum(axis=1).astype(rows.dtype)
+
+
+def in_tiles(rows: jax.Array, kernels: jax.Array, sizes: jax.Array) -> jax.Array:
     """Pads each group to whole tiles, which at most doubles the rows. A tile has one kernel."""
     total, groups = len(rows), len(kernels)
     height = max(total // groups, 1)
@@ -100,12 +110,7 @@ def _in_tiles(rows: jax.Array, kernels: jax.Array, sizes: jax.Array) -> jax.Arra
     tiles = -(-sizes // height)
     ends, tile_ends = jnp.cumsum(sizes), jnp.cumsum(tiles)
     padding = (tile_ends - tiles) * height - (ends - sizes)  # Before each group.
-
-    def owners(ends: jax.Array, count: int) -> jax.Array:
-        index = jnp.arange(count, dtype=ends.dtype)
-        return jnp.searchsorted(ends[:-1], index, side="right", method="compare_all")
-
-    group = owners(tile_ends, count)
+    group = _owners(tile_ends, count)
     source = jnp.arange(count * height).reshape(count, height) - padding[group][:, None]
     out = jnp.einsum(
         "tri,tio->tro",
@@ -113,4 +118,10 @@ def _in_tiles(rows: jax.Array, kernels: jax.Array, sizes: jax.Array) -> jax.Arra
         kernels.at[group].get(mode="promise_in_bounds"),
         precision=matmul_precision(rows.dtype),
     )
-    return out.reshape(count * height, -1)[jnp.arange(total) + padding[owners(ends, total)]]
+    return out.reshape(count * height, -1)[jnp.arange(total) + padding[_owners(ends, total)]]
+
+
+def _owners(ends: jax.Array, count: int) -> jax.Array:
+    """The group of each of `count` places. Those past the end are the last group's."""
+    places = jnp.arange(count, dtype=ends.dtype)
+    return jnp.searchsorted(ends[:-1], places, side="right", method="compare_all")

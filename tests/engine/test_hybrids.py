@@ -1,4 +1,4 @@
-"""The engine with recurrent layers, whose state no page holds."""
+"""The engine with recurrent layers, whose state no page holds, and with other new kinds."""
 
 import dataclasses
 import functools
@@ -6,13 +6,14 @@ import functools
 import jax
 import numpy as np
 import pytest
+from jax.sharding import AxisType
 
 import jaxattn as ja
 from jaxattn import engine
 from jaxattn.models import Checkpoint
 from tests.models.families import logits_of, save
 from tests.models.oracle import load
-from tests.support import EXHAUSTIVE
+from tests.support import EXHAUSTIVE, MATRIX, mesh_of
 
 TEXT = np.random.default_rng(0).integers(3, 256, 200).tolist()
 NEW = engine.Sampling(max_new_tokens=9)
@@ -107,3 +108,32 @@ def test_a_model_with_no_attention(models):
         model.config, [TEXT[:30]] * 2, NEW, dtype="float32", max_cache_tokens=48
     )
     assert_right(oracle, engine.Engine(model, spec).generate([TEXT[:30], TEXT[5:25]], NEW))
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    ("family", "kind"),
+    [
+        ("granitemoehybrid", AxisType.Explicit),
+        pytest.param("qwen3_5_text", AxisType.Auto, marks=MATRIX),
+        pytest.param("gemma4_text", AxisType.Auto, marks=MATRIX),
+        pytest.param("deepseek_v32", AxisType.Explicit, marks=MATRIX),
+    ],
+)
+def test_a_mesh_may_split_the_cache(models, family, kind):
+    (model, oracle), mesh = models(family), mesh_of((2,), ("model",), (kind,))
+    create = functools.partial(ja.KVCache.create, mesh=mesh, head_axis="model")
+    served = engine.Engine(model, spec_of(model, sparse=model.config.sparse), new_cache=create)
+    assert_right(oracle, served.generate([TEXT[:29]], NEW))
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("family", ["qwen3_5_text", pytest.param("gemma4_text", marks=MATRIX)])
+def test_rocket_changes_nothing_until_it_has_something_to_drop(models, family):
+    model, oracle = models(family)
+    sparse = ja.sparse.RocketConfig(prompt_budget=24, window_size=4, kernel_size=3, page_size=2)
+    served = engine.Engine(model, spec_of(model, sparse=sparse))
+    short, long = served.generate([TEXT[:20], TEXT[30:70]], NEW)
+    assert_right(oracle, [short])
+    with pytest.raises(AssertionError, match="Not equal"):
+        assert_right(oracle, [long])

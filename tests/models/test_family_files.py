@@ -10,6 +10,7 @@ import safetensors.numpy
 
 import jaxattn as ja
 from jaxattn.models import Adapters, Checkpoint, CheckpointError
+from tests.models.checkpoints import write_byte_tokenizer
 from tests.models.families import FULL, SLIDING, edit_config, logits_of, randomise, save
 from tests.models.families import settings_of as tiny
 from tests.models.oracle import load, torch, transformers
@@ -72,6 +73,7 @@ def test_a_multimodal_checkpoint_is_its_text_model(tmp_path, name, tied):
     assert any(re.search("vision|visual", name) for name in tensors_in(tmp_path))
     checkpoint = Checkpoint(tmp_path)
     assert checkpoint.end_tokens == {7, 9}
+    assert len(Checkpoint(write_byte_tokenizer(tmp_path)).load_tokenizer().encode("abc")) == 3
     ours = our_logits(checkpoint.load_model())
     np.testing.assert_allclose(ours, logits_of(model, TOKENS), atol=1e-4)
 

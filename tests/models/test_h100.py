@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import json
 import re
 
 import jax
@@ -15,7 +16,7 @@ from jaxattn.engine._runner import Runner
 from jaxattn.models import Checkpoint, Decoder
 from tests.engine.toy import step_inputs
 from tests.models.checkpoints import SMOL
-from tests.support import needs_compiler
+from tests.support import MATRIX, needs_compiler
 
 pytestmark = needs_compiler
 
@@ -80,3 +81,38 @@ def test_the_check_sees_a_copy_of_one_layer():
         return jax.lax.optimization_barrier(keys[: len(keys) // config.layers]).max()
 
     assert copies_pages(compile_step(STEPS["decode"], scan_layers=True, spoil=spoil))
+
+
+GEMMA4 = {
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "num_kv_shared_layers": 2,
+    "num_key_value_heads": 2,
+}
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("gemma4_text", GEMMA4),
+        ("qwen3_5_text", {}),
+        pytest.param("gpt_oss", {"num_local_experts": 32}, marks=MATRIX),
+    ],
+)
+def test_a_newer_familys_decode_is_one_graph_of_kernels(tmp_path, family, settings):
+    """Four layers at the family's own sizes. `mosaic` refuses whatever has no kernel."""
+    settings = settings | {"model_type": family, "num_hidden_layers": 4, "vocab_size": 512}
+    (tmp_path / "config.json").write_text(json.dumps(settings))
+    model = Checkpoint(tmp_path).abstract_model(dtype="bfloat16")
+    spec = ja.CacheSpec(model.config.layer_specs, max_seq_len=8192, max_tokens=1_000_000)
+    cache = jax.eval_shape(lambda: ja.KVCache.create(spec))
+    tables = jax.tree.map(lambda x: jnp.zeros(x.shape if x.ndim < 3 else (), x.dtype), cache)
+    _, meta = ja.CacheManager(spec).prepare(tables, {}, pad_to=4)
+
+    def step(model, cache, meta):
+        return model(meta.positions, cache, meta, backend="mosaic")
+
+    report = testing.compile_for("h100", step, model, cache, meta, donate_argnums=1)
+    assert re.findall(r"^\d+: (\w+)", report.thunks, re.MULTILINE) == ["kCommandBuffer"]
+    assert not re.search("kWhile|kConditional", report.thunks)
+    assert report.temp_bytes < 2**23 and report.alias_bytes >= spec.nbytes

@@ -8,7 +8,7 @@ from flax import nnx
 
 from jaxattn import testing
 from jaxattn.nn import Experts
-from jaxattn.nn._experts import ragged_dot
+from jaxattn.nn._experts import by_row, in_tiles
 from tests.support import needs_compiler
 
 pytestmark = pytest.mark.strict
@@ -19,12 +19,13 @@ pytestmark = pytest.mark.strict
     [(0, 1, 0, 0, 2, 0), (0, 0, 23), (23, 0, 0), (1, 1, 21), (8, 8, 8), (7,), (9, 0, 1, 5, 9, 1)],
     ids=str,
 )
-def test_tiles_give_lax_ragged_dot(sizes):
+def test_both_forms_give_lax_ragged_dot(sizes):
     rng = np.random.default_rng(0)
     rows = rng.standard_normal((sum(sizes), 4), np.float32)
     arrays = rows, rng.standard_normal((len(sizes), 4, 3), np.float32), np.int32(sizes)
     expected = jax.lax.ragged_dot(*arrays, precision="highest")
-    np.testing.assert_allclose(jax.jit(ragged_dot)(*arrays), expected, atol=1e-5)
+    for form in by_row, in_tiles:
+        np.testing.assert_allclose(jax.jit(form)(*arrays), expected, atol=1e-5)
 
 
 def test_each_token_gets_its_own_experts_and_no_other_tokens_nan():
@@ -66,7 +67,7 @@ def test_arithmetic_follows_the_experts_chosen(tokens):
 
 @needs_compiler
 @pytest.mark.exhaustive
-@pytest.mark.parametrize(("tokens", "share"), [(1, 0.07), (32, 0.25), (2048, 2)])
+@pytest.mark.parametrize(("tokens", "share"), [(1, 0.001), (32, 0.25), (2048, 2)])
 def test_an_h100_runs_them_in_one_graph(tokens, share):
     """At Qwen3-30B-A3B's sizes. `share` bounds the temporaries, as a part of the weights."""
     arrays = shapes(128, tokens, 2048, 768, 8, jnp.bfloat16)
