@@ -1,4 +1,4 @@
-"""The recurrent layers by themselves. `tests/models/test_families.py` has them against transformers."""
+"""The recurrent layers by themselves. The families' tests compare them with transformers."""
 
 import functools
 
