@@ -124,7 +124,7 @@ def test_a_loop_copies_no_weight_either():
     report = compile_step(64, unroll=False)
     assert "kWhile" in report.thunks
     assert copies(report.hlo) == []
-    assert report.thunks.count("kDynamicSliceFusion") == 1  # The layer's index.
+    assert "kDynamicSliceFusion" not in report.thunks
 
 
 @needs_compiler
