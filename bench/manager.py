@@ -20,7 +20,9 @@ K = 1024
 class Served:
     """A manager and a cache whose pages are tiny, since only the tables matter here."""
 
-    def __init__(self, windows: tuple[int | None, ...] = (None,), *others: Any, **options: Any) -> None:
+    def __init__(
+        self, windows: tuple[int | None, ...] = (None,), *others: Any, **options: Any
+    ) -> None:
         layers = [*(ja.LayerSpec(1, 1, window=window) for window in windows), *others]
         options.setdefault("max_step_tokens", 8 * K)
         self.spec = ja.CacheSpec(layers, **options)
@@ -80,7 +82,8 @@ def _decode(windows: tuple[int | None, ...], *others: ja.RecurrentSpec) -> Rows:
 
     runs = {"1k tokens each": decoder(K), "128k tokens each": decoder(128 * K)}
     runs["128k, tables from Python lists"] = from_lists
-    return _race(f"manager: prepare a decode step of 64, {len(windows)} pool(s)", runs, 15)
+    pools = f"{len(windows)} pool(s){' and states' * len(others)}"
+    return _race(f"manager: prepare a decode step of 64, {pools}", runs, 15)
 
 
 def _prefill() -> Rows:
@@ -144,7 +147,9 @@ def _window_bytes() -> Rows:
 CASES: dict[str, Callable[[], Rows]] = {
     "decode": functools.partial(_decode, (None,)),
     "decode with a window pool": functools.partial(_decode, (None, K)),
-    "decode with recurrent layers": functools.partial(_decode, (None,), ja.RecurrentSpec(conv=(2, 1))),
+    "decode with recurrent layers": functools.partial(
+        _decode, (None,), ja.RecurrentSpec(conv=(2, 1))
+    ),
     "prefill": _prefill,
     "admission": _admission,
     "eviction": _eviction,

@@ -9,12 +9,12 @@ import jax.numpy as jnp
 from jax import lax
 
 from pallas_kernels import schedule
+from pallas_kernels.common._launch import Output
 from pallas_kernels.config import Config
 from pallas_kernels.merge import Partial
 from pallas_kernels.paged._append import append
 from pallas_kernels.paged._choosing import MOST_GROUP, choose_pages
 from pallas_kernels.paged._kernel import launch
-from pallas_kernels.paged._launch import Output
 from pallas_kernels.paged._merging import Pieces, merge
 from pallas_kernels.paged._operands import Operands, Paged
 from pallas_kernels.schedule import Spans

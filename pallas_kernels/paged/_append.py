@@ -8,10 +8,10 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
-from pallas_kernels.paged._inline import gather, scatter
-from pallas_kernels.paged._launch import run_kernel
+from pallas_kernels.common._inline import gather, scatter
+from pallas_kernels.common._launch import run_kernel
+from pallas_kernels.common._tiles import THREADS, Ref, div, for_each_index, one_run_each, rem
 from pallas_kernels.paged._operands import Paged
-from pallas_kernels.paged._tiles import THREADS, Ref, div, for_each_index, one_run_each, rem
 from pallas_kernels.target import Target
 
 _BLOCKS_PER_SM = 8

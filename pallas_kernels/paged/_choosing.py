@@ -18,11 +18,9 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.paged._inline import gather, scatter
-from pallas_kernels.paged._launch import run_kernel
-from pallas_kernels.paged._operands import Paged
-from pallas_kernels.paged._rules import nth_slice
-from pallas_kernels.paged._tiles import (
+from pallas_kernels.common._inline import gather, scatter
+from pallas_kernels.common._launch import run_kernel
+from pallas_kernels.common._tiles import (
     LOWEST,
     THREADS,
     Ref,
@@ -33,6 +31,8 @@ from pallas_kernels.paged._tiles import (
     rem,
     store_untiled,
 )
+from pallas_kernels.paged._operands import Paged
+from pallas_kernels.paged._rules import nth_slice
 from pallas_kernels.schedule import cdiv
 from pallas_kernels.target import Target
 

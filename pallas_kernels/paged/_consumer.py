@@ -14,8 +14,9 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from pallas_kernels.common._inline import any_row, gather
+from pallas_kernels.common._tiles import Ref, by_row, full
 from pallas_kernels.config import ROWS, Config
-from pallas_kernels.paged._inline import any_row, gather
 from pallas_kernels.paged._logits import Logits
 from pallas_kernels.paged._matmul import Matmul, Wgmma
 from pallas_kernels.paged._operands import Operands
@@ -23,7 +24,6 @@ from pallas_kernels.paged._pipeline import KEYS, VALUES, Source
 from pallas_kernels.paged._queries import Queries, Rows
 from pallas_kernels.paged._relay import Relay
 from pallas_kernels.paged._softmax import Softmax, row_peaks
-from pallas_kernels.paged._tiles import Ref, by_row, full
 from pallas_kernels.paged._work import Item
 
 State = tuple[jax.Array, Softmax]

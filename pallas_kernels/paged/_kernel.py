@@ -14,9 +14,10 @@ from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import ptxas
+from pallas_kernels.common._launch import Output, run_kernel
+from pallas_kernels.common._tiles import Ref
 from pallas_kernels.config import Config
 from pallas_kernels.paged._consumer import Consumer, Turns
-from pallas_kernels.paged._launch import Output, run_kernel
 from pallas_kernels.paged._matmul import Matmul, Mma, Wgmma
 from pallas_kernels.paged._operands import Operands
 from pallas_kernels.paged._pipeline import (
@@ -29,7 +30,6 @@ from pallas_kernels.paged._pipeline import (
 from pallas_kernels.paged._queries import Queries, QueryRefs
 from pallas_kernels.paged._relay import Relay
 from pallas_kernels.paged._rules import check_registers, nth_slice
-from pallas_kernels.paged._tiles import Ref
 from pallas_kernels.paged._widening import Widening
 from pallas_kernels.paged._work import Item, Part, for_each_item
 from pallas_kernels.target import on_a_card

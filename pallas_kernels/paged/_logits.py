@@ -5,11 +5,11 @@ import math
 import jax
 import jax.numpy as jnp
 
+from pallas_kernels.common._inline import gather
+from pallas_kernels.common._tiles import STRIP, Layout, by_row, iota, strips
 from pallas_kernels.config import ROWS, Config
-from pallas_kernels.paged._inline import gather
 from pallas_kernels.paged._operands import Operands
 from pallas_kernels.paged._queries import Rows
-from pallas_kernels.paged._tiles import STRIP, Layout, by_row, iota, strips
 from pallas_kernels.paged._work import Item
 from pallas_kernels.scoring import BiasKind
 from pallas_kernels.sight import HIDDEN, Sight

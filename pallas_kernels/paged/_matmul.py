@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from pallas_kernels.common._tiles import Ref, full, swizzle_columns, tiled_smem
 from pallas_kernels.config import ROWS, Config
-from pallas_kernels.paged._tiles import Ref, full, swizzle_columns, tiled_smem
 
 Meanwhile = Callable[[], None]
 

@@ -13,11 +13,19 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
+from pallas_kernels.common._inline import gather, scatter
+from pallas_kernels.common._launch import run_kernel
+from pallas_kernels.common._tiles import (
+    LOWEST,
+    THREADS,
+    Ref,
+    div,
+    for_each_index,
+    one_run_each,
+    rem,
+)
 from pallas_kernels.config import Config
 from pallas_kernels.merge import Partial
-from pallas_kernels.paged._inline import gather, scatter
-from pallas_kernels.paged._launch import run_kernel
-from pallas_kernels.paged._tiles import LOWEST, THREADS, Ref, div, for_each_index, one_run_each, rem
 from pallas_kernels.schedule import Joins, cdiv
 
 _RUN = 4  # Columns for each thread.

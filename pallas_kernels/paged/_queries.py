@@ -13,10 +13,8 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.config import MAX_HEAD_DIM, ROWS, Config
-from pallas_kernels.paged._inline import gather, scatter
-from pallas_kernels.paged._rules import nth_slice
-from pallas_kernels.paged._tiles import (
+from pallas_kernels.common._inline import gather, scatter
+from pallas_kernels.common._tiles import (
     Layout,
     Ref,
     changing_zero,
@@ -27,6 +25,8 @@ from pallas_kernels.paged._tiles import (
     swizzle_columns,
     tiled_smem,
 )
+from pallas_kernels.config import MAX_HEAD_DIM, ROWS, Config
+from pallas_kernels.paged._rules import nth_slice
 from pallas_kernels.paged._work import Item, Part
 
 

@@ -11,12 +11,12 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from pallas_kernels.common._inline import any_row
+from pallas_kernels.common._tiles import by_row, full, store_untiled, tiled_smem
 from pallas_kernels.config import ROWS, Config
-from pallas_kernels.paged._inline import any_row
 from pallas_kernels.paged._matmul import Matmul
 from pallas_kernels.paged._pipeline import KEYS, VALUES, Source
 from pallas_kernels.paged._queries import Queries
-from pallas_kernels.paged._tiles import by_row, full, store_untiled, tiled_smem
 from pallas_kernels.paged._work import Item
 
 _SKIPPED = -1.0  # In place of the factors, for a step that skip-softmax leaves out.

@@ -3,7 +3,7 @@
 import jax
 from jax.experimental import pallas as pl
 
-from pallas_kernels.paged._tiles import Ref
+from pallas_kernels.common._tiles import Ref
 
 
 def rows_for_tma(ref: Ref, index: int | jax.Array, *, stride: int, count: int) -> Ref:

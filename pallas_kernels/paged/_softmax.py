@@ -6,8 +6,8 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
+from pallas_kernels.common._tiles import LOWEST, STRIP, Layout, by_row, full, strips
 from pallas_kernels.config import ROWS
-from pallas_kernels.paged._tiles import LOWEST, STRIP, Layout, by_row, full, strips
 
 
 class Softmax(NamedTuple):

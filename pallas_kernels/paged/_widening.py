@@ -14,16 +14,8 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.config import Config
-from pallas_kernels.paged._inline import gather
-from pallas_kernels.paged._pipeline import (
-    VALUES,
-    Pipeline,
-    Source,
-    for_each_patch,
-    zero_unused_rows,
-)
-from pallas_kernels.paged._tiles import (
+from pallas_kernels.common._inline import gather
+from pallas_kernels.common._tiles import (
     THREADS,
     Layout,
     Ref,
@@ -33,6 +25,14 @@ from pallas_kernels.paged._tiles import (
     store_untiled,
     swizzle_columns,
     tiled_smem,
+)
+from pallas_kernels.config import Config
+from pallas_kernels.paged._pipeline import (
+    VALUES,
+    Pipeline,
+    Source,
+    for_each_patch,
+    zero_unused_rows,
 )
 from pallas_kernels.paged._work import Item
 

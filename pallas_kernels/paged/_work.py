@@ -8,9 +8,9 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
+from pallas_kernels.common._tiles import div, rem
 from pallas_kernels.config import Config
 from pallas_kernels.paged._operands import Operands
-from pallas_kernels.paged._tiles import div, rem
 from pallas_kernels.schedule import Runs, Tiles
 
 

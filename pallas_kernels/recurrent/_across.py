@@ -18,9 +18,9 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
-from pallas_kernels.paged._inline import gather, scatter
-from pallas_kernels.paged._launch import run_kernel
-from pallas_kernels.paged._tiles import (
+from pallas_kernels.common._inline import gather, scatter
+from pallas_kernels.common._launch import run_kernel
+from pallas_kernels.common._tiles import (
     Ref,
     by_row,
     changing_zero,

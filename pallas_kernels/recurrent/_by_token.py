@@ -13,9 +13,9 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.paged._inline import gather, scatter
-from pallas_kernels.paged._launch import run_kernel
-from pallas_kernels.paged._tiles import Ref, div, for_each_index, iota, rem
+from pallas_kernels.common._inline import gather, scatter
+from pallas_kernels.common._launch import run_kernel
+from pallas_kernels.common._tiles import Ref, div, for_each_index, iota, rem
 from pallas_kernels.recurrent._step import Step, finish, log_decay
 from pallas_kernels.recurrent.operands import Gated
 from pallas_kernels.target import Target

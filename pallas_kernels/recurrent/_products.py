@@ -8,8 +8,8 @@ import numpy as np
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.paged._inline import gather
-from pallas_kernels.paged._tiles import Ref, full, iota, rem
+from pallas_kernels.common._inline import gather
+from pallas_kernels.common._tiles import Ref, full, iota, rem
 from pallas_kernels.target import Target
 
 _DEPTH = 64  # Of the left operand, as much as is in registers at once for `mma`.

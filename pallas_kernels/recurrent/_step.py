@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from pallas_kernels.paged._tiles import Ref
+from pallas_kernels.common._tiles import Ref
 from pallas_kernels.recurrent.operands import SKIP, Gated, States
 
 

@@ -16,9 +16,9 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.paged._inline import gather, scatter
-from pallas_kernels.paged._launch import run_kernel
-from pallas_kernels.paged._tiles import (
+from pallas_kernels.common._inline import gather, scatter
+from pallas_kernels.common._launch import run_kernel
+from pallas_kernels.common._tiles import (
     Ref,
     by_row,
     changing_zero,

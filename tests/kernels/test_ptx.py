@@ -293,7 +293,7 @@ def test_every_inline_function_has_a_case():
 
 @EXHAUSTIVE
 def test_a_fault_in_inline_code_that_the_interpreter_takes_on_trust(monkeypatch):
-    from pallas_kernels.paged import _inline
+    from pallas_kernels.common import _inline
 
     def vectors_reversed(array):
         elements = in_order(array)

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import jax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.paged._tiles import Ref
+from pallas_kernels.common._tiles import Ref
 from pallas_kernels.target import Target
 
 T = TypeVar("T")
