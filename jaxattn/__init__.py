@@ -6,6 +6,7 @@ from jaxattn._support import versions  # noqa: F401
 from jaxattn import backends, sparse
 from jaxattn._core.biases import Alibi, RelativeBias
 from jaxattn._core.checked import checked
+from jaxattn._core.custom import CustomMask, CustomScore
 from jaxattn._core.errors import CacheFull, Unsupported
 from jaxattn._core.formats import Quantized
 from jaxattn._core.masks import Cached, Causal, Full, ImageSpans, Tree
@@ -31,6 +32,8 @@ from jaxattn.cache import (
     encoder_metadata,
     keep_path,
     metadata,
+    take_rows,
+    uncached,
 )
 
 __all__ = [
@@ -42,6 +45,8 @@ __all__ = [
     "CacheStats",
     "Cached",
     "Causal",
+    "CustomMask",
+    "CustomScore",
     "DataShards",
     "Full",
     "ImageSpans",
@@ -74,6 +79,8 @@ __all__ = [
     "ragged_attention",
     "read_state",
     "sparse",
+    "take_rows",
+    "uncached",
     "with_options",
     "write_state",
 ]

@@ -1,6 +1,5 @@
 """Paged attention on a GPU: `plan` a step once, then `append` and `attend` for each layer."""
 
-import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -10,6 +9,7 @@ from jax import lax
 
 from pallas_kernels import schedule
 from pallas_kernels.common._launch import Output
+from pallas_kernels.common._scores import for_kernel, in_base_2
 from pallas_kernels.config import Config
 from pallas_kernels.merge import Partial
 from pallas_kernels.paged._append import append
@@ -73,14 +73,13 @@ def attend(
     operands = Operands(
         q=q,
         pages=pages._replace(planes=planes, offset=pages.offset.reshape(1)),
-        scale=_in_base_2(jnp.full(1, scale, jnp.float32)),
+        scale=in_base_2(jnp.full(1, scale, jnp.float32)),
         tiles=None,
         runs=None,
         sight=sight,
-        bias=scoring.bias and _in_base_2(scoring.bias.values),
-        bias_rows=scoring.bias and scoring.bias.rows,
+        bias=for_kernel(scoring.bias),
         sinks=scoring.sinks,
-        skip_below=_in_base_2(scoring.skip_below),
+        skip_below=in_base_2(scoring.skip_below),
     )
 
     outputs: Sequence[Output] = _types(q.shape[:2], config.v_dim, q.dtype)
@@ -102,13 +101,6 @@ def attend(
 def _types(rows: tuple[int, ...], dim: int, dtype: jax.typing.DTypeLike) -> list[Output]:
     """Of an output and its log-sum-exp."""
     return [jax.ShapeDtypeStruct((*rows, dim), dtype), jax.ShapeDtypeStruct(rows, jnp.float32)]
-
-
-def _in_base_2(logits: jax.Array | None) -> jax.Array | None:
-    """The lowest float32, with which many write a mask, stays finite, as it does elsewhere."""
-    if logits is None:
-        return None
-    return jnp.where(logits == -jnp.inf, logits, jnp.maximum(logits, -2e38)) * math.log2(math.e)
 
 
 def _heads_together(config: Config, spans: Spans) -> jax.Array:

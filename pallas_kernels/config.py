@@ -15,8 +15,8 @@ ROWS = 64  # Query rows of one computing warpgroup.
 MAX_HEAD_DIM = 256
 _MAX_LATENT = 576, 512  # Of a key, and of the value within it.
 _WIDE_HEAD_DIM = 512  # Gemma 4's, which only Hopper takes.
-_MAX_SOFT_CAP = 1000
-_RESERVED_SMEM = 1024  # Barriers and alignment.
+MAX_SOFT_CAP = 1000
+RESERVED_SMEM = 1024  # Barriers and alignment.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,6 +54,7 @@ class Config:
 
     Attributes:
         visibility: `None` if a `Sight` says what each token sees; with drafts if `tree`.
+        reads_tables: A custom mask or score indexes an array.
         kv_dtype: float8_e4m3fn or int8, if the pages are not of `dtype`.
         latent: A value is the first `v_dim` channels of its key.
         batch_invariant: Every step runs the same instructions, so that a row's bits do not depend
@@ -73,6 +74,9 @@ class Config:
     tree: bool = False
     soft_cap: float | None = None
     bias: BiasKind | None = None
+    custom_mask: bool = False
+    custom_score: bool = False
+    reads_tables: bool = False
     skip_softmax: bool = False
     kv_dtype: np.dtype | None = None
     latent: bool = False
@@ -170,7 +174,8 @@ class Config:
     @property
     def has_unmasked_loop(self) -> bool:
         """Decode waits for memory anyway, and a second loop makes large heads spill."""
-        if self.batch_invariant or self.v_dim > (MAX_HEAD_DIM if self.target.has_wgmma else 128):
+        widest = MAX_HEAD_DIM if self.target.has_wgmma else 128
+        if self.batch_invariant or self.custom_mask or self.v_dim > widest:
             return False
         return not self.split or self.tree or self.row_parts > 1
 
@@ -206,8 +211,8 @@ class Config:
             return f"a latent wider than {MAX_HEAD_DIM} must be a multiple of 128, not {self.v_dim}"
         if self.page_size % rows:
             return f"page_size must be a multiple of {rows}, not {self.page_size}"
-        if self.soft_cap is not None and self.soft_cap > _MAX_SOFT_CAP:
-            return f"a soft_cap above {_MAX_SOFT_CAP} would round small logits too much"
+        if self.soft_cap is not None and self.soft_cap > MAX_SOFT_CAP:
+            return f"a soft_cap above {MAX_SOFT_CAP} would round small logits too much"
         return None
 
     def _tuning_refusal(self) -> str | None:
@@ -237,4 +242,4 @@ class Config:
         elements += 0 if self.kv_dtype is None else tuning.consumers * step
         other = tuning.stages * step * self.stored_dtype.itemsize + 1024 * self.relays
         other += 1024 * (self.kv_dtype == jnp.int8)  # One step's scales, padded as Pallas pads.
-        return elements * self.dtype.itemsize + other + _RESERVED_SMEM
+        return elements * self.dtype.itemsize + other + RESERVED_SMEM

@@ -71,8 +71,9 @@ def _take(parts: Partial, index: jax.Array) -> Partial:
 
 
 def _finite(peak: jax.Array) -> jax.Array:
-    return jnp.where(peak == -jnp.inf, 0.0, peak)
+    return jax.lax.stop_gradient(jnp.where(peak == -jnp.inf, 0.0, peak))
 
 
 def _normalised(weighted: jax.Array, total: jax.Array, peak: jax.Array) -> Partial:
-    return weighted / jnp.where(total == 0, 1.0, total)[..., None], peak + jnp.log(total)
+    divisor = jnp.where(total == 0, 1.0, total)  # The log of 0 would have a gradient of NaN.
+    return weighted / divisor[..., None], jnp.where(total == 0, -jnp.inf, peak + jnp.log(divisor))

@@ -47,10 +47,12 @@ def override_tuning(tuning: Tuning | None) -> Iterator[None]:
 
 def _limits(config: Config) -> list[tuple[bool, dict[str, Any]]]:
     """The parameters are stored for plain attention. These bound them, each when it applies."""
-    looks_up = config.tree or config.bias in (BiasKind.BY_DISTANCE, BiasKind.DENSE)
+    by_table = config.bias in (BiasKind.BY_DISTANCE, BiasKind.DENSE)
+    looks_up = config.tree or config.reads_tables or by_table
+    computes = config.soft_cap is not None or config.custom_mask or config.custom_score
     narrow = config.kv_dtype is not None
     skips, hopper = config.skip_softmax, config.target.has_wgmma
-    needs_registers = looks_up or narrow or skips or config.latent or config.soft_cap is not None
+    needs_registers = looks_up or narrow or skips or config.latent or computes
     return [
         # The loader has registers for the ids of eight copies.
         (True, {"keys": max(8 * math.gcd(config.page_size, config.tuning.keys), 64)}),

@@ -9,6 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxattn._core import checks
+from jaxattn._core.custom import CustomMask, CustomScore, lower_function
+from pallas_kernels.functions import Functions
 from pallas_kernels.scoring import BiasKind, BiasTable
 
 _MAX_DISTANCE = 2**16
@@ -56,19 +58,30 @@ class RelativeBias:
         return bucket + count * (self.bidirectional & (distance > 0))
 
 
-Bias = Alibi | RelativeBias
+Bias = Alibi | RelativeBias | CustomScore
 
 
-def lower_bias(bias: Any, heads: int) -> BiasTable | None:
-    """The form in which backends read a bias."""
+def lower_bias(bias: Any, heads: int, mask: object = None) -> BiasTable | None:
+    """The form in which backends read a bias, with the function of a `CustomMask`."""
+    functions = Functions(
+        mask=lower_function(mask) if isinstance(mask, CustomMask) else None,
+        score=lower_function(bias) if isinstance(bias, CustomScore) else None,
+    )
+    table = None if functions.score else _table(bias, heads)
+    if not (functions.mask or functions.score):
+        return table
+    return dataclasses.replace(table or BiasTable(None, kind=None), functions=functions)
+
+
+def _table(bias: Any, heads: int) -> BiasTable | None:
     if bias is None:
         return None
     if isinstance(bias, Alibi):
         return BiasTable(checks.per_head("bias.slopes", bias.slopes, heads), kind=BiasKind.SLOPE)
     if not isinstance(bias, RelativeBias):
         raise TypeError(
-            f"bias must be ja.Alibi or ja.RelativeBias, got {type(bias).__name__}. Only "
-            "ja.dot_product_attention takes an array."
+            f"bias must be ja.Alibi, ja.RelativeBias or ja.CustomScore, got {type(bias).__name__}. "
+            "Only ja.dot_product_attention takes an array."
         )
     table = checks.per_head("bias.table", bias.table, heads, "heads, buckets")
     exact = table.shape[1] // (2 + 2 * bias.bidirectional)

@@ -14,6 +14,7 @@ from jax import lax
 
 from jaxattn._core import checks
 from jaxattn._core.batch import Batch
+from jaxattn._core.custom import CustomMask
 from pallas_kernels.sight import HIDDEN, Sight, Visibility
 
 
@@ -180,7 +181,15 @@ class Tree(_Local):
         )
 
 
-Mask = Causal | Full | Cached | ImageSpans | Tree
+Rule = Causal | Full | Cached | ImageSpans | Tree
+Mask = Rule | CustomMask
+
+
+def rule_of(mask: Mask) -> Rule:
+    """What a `CustomMask` narrows. Its function reaches a backend with the bias."""
+    if not isinstance(mask, CustomMask):
+        return mask
+    return Causal(mask.window, mask.chunk) if mask.causal else Full()
 
 
 def _by_rule(visibility: Visibility, batch: Batch, tokens: int) -> Sight:
@@ -193,7 +202,8 @@ def checked_mask(mask: Any, *, rows: tuple[int, ...], seqs: int) -> Mask:
     """`mask` with its arrays in full, for a `q` with these leading axes."""
     if not isinstance(mask, Mask):
         raise TypeError(
-            f"mask must be ja.Causal, ja.Full, ja.Cached, ja.ImageSpans or ja.Tree, got {mask!r}."
+            "mask must be ja.Causal, ja.Full, ja.Cached, ja.ImageSpans, ja.Tree or ja.CustomMask, "
+            f"got {mask!r}."
         )
     if isinstance(mask, ImageSpans):
         ids = checks.from_list(mask.ids)

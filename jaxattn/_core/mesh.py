@@ -4,7 +4,8 @@ Under plain `jit` XLA would gather a sharded pool to run a kernel on it, and Exp
 most gathers and scatters. So attention always runs inside `shard_map`.
 """
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Collection
 from typing import Any, NamedTuple, TypeVar
 
 import jax
@@ -14,29 +15,43 @@ from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionS
 from jaxattn._core.varying import varying_as
 
 T = TypeVar("T")
+Axis = str | tuple[str, ...] | None  # Several mesh axes act as one, the first outermost.
 
 
 class Placement(NamedTuple):
     """A mesh, and its axes that split KV heads and a fixed batch's rows. The others replicate."""
 
     mesh: Mesh | AbstractMesh | None = None
-    head_axis: str | None = None
-    batch_axis: str | None = None
+    head_axis: Axis = None
+    batch_axis: Axis = None
 
     def following(self, *arrays: Any) -> "Placement":
         """Adopts the mesh of the context or of `arrays`, or none inside a `shard_map`."""
         ambient = jax.sharding.get_abstract_mesh()
         if not ambient.empty:
             free = set(ambient.axis_names) - set(ambient.manual_axes)
-            axes = (axis if axis in free else None for axis in (self.head_axis, self.batch_axis))
+            axes = (_among(axis, free) for axis in (self.head_axis, self.batch_axis))
             return Placement(ambient if free else None, *axes)
         for mesh in map(_mesh_of, () if isinstance(self.mesh, Mesh) else arrays):
             if mesh is not None:
                 return self._replace(mesh=mesh)
         return self
 
-    def shards(self, axis: str | None) -> int:
-        return 1 if self.mesh is None or axis is None else self.mesh.shape[axis]
+    def shards(self, axis: Axis) -> int:
+        return 1 if self.mesh is None else math.prod(self.mesh.shape[n] for n in names_of(axis))
+
+    def stored_rows(self, batch: int) -> int:
+        """A fixed batch's rows, with the spare ones that make its shards equal."""
+        return batch + -batch % self.shards(self.batch_axis)
+
+    def check_axes(self, fix: str) -> None:
+        """Checks that the mesh has the axes, and that none is named twice."""
+        known = () if self.mesh is None else self.mesh.axis_names
+        for name, axis in ("head_axis", self.head_axis), ("batch_axis", self.batch_axis):
+            if not set(names_of(axis)) <= set(known):
+                raise ValueError(f"{name}={axis!r} is not among the mesh's axes {known}. {fix}")
+        if len(set(both := names_of(self.head_axis) + names_of(self.batch_axis))) < len(both):
+            raise ValueError("head_axis and batch_axis must be different axes of the mesh.")
 
     def own_heads(self, heads: int) -> int:
         """How many of a plane's heads one device stores."""
@@ -77,10 +92,26 @@ class Placement(NamedTuple):
         """Moves arrays to `spec` along Explicit axes. Along Auto axes XLA does that by itself."""
         if self.mesh is None or AxisType.Explicit not in self.mesh.axis_types:
             return tree
-        explicit = self.mesh.explicit_axes
-        kept = (axis if isinstance(axis, tuple) or axis in explicit else None for axis in spec)
+        kept = (_among(axis, self.mesh.explicit_axes) for axis in spec)
         sharding = NamedSharding(self.mesh, PartitionSpec(*kept))
         return jax.tree.map(lambda x: jax.sharding.reshard(x, sharding), tree)
+
+
+def checked_axis(name: str, axis: object) -> Axis:
+    """A user's axis in its one normal form, which is a `PartitionSpec`'s."""
+    listed = axis if isinstance(axis, tuple | list) else () if axis is None else (axis,)
+    if not all(isinstance(each, str) for each in listed):
+        raise TypeError(f"{name} must name an axis of the mesh, or be a tuple of names: {axis!r}.")
+    return _among(tuple(listed), listed)
+
+
+def names_of(axis: Axis) -> tuple[str, ...]:
+    return (axis,) if isinstance(axis, str) else axis or ()
+
+
+def _among(axis: Axis, allowed: Collection[object]) -> Axis:
+    kept = tuple(name for name in names_of(axis) if name in allowed)
+    return kept[0] if len(kept) == 1 else kept or None
 
 
 def spec_of(array: Any) -> PartitionSpec:

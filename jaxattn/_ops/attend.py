@@ -10,23 +10,24 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxattn._core import checks
-from jaxattn._core.batch import New
 from jaxattn._core.biases import Bias
 from jaxattn._core.errors import explaining_no_gpu
-from jaxattn._core.masks import Full, Mask, Tree, checked_mask
+from jaxattn._core.masks import Full, Mask, Tree, checked_mask, rule_of
 from jaxattn._core.mesh import Placement
-from jaxattn._ops import boundary
+from jaxattn._ops import arguments, boundary, uncached
 from jaxattn._ops import layer as traced
 from jaxattn._ops.dispatch import Dispatch, check_modes
 from jaxattn._ops.stacks import fitting_stacks, stacks_with
 from jaxattn.backends import Problem, Scoring
 from jaxattn.cache import AttentionMetadata, KVCache
-from jaxattn.cache._metadata import check_step
+from jaxattn.cache._metadata import check_any_step, check_step
 from jaxattn.cache._paths import refuse_trees
+from jaxattn.cache._spare import call_padded, has_spare_rows, with_spare_rows
 
 
+@with_spare_rows("mask")
 def with_options(
-    cache: KVCache,
+    cache: KVCache | None,
     meta: AttentionMetadata,
     *,
     mask: Mask | None = None,
@@ -39,20 +40,24 @@ def with_options(
     With a `Tree`, `meta.positions` become the drafts' depths. For a manager's step, the tree may
     list just the step's sequences, in their order.
     """
-    check_step(cache, meta)
+    check_any_step(cache, meta)
     meta = _bounded(_with_modes(meta, cascade, batch_invariant), max_q_len)
     meta = dataclasses.replace(meta, plans=(), planned=())
     if mask is None:
         return meta
     had_tree, meta = isinstance(meta.mask, Tree), _with_mask(meta, mask)
-    if had_tree or isinstance(mask, Tree):
-        placement = cache.placement.following(meta.positions)
-        meta = dataclasses.replace(meta, positions=traced.positions(placement, meta))
+    documents = meta.rows is not None and meta.rows.max_segments  # `attend` refuses a tree there.
+    if (had_tree or isinstance(mask, Tree)) and not documents:
+        placement = (Placement() if cache is None else cache.placement).following(meta.positions)
+        meta = dataclasses.replace(
+            meta, positions=traced.positions(placement, traced.with_rule(meta))
+        )
     return meta
 
 
+@with_spare_rows()
 def plan(
-    cache: KVCache,
+    cache: KVCache | None,
     meta: AttentionMetadata,
     *,
     heads: int,
@@ -65,28 +70,31 @@ def plan(
 
     Call it inside the step, before a `lax.scan` over layers: XLA shares the work between unrolled
     layers by itself, but does not lift it out of a loop. `heads` is the number of query heads, and
-    of `sinks` and `bias` only the kind counts. An `attend` with other options makes its own plan.
+    of `sinks` and `bias` only the kind counts. An `attend` with other options makes its own plan,
+    as one with no cache always does.
     """
-    check_step(cache, meta)
+    check_any_step(cache, meta)
     heads = checks.count("heads", heads)
+    if cache is None:
+        return meta
     kv_heads = [planes["key"].shape[1] for planes in cache.planes[: len(cache.spec.stacks)]]
     indices = [i for i, count in enumerate(kv_heads) if heads % count == 0]
     if kv_heads and not indices:
         checks.heads_divide(heads, kv_heads[0])
-    scoring = boundary.checked_scoring(heads, 1, None, sinks, bias)
+    scoring = boundary.checked_scoring(heads, 1, None, sinks, bias, meta.mask)
     placement = cache.placement.following(meta.positions)
     for index in () if meta.encoding else indices:
         stack = cache.spec.stacks[index]
-        own = scoring._replace(bias=None) if stack.cross else scoring
-        dispatch = _dispatch(cache, meta, placement, index, heads, own, soft_cap, backend)
+        dispatch = _dispatch(cache, meta, placement, index, heads, scoring, soft_cap, backend)
         if (key := traced.plan_key(dispatch, stack, meta)) not in meta.planned:
-            plans = (*meta.plans, traced.plan(placement, index, dispatch, cache, meta))
+            plan = traced.plan(placement, index, dispatch, cache, traced.with_rule(meta))
+            plans = (*meta.plans, plan)
             meta = dataclasses.replace(meta, plans=plans, planned=(*meta.planned, key))
     return meta
 
 
 def attend(
-    cache: KVCache,
+    cache: KVCache | None,
     meta: AttentionMetadata,
     q: jax.Array,
     k: jax.Array | None,
@@ -106,10 +114,11 @@ def attend(
     batch_invariant: bool | None = None,
     return_lse: bool = False,
     backend: str = "auto",
-) -> tuple[Any, KVCache]:
+) -> tuple[Any, Any]:
     """Appends `k` and `v` to a layer's pages, then attends `q` to them. No length is advanced.
 
     Args:
+        cache: `None` with a `meta` from `ja.uncached`. Nothing is stored, and there are gradients.
         q: `[meta.padded_tokens, heads, dim]` or, for a fixed batch, `[B, T, heads, dim]`.
         k: Like `q`, with the layer's KV heads. With `k=None, v=None` the layer is only read.
         v: Like `k`, with the layer's `v_dim`. `None` for a latent layer.
@@ -127,16 +136,31 @@ def attend(
     Returns:
         The output (with `return_lse`, the pair of it and the log-sum-exp), and the updated cache.
     """
-    check_step(cache, meta)
+    if has_spare_rows(cache):  # As `with_spare_rows` does, without its frame in every traceback.
+        return call_padded(attend, ("q", "k", "v", "extra", "sparse_inputs", "mask"), locals())
+    check_any_step(cache, meta)
+    meta = _with_modes(_bounded(meta, max_q_len), cascade, batch_invariant)
+    meta = meta if mask is None else _with_mask(meta, mask)
+    with_lse = checks.flag("return_lse", return_lse)
+    scoring_for = functools.partial(
+        boundary.checked_scoring, scale=scale, sinks=sinks, bias=bias, mask=meta.mask
+    )
+    meta = traced.with_rule(meta)
+    if cache is None:
+        options: Any = {"layer": layer, "soft_cap": soft_cap, "v_dim": v_dim, "backend": backend}
+        options |= {
+            "with_lse": with_lse,
+            "stored": {"extra": extra, "sparse_inputs": sparse_inputs},
+        }
+        return uncached.attend(meta, (q, k, v), scoring_for, **options), None
     if meta.encoding:
         raise ValueError(
             "meta is for an encoder step, which only writes. Use ja.ragged_attention for the "
             "encoder, and ja.append for the cross layers."
         )
-    new, meta = _checked_new(cache, k, v, extra), _bounded(meta, max_q_len)
-    meta = meta if mask is None else _with_mask(meta, mask)
-    _check_array(cache, "q", q)
-    _check_rows(meta, "q", q)
+    new = arguments.checked_new(cache, k, v, extra)
+    arguments.check_array(cache, "q", q)
+    arguments.check_rows(meta, "q", q)
     (heads, dim), inputs = q.shape[-2:], dict(sparse_inputs or {})
     for name, x in inputs.items():
         if getattr(x, "shape", ())[: meta.positions.ndim] != meta.positions.shape:
@@ -162,23 +186,22 @@ def attend(
                 f"has {sorted(inputs)}. Pass those, or change CacheSpec(sparse=)."
             )
         if new is not None:
-            _check_new(cache, meta, new, index)
+            arguments.check_new(cache, meta, new, index)
 
     layer, indices = _stacks_for(cache, layer, check_stack)
-    scoring = boundary.checked_scoring(heads, dim, scale, sinks, bias)
-    meta = _with_modes(meta, cascade, batch_invariant)
+    scoring = scoring_for(heads, dim)
     placement = cache.placement.following(q, meta.positions)
     by_stack = tuple(
         (index, _dispatch(cache, meta, placement, index, heads, scoring, soft_cap, backend))
         for index in indices
     )
     arrays = boundary.no_gradient((q, new, inputs, scoring))
-    with_lse = checks.flag("return_lse", return_lse)
     with explaining_no_gpu():
         result, planes = traced.attend(placement, by_stack, with_lse, cache, meta, layer, *arrays)
     return result, dataclasses.replace(cache, planes=planes)
 
 
+@with_spare_rows("k", "v", "extra")
 def append(
     cache: KVCache,
     meta: AttentionMetadata,
@@ -190,12 +213,15 @@ def append(
 ) -> KVCache:
     """The writing half of `attend`. It is how an encoder step fills the cross layers."""
     check_step(cache, meta)
-    if (new := _checked_new(cache, k, v, extra)) is None:
+    if (new := arguments.checked_new(cache, k, v, extra)) is None:
         raise TypeError("k must be an array, got None.")
-    layer, indices = _stacks_for(cache, layer, functools.partial(_check_new, cache, meta, new))
+    layer, indices = _stacks_for(
+        cache, layer, functools.partial(arguments.check_new, cache, meta, new)
+    )
     if any(stack.sparse_planes or stack.state for stack in (cache.spec.stacks[i] for i in indices)):
         raise ValueError("This layer's sparse algorithm writes planes too. Use ja.attend.")
     placement = cache.placement.following(k, meta.positions)
+    meta = traced.with_rule(meta)
     planes = traced.append(placement, tuple(indices), cache, meta, layer, boundary.no_gradient(new))
     return dataclasses.replace(cache, planes=planes)
 
@@ -222,7 +248,7 @@ def _bounded(meta: AttentionMetadata, max_q_len: int | None) -> AttentionMetadat
 def _with_mask(meta: AttentionMetadata, mask: Any) -> AttentionMetadata:
     if isinstance(mask, Tree):
         refuse_trees(meta.spec, "A tree of drafts")
-    seqs = len(meta.table_rows)
+    seqs = len(meta.positions if meta.uncached else meta.table_rows)
     visible: Any = checks.from_list(mask.visible) if isinstance(mask, Tree) else None
     if meta.positions.ndim == 1 and getattr(visible, "ndim", None) == 3:
         listed, n, m = np.shape(visible)
@@ -233,7 +259,7 @@ def _with_mask(meta: AttentionMetadata, mask: Any) -> AttentionMetadata:
         raise ValueError(
             "mask must not have a window or a chunk here. Set it in ja.LayerSpec(window=, chunk=)."
         )
-    if jax.tree.leaves(mask):  # The plans are for other arrays.
+    if jax.tree.leaves(rule_of(mask)):  # The plans are for other arrays.
         meta = dataclasses.replace(meta, plans=(), planned=())
     return dataclasses.replace(meta, mask=mask)
 
@@ -268,74 +294,8 @@ def _dispatch(
         soft_cap=soft_cap,
         batch_invariant=meta.batch_invariant,
     )
-    mask = traced.mask_for(stack, meta)
+    mask, scoring = traced.mask_for(stack, meta), traced.scoring_for(stack, scoring)
     return Dispatch.of(backend, placement, whole, mask, scoring, stack.sparse, cascade=meta.cascade)
-
-
-def _check_array(cache: KVCache, name: str, x: object, *, any_dtype: bool = False) -> None:
-    checks.array(name, x, f"{'tokens' if cache.batch is None else 'batch, tokens'}, heads, dim")
-    if not any_dtype:
-        checks.same_dtype(name, x, "the cache", cache.spec.dtype)
-
-
-def _check_rows(meta: AttentionMetadata, name: str, x: jax.Array) -> None:
-    """Comes before the other checks, which take the last two axes for the heads and their size."""
-    lead = meta.positions.shape
-    if x.shape[:-2] == lead:
-        return
-    swapped = (*x.shape[:-3], x.shape[-2]) == lead
-    fix = f"Its heads seem to come first: pass {name}.swapaxes(-3, -2)."
-    raise ValueError(
-        f"{name} has shape {tuple(x.shape)} but must be ({', '.join(map(str, lead))}, heads, dim): "
-        f"meta's tokens, padding included.{f' {fix}' * swapped}"
-    )
-
-
-def _checked_new(cache: KVCache, k: Any, v: Any, extra: Any) -> New | None:
-    if k is None:
-        if v is not None:
-            raise ValueError("k and v go together. Pass both, or None for both to only read.")
-        if extra:
-            raise ValueError("extra is written with k and v. Pass those too, or leave it out.")
-        return None
-    for name, x in [("k", k)] if v is None else [("k", k), ("v", v)]:
-        _check_array(cache, name, x)
-    for role, x in (extra or {}).items():
-        _check_array(cache, f"extra[{role!r}]", x, any_dtype=True)
-    return New(k, v, dict(extra or {}))
-
-
-def _check_new(cache: KVCache, meta: AttentionMetadata, new: New, index: int) -> None:
-    """Checks that a stack can take these arrays."""
-    stack, planes, lead = cache.spec.stacks[index], cache.planes[index], meta.positions.shape
-    if stack.cross != meta.encoding:
-        raise ValueError(
-            "An encoder step's meta writes the cross layers, with ja.append, and no other meta "
-            "does. To read a cross layer, pass k=None, v=None."
-        )
-    if stack.latent and new.v is not None:
-        raise ValueError("A latent layer's values are part of its keys. Pass v=None.")
-    if not stack.latent and new.v is None:
-        raise ValueError("k and v go together. Pass both, or None for both to only read.")
-    why = "meta's tokens, and the LayerSpec's"
-    _check_rows(meta, "k", new.k)
-
-    def heads_of(role: str, x: jax.Array) -> int:
-        """A plane that has a head on several devices takes it once, or once for each."""
-        stored = planes[role].shape[1]
-        distinct = min(stored, next(plane.heads for plane in stack.planes if plane.role == role))
-        return stored if x.shape[-2] == stored else distinct
-
-    kv_heads, dim = heads_of("key", new.k), planes["key"].shape[3]
-    checks.same_shape("k", new.k, (*lead, kv_heads, dim), f"{why} kv_heads and head_dim")
-    if new.v is not None:
-        checks.same_shape("v", new.v, (*lead, kv_heads, stack.v_dim), f"{why} kv_heads and v_dim")
-    if new.extra.keys() != (roles := {plane.role for plane in stack.extra}):
-        raise ValueError(f"extra must have the layer's roles {sorted(roles)}, got {[*new.extra]}.")
-    for role, x in new.extra.items():
-        name, heads, dim = f"extra[{role!r}]", heads_of(role, x), planes[role].shape[3]
-        checks.same_shape(name, x, (*lead, heads, dim), f"{why} PlaneSpec")
-        checks.same_dtype(name, x, "its plane", planes[role].dtype)
 
 
 def _stacks_for(cache: KVCache, layer: Any, check: Callable[[int], None]) -> tuple[Any, list[int]]:

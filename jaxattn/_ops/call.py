@@ -16,7 +16,7 @@ from jax import lax
 from jaxattn._core.batch import Batch, New, Pages
 from jaxattn._core.errors import Unsupported
 from jaxattn._core.formats import Planes, by_page, with_head_scale
-from jaxattn._core.masks import Full, Mask
+from jaxattn._core.masks import Full, Rule
 from jaxattn._core.merge import merge_attention
 from jaxattn._ops.dispatch import Dispatch, Plan
 from jaxattn.backends._phases import Decoding, count_sinks, no_keys, put_rows, with_keys_for
@@ -33,7 +33,7 @@ _GATHERED_BYTES = 2**28
 @dataclasses.dataclass(frozen=True)
 class BackendCall(Call):
     dispatch: Dispatch
-    mask: Mask | None  # None if `batch` has the sight.
+    mask: Rule | None  # None if `batch` has the sight.
     scoring: Scoring
     plans: tuple[Plan, ...] | None = None  # Of `dispatch`, if they are ready.
 
@@ -41,7 +41,7 @@ class BackendCall(Call):
     def of(
         cls,
         dispatch: Dispatch,
-        mask: Mask | None,
+        mask: Rule | None,
         batch: Batch,
         q: jax.Array,
         pages: Pages,
@@ -171,7 +171,7 @@ class BackendCall(Call):
 
     def _refuse_positions(self, what: str, *, tree: bool) -> None:
         if self.scoring.bias is not None or (tree and self.dispatch.problem.tree):
-            culprit = "a tree mask" if self.scoring.bias is None else "bias"
+            culprit = "a tree mask" if self.scoring.bias is None else "bias or a CustomMask"
             raise Unsupported(
                 f"{what} lose their positions, which {culprit} needs. Drop one of them."
             )

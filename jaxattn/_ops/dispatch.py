@@ -12,24 +12,27 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 from jax.extend.backend import get_default_device
 
 from jaxattn._core import checks
 from jaxattn._core.batch import Batch, New, Pages
 from jaxattn._core.errors import Unsupported
-from jaxattn._core.masks import Causal, Full, Mask, Tree
+from jaxattn._core.masks import Causal, Full, Rule, Tree
 from jaxattn._core.mesh import Placement
 from jaxattn._ops import cascade
 from jaxattn.backends import Problem
 from jaxattn.backends._choice import Candidates, warn_of_fallback
-from jaxattn.backends._deferred import deferred
+from jaxattn.backends._deferred import deferred, on_its_device
 from jaxattn.backends._phases import no_keys
 from jaxattn.backends._registry import Choice
 from jaxattn.sparse import Call, Params
+from pallas_kernels.backward.operands import Backward, Gradients, Wanted
+from pallas_kernels.functions import Functions
 from pallas_kernels.merge import Partial
 from pallas_kernels.scoring import Scoring
-from pallas_kernels.target import other_device, target_of
+from pallas_kernels.target import Target, other_device, target_of
 
 _MOST_ROWS = 2**30  # So that a row's index, and a tile past it, fit in int32.
 _FEW_QUERIES = 64  # Up to here, a step's sequences are decoding or checking drafts.
@@ -61,7 +64,7 @@ class Dispatch(NamedTuple):
         backend: str,
         placement: Placement,
         whole: Problem,
-        mask: Mask | None,
+        mask: Rule | None,
         scoring: Scoring,
         sparse: Params | None,
         *,
@@ -74,6 +77,7 @@ class Dispatch(NamedTuple):
         """
         check_modes(cascade=cascade, batch_invariant=whole.batch_invariant)
         by_head, by_row = map(placement.shards, (placement.head_axis, placement.batch_axis))
+        functions = (scoring.bias and scoring.bias.functions) or Functions()
         problem = dataclasses.replace(
             whole,
             tokens=whole.tokens // by_row,
@@ -85,6 +89,8 @@ class Dispatch(NamedTuple):
             soft_cap=None if whole.soft_cap is None else _soft_cap(whole.soft_cap),
             sinks=scoring.sinks is not None,
             bias=None if scoring.bias is None else scoring.bias.kind,
+            custom_mask=functions.mask and functions.mask.signature,
+            custom_score=functions.score and functions.score.signature,
             skip_softmax=sparse is not None and sparse.skips,
             batch_invariant=bool(whole.batch_invariant),
         )
@@ -123,7 +129,7 @@ class Dispatch(NamedTuple):
         """Over disjoint keys. Their results are merged."""
         return (self,) if self.shared is None else (self, self.shared)
 
-    def plan(self, mask: Mask | None, batch: Batch, pages: Pages) -> tuple[Plan, ...]:
+    def plan(self, mask: Rule | None, batch: Batch, pages: Pages) -> tuple[Plan, ...]:
         """One for each pass. It reads the table but not the pages, so it serves a whole pool."""
         if mask is not None and self.problem.mask is None:
             batch = batch._replace(sight=mask.sight(batch, self.problem.tokens))
@@ -159,6 +165,24 @@ class Dispatch(NamedTuple):
         if self.elsewhere is None or self.passed_over is None:
             return result
         return deferred(self._warn, (result,), like=result, device=get_default_device())
+
+    def backward(self, operands: Backward, wanted: Wanted) -> Gradients:
+        """By the named backend or, for "auto", the first that has a backward pass for it."""
+        bias = operands.scoring.bias
+        others = jnp.float32(0), bias and bias.values, bias and bias.score_floats
+        others = [each if want else None for each, want in zip(others, wanted, strict=True)]
+        like = Gradients(*operands[:3], *jax.tree.map(lambda x: x.astype(jnp.float32), others))
+
+        def run(gpu: Target | None, operands: Backward) -> Gradients:
+            plain: Any = {"kv_dtype": None, "latent": False, "batch_invariant": False}
+            problem = dataclasses.replace(self.problem, gpu=gpu, **plain)
+            choice, passed_over = self.among.first(problem, Choice.backward_refusal)
+            warn_of_fallback(passed_over)
+            return choice.backend.backward(problem, operands, wanted)
+
+        if isinstance(scale := operands.scoring.scale, float):  # As in `BackendCall.of`.
+            operands = operands._replace(scoring=operands.scoring._replace(scale=float(scale)))
+        return on_its_device(run, (operands,), like=like, elsewhere=self.elsewhere)
 
     def branches(self, plan: object, operands: Operands) -> dict[str, Callable[[], Partial]]:
         """The same on either kind of device, for `lax.platform_dependent`."""
@@ -206,12 +230,13 @@ def _soft_cap(value: object) -> float:
     return float(value)
 
 
-def _check_sparse(sparse: Params, mask: Mask | None, problem: Problem, *, cascade: bool) -> None:
+def _check_sparse(sparse: Params, mask: Rule | None, problem: Problem, *, cascade: bool) -> None:
     clashes = {
         "cascade": cascade,
         "mask=Full()": isinstance(mask, Full) and sparse.keeps().window is not None,
         "batch_invariant": problem.batch_invariant and sparse.skips,
-        "bias": problem.bias is not None and not sparse.takes_bias,
+        "bias": (problem.bias or problem.custom_score) and not sparse.takes_bias,
+        "A CustomMask": problem.custom_mask and not sparse.takes_bias,
     }
     for name in filter(clashes.get, clashes):
         raise Unsupported(f"{name} cannot go with {type(sparse).__name__}. Drop one of them.")

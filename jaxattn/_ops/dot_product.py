@@ -1,30 +1,37 @@
 """Attention with no cache, in the layout of `jax.nn.dot_product_attention`."""
 
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.sharding import PartitionSpec as P
 
 from jaxattn._core import checks
-from jaxattn._core.batch import Batch, Pages
+from jaxattn._core.batch import Batch
 from jaxattn._core.biases import Bias
+from jaxattn._core.custom import CustomMask
 from jaxattn._core.errors import explaining_no_gpu
-from jaxattn._core.masks import Causal, Full, Mask
-from jaxattn._core.mesh import Placement
-from jaxattn._ops import boundary, cacheless
-from jaxattn._ops.cacheless import PAGE_SIZE
-from jaxattn._ops.call import BackendCall
+from jaxattn._core.masks import Causal, Full, Rule, rule_of
+from jaxattn._core.mesh import Axis, Placement
+from jaxattn._ops import boundary, cacheless, gradient
+from jaxattn._ops.cacheless import Scene
 from jaxattn._ops.dispatch import Dispatch
 from jaxattn.sparse import Params
-from pallas_kernels.merge import Partial
-from pallas_kernels.schedule import cdiv
 from pallas_kernels.scoring import BiasKind, BiasTable, Scoring
-from pallas_kernels.sight import Sight
+from pallas_kernels.sight import Sight, Visibility
 
 _FAR = checks.MAX_SEQ_LEN
+
+
+class _Reach(NamedTuple):
+    """How many keys a query sees on each side of its own, within its chunk."""
+
+    left: int
+    right: int
+    chunk: int | None
 
 
 def dot_product_attention(
@@ -32,7 +39,7 @@ def dot_product_attention(
     key: jax.Array,
     value: jax.Array,
     bias: Bias | jax.Array | None = None,
-    mask: jax.Array | None = None,
+    mask: jax.Array | CustomMask | None = None,
     *,
     scale: float | jax.Array | None = None,
     is_causal: bool = False,
@@ -43,25 +50,30 @@ def dot_product_attention(
     sinks: jax.Array | None = None,
     sparse: Params | None = None,
     batch_invariant: bool = False,
+    head_axis: Axis = None,
+    batch_axis: Axis = None,
     return_residual: bool = False,
     backend: str = "auto",
 ) -> Any:
     """A replacement for `jax.nn.dot_product_attention`, with `backend` for its `implementation`.
 
     As there, query `t` has position `t` however many keys there are. Unlike there, a row that sees
-    no key gives 0, and the residual is float32.
+    no key gives 0, and the residual is float32 and has a gradient, as the output does.
 
     Args:
         query: `[B, T, heads, dim]`, or without `B`.
         key: `[B, S, kv_heads, dim]`.
         value: `[B, S, kv_heads, v_dim]`.
-        bias: Broadcasts to `[B, heads, T, S]`; or `Alibi` or `RelativeBias`.
+        bias: Broadcasts to `[B, heads, T, S]`; or `Alibi`, `RelativeBias` or `CustomScore`.
         mask: bool, broadcasts to `[B, heads, T, S]`. Unlike the options below, it saves no work.
+            Or a `CustomMask`, which the options below narrow further.
         is_causal: Query `t` sees keys up to `t`.
         query_seq_lengths: int32 `[B]`. Later rows are padding.
         key_value_seq_lengths: int32 `[B]`. Later keys are hidden, and may hold anything.
         local_window_size: `(left, right)`, or one number for both: query `t` sees the keys from
             `t - left` to `t + right`.
+        head_axis, batch_axis: The Auto axes of the mesh that split the heads and the batch, or
+            tuples of them. Explicit ones are found from the type of `key`.
         return_residual: Also return the log-sum-exp, `[B, T, heads]`.
 
     The other options are those of `ragged_attention`.
@@ -76,39 +88,41 @@ def dot_product_attention(
         _lengths("query_seq_lengths", query_seq_lengths, rows, width),
         _lengths("key_value_seq_lengths", key_value_seq_lengths, rows, k.shape[1]),
     )
-    by_rule = bias if isinstance(bias, Bias) else None
-    if by_rule and mask is not None:
-        raise ValueError("mask cannot go with Alibi or RelativeBias. Use the lengths instead.")
-    scoring = boundary.checked_scoring(heads, dim, scale, sinks, by_rule)
+    custom, mask = (mask, None) if isinstance(mask, CustomMask) else (None, mask)
+    by_rule, bias = (bias, None) if isinstance(bias, Bias) else (None, bias)
+    scoring = boundary.checked_scoring(heads, dim, scale, sinks, by_rule, custom)
+    if scoring.bias and scoring.bias.kind and mask is not None:
+        raise ValueError("mask cannot go with Alibi or RelativeBias. Use a CustomMask instead.")
     with jax.debug_infs(False):  # A hidden key's bias is -inf.
-        dense = None if by_rule else _dense_bias(bias, mask, (rows, heads, width, k.shape[1]))
-    reach = _reach(local_window_size, checks.flag("is_causal", is_causal))
+        dense = _dense_bias(bias, mask, (rows, heads, width, k.shape[1]))
+    reach = _reach(local_window_size, checks.flag("is_causal", is_causal), custom)
 
-    rule: Mask | None = None
-    if all(x is None for x in lengths) and (width == k.shape[1] or not by_rule):
-        if reach == (_FAR, _FAR):
+    rule: Rule | None = None
+    if all(x is None for x in lengths) and (width == k.shape[1] or scoring.bias is None):
+        if reach == (_FAR, _FAR, None):
             rule = Full()
-        elif reach[1] == 0 and width == k.shape[1]:
-            rule = Causal(None if reach[0] == _FAR else reach[0] + 1)
-    placement = cacheless.placement_of(q, k)
+        elif reach.right == 0 and width == k.shape[1]:
+            rule = Causal(None if reach.left == _FAR else reach.left + 1, reach.chunk)
+    placement = cacheless.placement_of(k, q, head_axis, batch_axis, heads_at=2)
+    cacheless.check_divides(placement, "head_axis", k.shape[2], f"the {k.shape[2]} KV heads")
+    cacheless.check_divides(placement, "batch_axis", rows, f"the batch, {rows}")
     marked = scoring if dense is None else _with_dense(scoring, dense, None)
     whole = cacheless.problem_of(q, v, rows, width, soft_cap, batch_invariant)
     sparse = cacheless.encoder_params(sparse)
     dispatch = Dispatch.of(backend, placement, whole, rule, marked, sparse)
-    arrays = boundary.no_gradient((q, k, v, scoring, dense))
     with_lse = checks.flag("return_residual", return_residual)
     with explaining_no_gpu():
-        result = _batched(placement, dispatch, reach, with_lse, *arrays, lengths)
+        result = _batched(placement, dispatch, reach, with_lse, q, k, v, scoring, dense, lengths)
     return jax.tree.map(lambda x: x[0], result) if unbatched else result
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
 def _batched(
-    placement: Placement, dispatch: Dispatch, reach: tuple[int, int], with_lse: bool, *arrays: Any
+    placement: Placement, dispatch: Dispatch, reach: _Reach, with_lse: bool, *arrays: Any
 ) -> Any:
-    def shard(
+    def describe(
         q: jax.Array, k: jax.Array, v: jax.Array, scoring: Scoring, dense: Any, lengths: Any
-    ) -> Partial:
+    ) -> Scene:
         (rows, width), keys = q.shape[:2], k.shape[1]
         row, position = (x.ravel() for x in jnp.indices((rows, width), jnp.int32))
         q_lens, kv_lens = (
@@ -118,34 +132,37 @@ def _batched(
         batch = Batch(kv_lens, jnp.arange(rows + 1, dtype=jnp.int32) * width)
         real = position < q_lens[row]
         if (mask := dispatch.problem.mask) is None:
-            sight = Sight(position, position - reach[0], position + reach[1] + 1)
-            batch = batch._replace(sight=sight.within(0, jnp.where(real, kv_lens[row], 0)))
+            sight = Sight(position, position - reach.left, position + reach.right + 1)
+            start = Visibility(True, chunk=reach.chunk).keys(position, kv_lens[row])[0]
+            batch = batch._replace(sight=sight.within(start, jnp.where(real, kv_lens[row], 0)))
         if dense is not None:
             own = row % dense.shape[0] * dense.shape[2] + position % dense.shape[2]
             scoring = _with_dense(scoring, dense, own)
-
-        def paged(x: jax.Array) -> jax.Array:
-            x = jnp.pad(x, ((0, 0), (0, -keys % PAGE_SIZE), (0, 0), (0, 0)))
-            return x.reshape(-1, PAGE_SIZE, *x.shape[2:]).swapaxes(1, 2)
-
-        table = jnp.arange(rows * cdiv(keys, PAGE_SIZE), dtype=jnp.int32).reshape(rows, -1)
-        pages, packed = Pages.of(paged(k), paged(v), table), q.reshape(-1, *q.shape[2:])
-        out, lse = BackendCall.of(dispatch, mask, batch, packed, pages, scoring).finish()
-        lse = jnp.where(real[:, None], lse, -jnp.inf)
-        return out.reshape(*q.shape[:3], -1), lse.reshape(q.shape[:3])
+        return Scene(
+            *(lax.collapse(x, 0, 2) for x in (q, k, v)),
+            boundary.placed(scoring, placement, dispatch.problem, batch),
+            mask,
+            batch,
+            kv_starts=jnp.arange(rows, dtype=jnp.int32) * keys,
+            longest=keys,
+            real=real,
+            whole=mask is not None,
+        )
 
     batch_axis, head_axis = placement.batch_axis, placement.head_axis
     new, scoring, dense = P(batch_axis, None, head_axis), *arrays[3:5]
     rows, heads = (1, 1) if dense is None else dense.shape[:2]
     split = P(batch_axis if rows > 1 else None, head_axis if heads > 1 else None)
     specs = new, new, new, boundary.scoring_specs(scoring, head_axis), split, P(batch_axis)
-    return boundary.wanted(placement.run(shard, arrays, specs, new), with_lse)
+    result = gradient.attend(placement, dispatch, describe, arrays, specs, new)
+    return boundary.wanted(result, with_lse)
 
 
 def _with_dense(scoring: Scoring, dense: jax.Array, rows: jax.Array | None) -> Scoring:
     if rows is not None:
         dense = dense.swapaxes(0, 1).reshape(dense.shape[1], -1, dense.shape[3])
-    return scoring._replace(bias=BiasTable(dense, rows, kind=BiasKind.DENSE))
+    functions = scoring.bias.functions if scoring.bias else None
+    return scoring._replace(bias=BiasTable(dense, rows, kind=BiasKind.DENSE, functions=functions))
 
 
 def _lengths(name: str, given: jax.Array | None, rows: int, most: int) -> jax.Array | None:
@@ -158,15 +175,16 @@ def _lengths(name: str, given: jax.Array | None, rows: int, most: int) -> jax.Ar
     return lengths
 
 
-def _reach(window: int | tuple[int, int] | None, causal: bool) -> tuple[int, int]:
-    """How many keys a query sees to the left and to the right of its own."""
+def _reach(window: int | tuple[int, int] | None, causal: bool, custom: CustomMask | None) -> _Reach:
     if window is None:
         window = _FAR
     sides = window if isinstance(window, tuple | list) else (window, window)
     if len(sides) != 2:
         raise ValueError(f"local_window_size must be an int or (left, right), got {window}.")
     left, right = (min(checks.count("local_window_size", n, least=0), _FAR) for n in sides)
-    return left, 0 if causal else right
+    own = Visibility(False) if custom is None else rule_of(custom).visibility
+    left = left if own.window is None else min(left, own.window - 1)
+    return _Reach(left, 0 if causal or own.causal else right, own.chunk)
 
 
 def _dense_bias(bias: Any, mask: Any, shape: tuple[int, ...]) -> jax.Array | None:

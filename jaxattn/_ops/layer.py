@@ -12,7 +12,7 @@ from jax.sharding import PartitionSpec as P
 
 from jaxattn._core.batch import Batch, New, Pages
 from jaxattn._core.checked import check_batch, is_checked, require
-from jaxattn._core.masks import Full, ImageSpans, Mask
+from jaxattn._core.masks import Full, ImageSpans, Rule, rule_of
 from jaxattn._core.mesh import Placement, spec_of
 from jaxattn._ops import boundary
 from jaxattn._ops.call import BackendCall
@@ -34,17 +34,28 @@ def plan_key(dispatch: Dispatch, stack: Stack, meta: AttentionMetadata) -> Hasha
     return dispatch, stack.pool, jax.tree.structure(mask_for(stack, meta))
 
 
-def mask_for(stack: Stack, meta: AttentionMetadata) -> Mask:
+def mask_for(stack: Stack, meta: AttentionMetadata) -> Rule:
     if stack.cross:
         return Full()
-    if not isinstance(meta.mask, Full):
-        return dataclasses.replace(meta.mask, window=stack.window, chunk=stack.chunk)
+    if not isinstance(mask := rule_of(meta.mask), Full):
+        return dataclasses.replace(mask, window=stack.window, chunk=stack.chunk)
     if stack.window or stack.chunk:
         raise ValueError(
-            f"mask={meta.mask} needs every key, but layers {stack.layers} keep only a window of "
+            f"mask={mask} needs every key, but layers {stack.layers} keep only a window of "
             f"{stack.window or stack.chunk}. Use ja.Causal(), or a LayerSpec with no window."
         )
-    return meta.mask
+    return mask
+
+
+def scoring_for(stack: Stack, scoring: Scoring) -> Scoring:
+    """A step's `CustomMask`, like its other masks, is not for its cross layers."""
+    return scoring._replace(bias=None) if stack.cross else scoring
+
+
+def with_rule(meta: AttentionMetadata) -> AttentionMetadata:
+    """Without a `CustomMask`'s arrays, which a mesh must not split as it splits the others."""
+    rule = rule_of(meta.mask)
+    return meta if rule is meta.mask else dataclasses.replace(meta, mask=rule)
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -52,7 +63,7 @@ def positions(placement: Placement, meta: AttentionMetadata) -> jax.Array:
     """Each token's position under `meta.mask`."""
 
     def shard(meta: AttentionMetadata) -> jax.Array:
-        sight = _packed_mask(meta, meta.mask).sight(meta.batch, meta.padded_tokens)
+        sight = packed_mask(meta, rule_of(meta.mask)).sight(meta.batch, meta.padded_tokens)
         real = meta.batch.locate(meta.padded_tokens)[2]
         return meta.unpack(jnp.where(real, jnp.maximum(sight.position, 0), 0))
 
@@ -102,7 +113,8 @@ def attend(
             plans = jax.tree.map(lambda x: x[0], ready.get(plan_key(dispatch, stack, meta)))
             mask, batch = _mask_and_batch(stack, meta)
             own_q = boundary.poison(q, place == len(stack.layers))
-            call = BackendCall.of(dispatch, mask, batch, own_q, pages, scoring)
+            own = boundary.placed(scoring_for(stack, scoring), placement, dispatch.problem, batch)
+            call = BackendCall.of(dispatch, mask, batch, own_q, pages, own)
             call = dataclasses.replace(call, inputs=inputs, plans=plans)
             call = call if new is None else call.appended(new)
             if dispatch.sparse is None:
@@ -251,13 +263,13 @@ def _with_prompts(
     return dataclasses.replace(call, prompt_lens=kept, state_rows=rows)
 
 
-def _mask_and_batch(stack: Stack, meta: AttentionMetadata) -> tuple[Mask, Batch]:
+def _mask_and_batch(stack: Stack, meta: AttentionMetadata) -> tuple[Rule, Batch]:
     batch = _stored_batch(stack, meta)
     if stack.cross:
         assert meta.encoder_lens is not None
         batch = Batch(meta.encoder_lens, batch.q_starts)
-    return _packed_mask(meta, mask_for(stack, meta)), batch
+    return packed_mask(meta, mask_for(stack, meta)), batch
 
 
-def _packed_mask(meta: AttentionMetadata, mask: Mask) -> Mask:
+def packed_mask(meta: AttentionMetadata, mask: Rule) -> Rule:
     return jax.tree.map(meta.pack, mask) if isinstance(mask, ImageSpans) else mask

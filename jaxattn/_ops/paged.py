@@ -14,8 +14,8 @@ from jaxattn._core.checked import check_batch, is_checked
 from jaxattn._core.errors import explaining_no_gpu
 from jaxattn._core.formats import Plane, Planes, checked_pages, kv_dtype_of
 from jaxattn._core.layer_spec import LayerSpec
-from jaxattn._core.masks import Causal, Mask, checked_mask
-from jaxattn._core.mesh import Placement, spec_of
+from jaxattn._core.masks import Causal, Mask, Rule, checked_mask, rule_of
+from jaxattn._core.mesh import Axis, Placement, checked_axis, names_of, spec_of
 from jaxattn._ops import boundary
 from jaxattn._ops.call import BackendCall
 from jaxattn._ops.dispatch import Dispatch
@@ -27,7 +27,7 @@ from pallas_kernels.scoring import Scoring
 
 _CAUSAL = Causal()
 Chosen = ChosenPages | ChosenKeys | None
-_Step = tuple[Mask, jax.Array, Batch]  # With the page table. Every device has all of it.
+_Step = tuple[Rule, jax.Array, Batch]  # With the page table. Every device has all of it.
 
 
 def append_pages(
@@ -39,7 +39,7 @@ def append_pages(
     kv_lens: jax.Array,
     q_starts: jax.Array,
     *,
-    head_axis: str | None = None,
+    head_axis: Axis = None,
 ) -> tuple[Any, Any]:
     """Writes each sequence's new keys and values at its last positions, and returns the pages.
 
@@ -84,7 +84,7 @@ def paged_attention(
     max_q_len: int | None = None,
     cascade: bool = False,
     batch_invariant: bool = False,
-    head_axis: str | None = None,
+    head_axis: Axis = None,
     return_lse: bool = False,
     backend: str = "auto",
 ) -> Any:
@@ -99,11 +99,11 @@ def paged_attention(
         page_table: int32 `[seqs, max_pages]`. Unused entries and slots may hold anything.
         kv_lens: int32 `[seqs]`: cached plus new tokens.
         q_starts: int32 `[seqs + 1]`: where each sequence starts in `q`.
-        mask: `Causal`, `Full`, `Cached`, `ImageSpans` or `Tree`.
+        mask: `Causal`, `Full`, `Cached`, `ImageSpans`, `Tree` or `CustomMask`.
         scale: Multiplies `q · k`; `1 / sqrt(dim)` by default.
         soft_cap: A static `c` that turns each logit `s` into `c * tanh(s / c)`, before the bias.
         sinks: `[heads]`: one more logit for each row's denominator and log-sum-exp.
-        bias: `Alibi` or `RelativeBias`.
+        bias: `Alibi`, `RelativeBias` or `CustomScore`.
         sparse: The pages or keys to read, or the params of an algorithm that stores nothing.
         v_dim: With `v_pages=None`, a value is this many first channels of its key.
         max_q_len: A static bound on one sequence's new tokens. Pass 1 for a pure decode step.
@@ -111,8 +111,8 @@ def paged_attention(
         cascade: Read once the first pages that neighbouring rows of `page_table` share.
         batch_invariant: Make a row's bits independent of its batch, and of how its sequence was
             cut into steps. Long sequences are then not split among SMs.
-        head_axis: The Auto axis of the mesh that splits the pages' heads. An Explicit one is
-            found from their type.
+        head_axis: The Auto axis of the mesh that splits the pages' heads, or a tuple of them.
+            Explicit ones are found from their type.
         return_lse: Also return each row's log-sum-exp.
         backend: "auto", "reference", "xla", "mosaic", or a registered name.
 
@@ -129,7 +129,8 @@ def paged_attention(
     checks.heads_divide(heads, kv_heads)
     bound = tokens if max_q_len is None else min(checks.count("max_q_len", max_q_len), tokens)
     mask = checked_mask(mask, rows=(tokens,), seqs=len(table))
-    scoring = boundary.checked_scoring(heads, dim, scale, sinks, bias)
+    scoring = boundary.checked_scoring(heads, dim, scale, sinks, bias, mask)
+    mask = rule_of(mask)
     _check_values(batch, table, k_pages, tokens=tokens, max_q_len=bound)
     params, chosen = _checked_sparse(sparse, LayerSpec(kv_heads, dim), cascade=cascade)
 
@@ -183,6 +184,7 @@ def _attend(placement: Placement, dispatch: Dispatch, with_lse: bool, *arrays: A
         pages = Pages.of(*planes, table)
         given = _checked_reads(given, pages, dispatch, mask, chosen)
         batch = given.clamped(tokens=len(q), max_len=_table_tokens(table, pages.k))
+        scoring = boundary.placed(scoring, placement, dispatch.problem, batch)
         call = BackendCall.of(dispatch, mask, batch, q, pages, scoring)
         if isinstance(chosen, ChosenPages):
             result = call.over_pages(chosen.columns)
@@ -205,14 +207,14 @@ def _table_tokens(table: jax.Array, k_pages: Plane) -> int:
     return min(table.shape[1] * k_pages.shape[2], checks.MAX_SEQ_LEN)
 
 
-def _placement(k_pages: Plane, new: jax.Array, head_axis: str | None) -> Placement:
+def _placement(k_pages: Plane, new: jax.Array, head_axis: Axis) -> Placement:
     """Splits the work by heads, along the axis that is named or that the pages' type shows."""
     keys = jax.tree.leaves(k_pages)[0]
     placement = Placement().following(keys, new)
     names = () if placement.mesh is None else placement.mesh.axis_names
-    if head_axis is None:
+    if (head_axis := checked_axis("head_axis", head_axis)) is None:
         return placement._replace(head_axis=(*spec_of(keys), None, None)[1] if names else None)
-    if head_axis not in names or keys.shape[1] % placement.shards(head_axis):
+    if set(names_of(head_axis)) - set(names) or keys.shape[1] % placement.shards(head_axis):
         raise ValueError(
             f"head_axis={head_axis!r} must be one of the mesh's axes {names}, and its size must "
             f"divide the {keys.shape[1]} KV heads. Inside a shard_map, leave it out."
@@ -299,7 +301,7 @@ def _checked_writes(batch: Batch, pages: Pages, tokens: int) -> Batch:
 
 
 def _checked_reads(
-    batch: Batch, pages: Pages, dispatch: Dispatch, mask: Mask, chosen: Chosen
+    batch: Batch, pages: Pages, dispatch: Dispatch, mask: Rule, chosen: Chosen
 ) -> Batch:
     dense = chosen is None and dispatch.sparse is None
     first = mask.visibility.keys(batch.cached, batch.kv_lens)[0] if dense else None

@@ -10,21 +10,24 @@ import numpy as np
 
 from jaxattn._core import checks
 from jaxattn._core.errors import Unsupported, explaining_no_gpu
-from jaxattn._core.masks import Full
-from jaxattn._ops import boundary, states
+from jaxattn._core.masks import Full, rule_of
+from jaxattn._ops import boundary, states, uncached_recurrent
+from jaxattn._ops.layer import with_rule
 from jaxattn._ops.stacks import fitting_stacks, stacks_with
 from jaxattn.backends import Recurrence
 from jaxattn.backends._choice import Candidates
 from jaxattn.backends._recurrence import Inputs, Rule
 from jaxattn.cache import AttentionMetadata, KVCache
-from jaxattn.cache._metadata import check_step
+from jaxattn.cache._metadata import check_any_step
 from jaxattn.cache._slots import has_state
+from jaxattn.cache._spare import with_spare_rows
 from jaxattn.cache._state_pool import lens_role
 from pallas_kernels.recurrent.operands import Convolved, Gated
 
 
+@with_spare_rows("q", "k", "v", "g", "beta")
 def gated_delta_rule(
-    cache: KVCache,
+    cache: KVCache | None,
     meta: AttentionMetadata,
     q: jax.Array,
     k: jax.Array,
@@ -35,7 +38,7 @@ def gated_delta_rule(
     layer: int | jax.Array,
     scale: float | jax.Array | None = None,
     backend: str = "auto",
-) -> tuple[jax.Array, KVCache]:
+) -> tuple[jax.Array, Any]:
     """Runs a step's tokens through a layer's state `S`, by the gated delta rule (Gated DeltaNet).
 
         S *= exp(g)
@@ -45,6 +48,7 @@ def gated_delta_rule(
     `S` is zero at position 0. Normalise `q` and `k` first, if the model does.
 
     Args:
+        cache: `None` with a `meta` from `ja.uncached`. Nothing is stored, and there are gradients.
         q, k: `[tokens, groups, k_dim]`. Here and below, `tokens` is `meta.padded_tokens`, or a
             fixed batch's `B, T`. Head `h` reads group `h // (heads // groups)`.
         v: `[tokens, heads, v_dim]`, of the same dtype.
@@ -62,8 +66,9 @@ def gated_delta_rule(
     return _recur("gated_delta_rule", cache, meta, inputs, shape, layer, backend)
 
 
+@with_spare_rows("x", "dt", "b", "c")
 def mamba2(
-    cache: KVCache,
+    cache: KVCache | None,
     meta: AttentionMetadata,
     x: jax.Array,
     dt: jax.Array,
@@ -74,7 +79,7 @@ def mamba2(
     layer: int | jax.Array,
     d: jax.Array | None = None,
     backend: str = "auto",
-) -> tuple[jax.Array, KVCache]:
+) -> tuple[jax.Array, Any]:
     """Runs a step's tokens through a layer's state `S`, as Mamba-2 does.
 
         S = exp(dt * a) * S + dt * outer(b, x)
@@ -96,8 +101,9 @@ def mamba2(
     return _recur("mamba2", cache, meta, inputs, shape, layer, backend)
 
 
+@with_spare_rows("x")
 def causal_conv(
-    cache: KVCache,
+    cache: KVCache | None,
     meta: AttentionMetadata,
     x: jax.Array,
     weight: jax.Array,
@@ -105,7 +111,7 @@ def causal_conv(
     *,
     layer: int | jax.Array,
     backend: str = "auto",
-) -> tuple[jax.Array, KVCache]:
+) -> tuple[jax.Array, Any]:
     """Convolves each channel with its own filter, over a sequence's tokens in all steps so far.
 
     Inputs before position 0 are zero. No activation is applied. The rest is as for
@@ -125,24 +131,32 @@ def causal_conv(
     return _recur("causal_conv", cache, meta, inputs, weight.shape, layer, backend)
 
 
-def read_state(cache: KVCache, meta: AttentionMetadata, *, layer: int | jax.Array) -> jax.Array:
+@with_spare_rows()
+def read_state(
+    cache: KVCache | None, meta: AttentionMetadata, *, layer: int | jax.Array
+) -> jax.Array:
     """A layer's `custom` state before this step, for a recurrence of your own.
 
     It is `[seqs, *custom]`, with a row for each of `meta.last_rows`: the step's sequences in order,
     and then zeros. A sequence at position 0 has zeros too. If `layer` is traced, all layers with a
-    `custom` state must agree in its shape and dtype.
+    `custom` state must agree in its shape and dtype. With no cache it is all zeros, and your
+    recurrence must start again wherever `meta.positions` does.
     """
     _check_step(cache, meta)
     layer, indices = _stacks_for(cache, meta, layer, "custom", lambda _: None)
-    kinds = [cache.spec.state_stacks[index].kind for index in indices]
+    kinds = [meta.spec.state_stacks[index].kind for index in indices]
     if len({(kind.custom, kind.dtype) for kind in kinds}) > 1:
         raise ValueError("The layers' custom states differ in shape or dtype. Pass a static layer.")
-    return states.read(cache.placement.following(meta.positions), indices, cache, meta, layer)
+    if cache is None:
+        return jnp.zeros((len(meta.positions), *kinds[0].shapes["custom"][1:]), kinds[0].dtype)
+    placement = cache.placement.following(meta.positions)
+    return states.read(placement, indices, cache, with_rule(meta), layer)
 
 
+@with_spare_rows("state")
 def write_state(
-    cache: KVCache, meta: AttentionMetadata, state: jax.Array, *, layer: int | jax.Array
-) -> KVCache:
+    cache: KVCache | None, meta: AttentionMetadata, state: jax.Array, *, layer: int | jax.Array
+) -> Any:
     """Stores a layer's `custom` state after this step. Call it in every step, after `read_state`.
 
     `state` has the shape and dtype that `read_state` gives. Its rows for sequences with no new
@@ -153,38 +167,44 @@ def write_state(
         raise TypeError(f"state must be an array [seqs, *custom], got {type(state).__name__}.")
 
     def check(index: int) -> None:
-        kind = cache.spec.state_stacks[index].kind
+        kind = meta.spec.state_stacks[index].kind
         shape = len(meta.table_rows), *kind.shapes["custom"][1:]
         checks.same_shape("state", state, shape, "meta's sequences, and the RecurrentSpec's custom")
         checks.same_dtype("state", state, "the RecurrentSpec", kind.dtype)
 
     layer, indices = _stacks_for(cache, meta, layer, "custom", check)
-    placement = cache.placement.following(state, meta.positions)
+    if cache is None:
+        return None
+    placement, meta = cache.placement.following(state, meta.positions), with_rule(meta)
     planes = states.write(placement, indices, cache, meta, layer, boundary.no_gradient(state))
     return dataclasses.replace(cache, planes=planes)
 
 
 def _recur(
     rule: Rule,
-    cache: KVCache,
+    cache: KVCache | None,
     meta: AttentionMetadata,
     inputs: Inputs,
     given: tuple[int, ...],
     layer: Any,
     backend: str,
-) -> tuple[jax.Array, KVCache]:
+) -> tuple[jax.Array, Any]:
     """`given` is the `state` or `conv` that the inputs imply."""
     if meta.batch_invariant:
         raise Unsupported(
             f"batch_invariant=True cannot go with {rule}, whose rounding depends on how a "
             "sequence is cut into steps. Leave it out."
         )
-    spec, conv = cache.spec, isinstance(inputs, Convolved)
+    spec, conv = meta.spec, isinstance(inputs, Convolved)
     role, like = "conv" if conv else "state", states.like_output(inputs)
 
     def stored(index: int) -> tuple[int, ...]:
         """Inside a caller's `shard_map`, it is smaller than the spec says."""
-        return cache.planes[len(spec.stacks) + index][role].shape[1:]
+        if cache is not None:
+            return cache.planes[len(spec.stacks) + index][role].shape[1:]
+        (whole, *rest), own = spec.state_stacks[index].kind.shapes[role], like.shape[2]
+        split = jax.sharding.get_abstract_mesh().manual_axes and own and whole % own == 0
+        return own if split else whole, *rest
 
     def check(index: int) -> None:
         width = spec.state_stacks[index].kind.conv
@@ -196,7 +216,10 @@ def _recur(
             )
 
     layer, indices = _stacks_for(cache, meta, layer, role, check)
-    placement = cache.placement.following(like, meta.positions)
+    if cache is None:
+        fitting = tuple(n for index in indices for n in spec.state_stacks[index].layers)
+        return uncached_recurrent.recur(rule, backend, meta, inputs, layer, fitting), None
+    placement, meta = cache.placement.following(like, meta.positions), with_rule(meta)
     by_head, by_row = map(placement.shards, (placement.head_axis, placement.batch_axis))
     tokens, seqs = meta.padded_tokens // by_row, len(meta.table_rows) // by_row
     snapshots = 0 if cache.batch else tokens // spec.snapshot_tokens + seqs
@@ -219,24 +242,29 @@ def _recur(
     return out, dataclasses.replace(cache, planes=planes)
 
 
-def _check_step(cache: KVCache, meta: AttentionMetadata) -> None:
-    check_step(cache, meta)
+def _check_step(cache: KVCache | None, meta: AttentionMetadata) -> None:
+    check_any_step(cache, meta)
     if meta.encoding:
         raise ValueError("meta is for an encoder step. Recurrent layers take the decoder's.")
-    if isinstance(meta.mask, Full):
+    if isinstance(rule_of(meta.mask), Full):
         raise Unsupported("A recurrent layer cannot see later tokens. Drop mask=Full() from meta.")
 
 
 def _stacks_for(
-    cache: KVCache, meta: AttentionMetadata, layer: Any, role: str, check: Callable[[int], None]
+    cache: KVCache | None,
+    meta: AttentionMetadata,
+    layer: Any,
+    role: str,
+    check: Callable[[int], None],
 ) -> tuple[Any, tuple[int, ...]]:
     """The layer as an int32 scalar, and the stacks that it may be in and that pass `check`."""
-    stacks = cache.spec.state_stacks
-    layer, indices = stacks_with(cache.spec, layer, stacks, "a recurrent")
+    stacks = meta.spec.state_stacks
+    layer, indices = stacks_with(meta.spec, layer, stacks, "a recurrent")
     if not (indices := [i for i in indices if role in stacks[i].kind.shapes]):
         raise ValueError(f"The layer has no {role}. Give it ja.RecurrentSpec({role}=...).")
     indices = fitting_stacks(indices, check)
-    lens = cache.planes[len(cache.spec.stacks) + indices[0]].get(lens_role(role))
+    planes = {} if cache is None else cache.planes[len(meta.spec.stacks) + indices[0]]
+    lens = planes.get(lens_role(role))
     if lens is not None and meta.batch.shards == 1 and checks.known(layer, lens, *meta.batch[:2]):
         own = stacks[indices[0]].layers
         by_layer = np.asarray(lens)[:, 0].reshape(len(own), len(meta.table_rows), -1)

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.extend.backend import get_default_device
 from jax.sharding import PartitionSpec as P
 
 from jaxattn._core.batch import Batch
@@ -20,13 +19,13 @@ from jaxattn._ops.layer import Planes, cache_specs
 from jaxattn._ops.stacks import look_up
 from jaxattn.backends import Recurrence
 from jaxattn.backends._choice import Candidates, warn_of_fallback
-from jaxattn.backends._deferred import deferred
+from jaxattn.backends._deferred import on_its_device
 from jaxattn.backends._recurrence import Inputs
 from jaxattn.cache import AttentionMetadata, KVCache
 from jaxattn.cache._slots import has_state, lens_after
 from jaxattn.cache._state_pool import lens_role
 from pallas_kernels.recurrent.operands import SKIP, Convolved, Gated, States
-from pallas_kernels.target import other_device, target_of
+from pallas_kernels.target import Target, other_device
 
 Use = Callable[[States], tuple[Any, jax.Array | None]]  # Gives a result, and the pool if it writes.
 
@@ -47,21 +46,13 @@ class Call(NamedTuple):
 
     def run(self, batch: Batch, inputs: Inputs, states: States) -> tuple[jax.Array, jax.Array]:
         """A trace does not know where its arrays are, so each kind of device has a branch."""
-        if self.elsewhere is None:
-            return self._run(self.problem, batch, inputs, states)
+        like = like_output(inputs), states.pool
+        return on_its_device(
+            self._run, (batch, inputs, states), like=like, elsewhere=self.elsewhere
+        )
 
-        def on(device: jax.Device) -> Callable[[], Any]:
-            fn = functools.partial(
-                self._run, dataclasses.replace(self.problem, gpu=target_of(device))
-            )
-            like = like_output(inputs), states.pool
-            return lambda: deferred(fn, (batch, inputs, states), like=like, device=device)
-
-        here, there = on(get_default_device()), on(self.elsewhere)
-        cuda, default = (there, here) if self.problem.gpu is None else (here, there)
-        return lax.platform_dependent(cuda=cuda, default=default)
-
-    def _run(self, problem: Recurrence, batch: Batch, inputs: Inputs, states: States) -> Any:
+    def _run(self, gpu: Target | None, batch: Batch, inputs: Inputs, states: States) -> Any:
+        problem = dataclasses.replace(self.problem, gpu=gpu)
         choice, passed_over = self.among.first(problem)
         warn_of_fallback(passed_over)
         result = choice.backend.recur(problem, batch, inputs, states)
@@ -96,7 +87,7 @@ def recur(
     own, rows = cache_specs(placement, cache), P(placement.batch_axis)
     by_head = P(placement.batch_axis, *[None] * (meta.positions.ndim - 1), placement.head_axis)
     like = spec_of(like_output(inputs))
-    inputs, specs = _split(placement, inputs, by_head)
+    inputs, specs = split(placement, inputs, by_head)
     arrays, specs = (cache, meta, layer, inputs), (own, rows, P(), specs)
     out, planes = placement.run(shard, arrays, specs, (by_head, own.planes))
     return placement.reshard(like, out), planes
@@ -232,7 +223,7 @@ def like_output(inputs: Inputs) -> jax.Array:
     return inputs.x if isinstance(inputs, Convolved) else inputs.v
 
 
-def _split(placement: Placement, inputs: Inputs, by_head: P) -> tuple[Inputs, Any]:
+def split(placement: Placement, inputs: Inputs, by_head: P) -> tuple[Inputs, Any]:
     """The inputs with enough groups for the devices, and how to split them."""
     axis: Any = P(placement.head_axis)
     spec: Any = by_head

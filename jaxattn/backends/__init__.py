@@ -7,6 +7,7 @@ from jaxattn.backends._describe import describe
 from jaxattn.backends._per_phase import PerPhase
 from jaxattn.backends._recurrence import Recurrence
 from jaxattn.backends._registry import get, names, register, unregister
+from pallas_kernels.backward.operands import Backward, Gradients, Wanted
 from pallas_kernels.recurrent.operands import Convolved, Gated, States
 from pallas_kernels.scoring import Scoring
 from pallas_kernels.sight import Sight
@@ -14,9 +15,11 @@ from pallas_kernels.sight import Sight
 __all__ = [
     "FEATURES",
     "Backend",
+    "Backward",
     "Batch",
     "Convolved",
     "Gated",
+    "Gradients",
     "Pages",
     "PerPhase",
     "Problem",
@@ -24,6 +27,7 @@ __all__ = [
     "Scoring",
     "Sight",
     "States",
+    "Wanted",
     "describe",
     "get",
     "names",

@@ -11,15 +11,18 @@ import numpy as np
 from jaxattn._core.batch import Batch, New, Pages
 from jaxattn._core.formats import FORMATS
 from jaxattn._core.masks import Causal, Full
-from jaxattn.backends._recurrence import Inputs, Recurrence
+from jaxattn.backends._recurrence import Inputs, Recurrence, RowsRun, Rule
 from jaxattn.cache import PlaneSpec, PoolSpec
 from jaxattn.sparse import Call, Params
 from pallas_kernels import Target, current_target
+from pallas_kernels.backward.operands import Backward, Gradients, Wanted
+from pallas_kernels.functions import Signature
 from pallas_kernels.recurrent.operands import States
 from pallas_kernels.scoring import BiasKind, Scoring
 from pallas_kernels.sight import Sight, Visibility
 
-_FLAGS = "tree", "soft_cap", "sinks", "skip_softmax", "latent", "batch_invariant"
+_FLAGS: tuple[str, ...] = "tree", "soft_cap", "sinks", "skip_softmax", "latent", "batch_invariant"
+_FLAGS += "custom_mask", "custom_score"
 FEATURES = frozenset(
     {*_FLAGS, "sight", "chunk", *(kind.value for kind in BiasKind)}
     | {each.feature for each in FORMATS.values() if each.feature}
@@ -43,6 +46,7 @@ class Problem:
         few_tiles: A hint that the queries, however grouped, are too few to fill a GPU.
         pools: All pools of the cache being read; empty for `paged_attention`.
         extra: The layer's planes beyond key and value, which `run` finds in `pages.extra`.
+        custom_mask, custom_score: The user's functions, which `scoring.bias.apply` calls.
         gpu: The NVIDIA GPU to trace for, or `None` on any other device.
     """
 
@@ -67,6 +71,8 @@ class Problem:
     few_tiles: bool = False
     pools: tuple[PoolSpec, ...] = ()
     extra: tuple[PlaneSpec, ...] = ()
+    custom_mask: Signature | None = None
+    custom_score: Signature | None = None
     gpu: Target | None = dataclasses.field(default_factory=current_target)
 
     @property
@@ -122,6 +128,22 @@ class Backend(abc.ABC):
 
     def own_sparse(self, problem: Problem, params: Params) -> SparseRun | None:
         """A function of `(call, scoring)` that is a faster way to `params.attend(call)`, if any."""
+        return None
+
+    def supports_backward(self, problem: Problem) -> str | None:
+        """Like `supports`, for `backward`."""
+        return "it has no backward pass"
+
+    def backward(self, problem: Problem, operands: Backward, wanted: Wanted) -> Gradients:
+        """The gradients of a call with no cache, whichever backend ran it forward."""
+        raise NotImplementedError
+
+    def recur_rows(self, rule: Rule) -> RowsRun | None:
+        """A function that runs a recurrent layer with no cache, if there is one.
+
+        It takes inputs `[B, T, ...]`, which tokens are valid, and their positions. It returns the
+        output, and JAX must be able to differentiate it.
+        """
         return None
 
     def supports_recurrence(self, problem: Recurrence) -> str | None:

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import warnings
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -59,13 +60,15 @@ class Candidates(NamedTuple):
             return False
         return not self.choices[0].refusal(dataclasses.replace(problem, gpu=gpu))
 
-    def first(self, problem: Problem | Recurrence) -> tuple[Choice, str | None]:
+    def first(
+        self, problem: Problem | Recurrence, refusal: Callable[..., str | None] = Choice.refusal
+    ) -> tuple[Choice, str | None]:
         """Like `choose`, with one backend for both phases."""
         passed_over = None
         for choice in self.choices:
             if self.name == "auto" and choice is MOSAIC and problem.gpu is None:
                 continue
-            if not (reason := choice.refusal(problem)):
+            if not (reason := refusal(choice, problem)):
                 return choice, passed_over
             passed_over = reason if choice is MOSAIC else None
         raise Unsupported(f"backend={self.name!r} cannot run this: {reason}. Try backend='auto'.")

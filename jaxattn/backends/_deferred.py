@@ -4,15 +4,19 @@
 it is the one, and only then gives its warnings and errors.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
+from jax.extend.backend import get_default_device
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 
 from jaxattn._core.errors import explaining_no_gpu
+from pallas_kernels.target import current_target, target_of
 
 _deferred = Primitive("jaxattn_deferred")
 _deferred.multiple_results = True
@@ -36,6 +40,22 @@ def deferred(fn: Callable[..., Any], args: tuple[Any, ...], *, like: Any, device
         shape,
         _deferred.bind(*results, *arrays.values(), fn=flat, results=len(results), device=device),
     )
+
+
+def on_its_device(
+    fn: Callable[..., Any], args: tuple[Any, ...], *, like: Any, elsewhere: Any
+) -> Any:
+    """`fn(gpu, *args)` for the device that it is lowered for: the default one, or `elsewhere`."""
+    if elsewhere is None:
+        return fn(current_target(), *args)
+
+    def on(device: jax.Device) -> Callable[[], Any]:
+        own = functools.partial(fn, target_of(device))
+        return lambda: deferred(own, args, like=like, device=device)
+
+    here, there = on(get_default_device()), on(elsewhere)
+    cuda, default = (there, here) if current_target() is None else (here, there)
+    return lax.platform_dependent(cuda=cuda, default=default)
 
 
 @_deferred.def_impl

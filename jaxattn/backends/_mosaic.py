@@ -8,12 +8,15 @@ import jax.numpy as jnp
 
 from jaxattn._core.batch import Batch, New, Pages
 from jaxattn._core.formats import Quantized, by_page, format_of
-from jaxattn.backends import _mosaic_recurrent, _mosaic_rocket
+from jaxattn.backends import _mosaic_recurrent, _mosaic_rocket, _xla_backward
 from jaxattn.backends._base import Backend, Problem, SparseRun
 from jaxattn.backends._phases import Phases
 from jaxattn.backends._recurrence import Inputs, Recurrence
 from jaxattn.sparse import Call, Params
+from pallas_kernels.backward import config as backward_config
+from pallas_kernels.backward.operands import Backward, Gradients, Wanted
 from pallas_kernels.config import ROWS, Config
+from pallas_kernels.evaluate import examine
 from pallas_kernels.recurrent.operands import States
 from pallas_kernels.schedule import Spans
 from pallas_kernels.scoring import Scoring
@@ -27,14 +30,30 @@ _LATENT_DRAFTS = 4
 class MosaicBackend(Backend):
     features = frozenset(
         {"alibi", "dense_bias", "relative_bias", "sinks", "soft_cap"}
+        | {"custom_mask", "custom_score"}
         | {"chunk", "sight", "tree", "skip_softmax", "batch_invariant", "fp8", "int8", "latent"}
     )
 
     def supports(self, problem: Problem) -> str | None:
-        if reason := _cannot_build(problem.gpu):
+        if reason := _cannot_build(problem.gpu) or _functions(problem)[0]:
             return reason
         reasons = (config.refusal() for config in _configs(problem).values())
         return next(filter(None, reasons), None)
+
+    def supports_backward(self, problem: Problem) -> str | None:
+        reason = _cannot_build(problem.gpu) or _functions(problem, "slope")[0]
+        return reason or backward_config.Config(**_shared(problem)).refusal()
+
+    def backward(self, problem: Problem, operands: Backward, wanted: Wanted) -> Gradients:
+        from pallas_kernels.backward import launch
+
+        config = backward_config.Config(**_shared(problem))
+        own = launch.backward(config, operands, with_scale=wanted.scale)
+        if not (wanted.bias or wanted.args):
+            return own
+        # Many blocks would add to each entry of a table. XLA drops the rest of its own pass.
+        tables = _xla_backward.backward(problem, operands, wanted._replace(scale=False))
+        return own._replace(bias=tables.bias, args=tables.args)
 
     def supports_recurrence(self, problem: Recurrence) -> str | None:
         return _cannot_build(problem.gpu) or _mosaic_recurrent.refusal(problem)
@@ -112,6 +131,18 @@ def _cannot_build(gpu: Target | None) -> str | None:
     return None
 
 
+def _functions(problem: Problem, score: str = "score") -> tuple[str | None, bool]:
+    """Why a kernel cannot lower the user's functions, if so; and whether they read tables."""
+    reads_tables = False
+    for name, signature in ("Mask", problem.custom_mask), ("Score", problem.custom_score):
+        if signature is not None:
+            lacking, reads = examine(signature, "mask" if name == "Mask" else score)
+            if lacking:
+                return f"the Custom{name}'s function uses {lacking}, which a kernel cannot", False
+            reads_tables |= reads
+    return None, reads_tables
+
+
 def _phases(problem: Problem) -> Phases:
     # With many heads to a latent, even a short draft has more rows than a tile.
     drafts = _LATENT_DRAFTS if problem.latent else 1
@@ -119,24 +150,27 @@ def _phases(problem: Problem) -> Phases:
     return Phases.of(problem, most_short=short)
 
 
+def _shared(problem: Problem) -> dict[str, Any]:
+    """The fields that the forward and the backward kernels' configs have alike."""
+    same = "kv_heads", "group", "head_dim", "v_dim", "dtype", "tree", "soft_cap", "bias"
+    return {name: getattr(problem, name) for name in same} | {
+        "target": problem.gpu or H100,
+        "custom_mask": problem.custom_mask is not None,
+        "custom_score": problem.custom_score is not None,
+        "reads_tables": _functions(problem)[1],
+    }
+
+
 def _configs(problem: Problem) -> dict[str, Config]:
     phases = _phases(problem)
     bounds = {"prefill": problem.max_q_len * phases.prefill, "decode": phases.short}
     return {
         phase: tuned(
-            target=problem.gpu or H100,
+            **_shared(problem),
             split=phase == "decode",
-            kv_heads=problem.kv_heads,
-            group=problem.group,
-            head_dim=problem.head_dim,
-            v_dim=problem.v_dim,
             page_size=problem.page_size,
             max_q_len=max_q_len,
-            dtype=problem.dtype,
             visibility=problem.mask and problem.mask.visibility,
-            tree=problem.tree,
-            soft_cap=problem.soft_cap,
-            bias=problem.bias,
             skip_softmax=problem.skip_softmax,
             kv_dtype=problem.kv_dtype,
             latent=problem.latent,

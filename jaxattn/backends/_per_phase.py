@@ -9,8 +9,9 @@ import jax.numpy as jnp
 from jaxattn._core.batch import Batch, Pages
 from jaxattn.backends._base import Backend, Problem
 from jaxattn.backends._phases import Decoding, decode_problem, with_keys_for
-from jaxattn.backends._recurrence import Inputs, Recurrence
+from jaxattn.backends._recurrence import Inputs, Recurrence, RowsRun, Rule
 from jaxattn.backends._registry import Choice, find
+from pallas_kernels.backward.operands import Backward, Gradients, Wanted
 from pallas_kernels.merge import Partial
 from pallas_kernels.recurrent.operands import SKIP, States
 from pallas_kernels.scoring import Scoring
@@ -32,6 +33,16 @@ class Phased(Backend):
         return reason and f"its decode backend, {self._decode.name!r}, refuses: {reason}"
 
     supports_recurrence = supports
+
+    def supports_backward(self, problem: Problem) -> str | None:
+        reason = self._prefill.backward_refusal(problem)
+        return reason and f"its prefill backend, {self._prefill.name!r}, refuses: {reason}"
+
+    def backward(self, problem: Problem, operands: Backward, wanted: Wanted) -> Gradients:
+        return self._prefill.backend.backward(problem, operands, wanted)
+
+    def recur_rows(self, rule: Rule) -> RowsRun | None:
+        return self._prefill.backend.recur_rows(rule)
 
     def recur(
         self, problem: Recurrence, batch: Batch, inputs: Inputs, states: States

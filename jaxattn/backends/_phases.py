@@ -70,8 +70,7 @@ class Decoding(NamedTuple):
         self, q: jax.Array, pages: Pages, scoring: Scoring
     ) -> tuple[Batch, jax.Array, Pages, Scoring]:
         """Its share of a call's arrays."""
-        if (bias := scoring.bias) is not None and bias.rows is not None:
-            scoring = scoring._replace(bias=dataclasses.replace(bias, rows=bias.rows[self.rows]))
+        scoring = scoring._replace(bias=scoring.bias and scoring.bias.of_rows(self.rows))
         if scoring.skip_below is not None:
             scoring = scoring._replace(skip_below=scoring.skip_below[self.seqs])
         pages = dataclasses.replace(pages, rows=pages.rows[self.seqs])

@@ -1,8 +1,10 @@
 """What a backend is given for a recurrent layer."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Literal
 
+import jax
 import numpy as np
 
 from pallas_kernels import Target, current_target
@@ -10,6 +12,7 @@ from pallas_kernels.recurrent.operands import Convolved, Gated
 
 Inputs = Gated | Convolved
 Rule = Literal["gated_delta_rule", "mamba2", "causal_conv"]
+RowsRun = Callable[[Inputs, jax.Array, jax.Array], jax.Array]
 _MOST_DRAFTS = 16
 
 

@@ -1,5 +1,6 @@
 """Attention as its definition reads, one token at a time. Slow, and easy to trust."""
 
+import functools
 from typing import Any
 
 import jax
@@ -8,9 +9,10 @@ from jax import lax
 
 from jaxattn._core.batch import Batch, Pages
 from jaxattn._core.formats import Plane, read
-from jaxattn.backends import _reference_recurrent
+from jaxattn.backends import _reference_backward, _reference_recurrent
 from jaxattn.backends._base import Backend, Problem
-from jaxattn.backends._recurrence import Inputs, Recurrence
+from jaxattn.backends._recurrence import Inputs, Recurrence, RowsRun, Rule
+from pallas_kernels.backward.operands import Backward, Gradients, Wanted
 from pallas_kernels.recurrent.operands import States
 from pallas_kernels.scoring import Scoring
 from pallas_kernels.sight import Sight
@@ -20,8 +22,18 @@ class ReferenceBackend(Backend):
     # Skip-softmax allows keys to be left out, and here none is.
     features = frozenset(
         {"alibi", "dense_bias", "relative_bias", "sinks", "soft_cap"}
+        | {"custom_mask", "custom_score"}
         | {"chunk", "sight", "tree", "skip_softmax", "batch_invariant", "fp8", "int8", "latent"}
     )
+
+    def supports_backward(self, problem: Problem) -> str | None:
+        return None
+
+    def backward(self, problem: Problem, operands: Backward, wanted: Wanted) -> Gradients:
+        return _reference_backward.backward(problem, operands, wanted)
+
+    def recur_rows(self, rule: Rule) -> RowsRun | None:
+        return functools.partial(_reference_recurrent.rows, rule)
 
     def supports_recurrence(self, problem: Recurrence) -> str | None:
         return None
@@ -59,7 +71,8 @@ class ReferenceBackend(Backend):
             if problem.soft_cap is not None:
                 logits = problem.soft_cap * jnp.tanh(logits / problem.soft_cap)
             if scoring.bias is not None:
-                logits += scoring.bias.at(token[None], key, distance)[:, 0]
+                place = token[None], key, sight.position[None], distance
+                logits = scoring.bias.apply(logits[:, None], *place)[:, 0]
             logits = jnp.where(visible & real, logits, -jnp.inf)
             if scoring.sinks is not None:
                 sinks = jnp.where(real, scoring.sinks, -jnp.inf)

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxattn._core.batch import Batch
-from jaxattn.backends._recurrence import Inputs, Recurrence
+from jaxattn.backends._recurrence import Inputs, Recurrence, Rule
 from pallas_kernels.recurrent.operands import SKIP, Convolved, Gated, States
 
 _Carry = tuple[jax.Array, States]
@@ -31,6 +31,34 @@ def recur(
     start = jnp.zeros(problem.shape, jnp.float32), states
     (_, states), out = lax.scan(one_token, start, jnp.arange(problem.tokens, dtype=jnp.int32))
     return out, states.pool
+
+
+def rows(rule: Rule, inputs: Inputs, valid: jax.Array, positions: jax.Array) -> jax.Array:
+    """With no cache."""
+    by_row = inputs._fields[: 1 if isinstance(inputs, Convolved) else 5]
+    wide = jax.tree.map(lambda x: jnp.asarray(x, jnp.float32), inputs)
+
+    def one_row(own: dict[str, jax.Array], valid: jax.Array, positions: jax.Array) -> jax.Array:
+        hide = jax.vmap(lambda real, x: jnp.where(real, x, 0.0))
+        x = wide._replace(**{name: hide(valid, y) for name, y in own.items()})
+
+        def one_token(before: jax.Array, token: jax.Array) -> tuple[jax.Array, jax.Array]:
+            state = jnp.where(positions[token] == 0, 0.0, before)
+            if isinstance(x, Convolved):
+                out, state = _convolve(x, token, state)
+            else:
+                out, state = _update(x, token, state, delta=rule == "gated_delta_rule")
+            return jnp.where(valid[token], state, before), jnp.where(valid[token], out, 0.0)
+
+        if isinstance(x, Convolved):
+            shape: tuple[int, ...] = x.x.shape[1], len(x.weight) - 1
+        else:
+            shape = x.v.shape[1], x.q.shape[2], x.v.shape[2]
+        tokens = jnp.arange(valid.size, dtype=jnp.int32)
+        return lax.scan(one_token, jnp.zeros(shape, jnp.float32), tokens)[1]
+
+    out = jax.vmap(one_row)({name: getattr(wide, name) for name in by_row}, valid, positions)
+    return out.astype(inputs[0].dtype)
 
 
 def _update(

@@ -28,9 +28,14 @@ class Choice:
         if self.backend.single_pool and len(problem.pools) > 1:
             windows = (f"layers {list(p.layers)} keep {p.window} tokens" for p in problem.pools)
             return f"it needs a single pool, but {' and '.join(windows)}"
-        if missing := problem.features - set(self.backend.features):
-            return f"its `features` lack {', '.join(sorted(missing))}"
-        return self._answer("supports", problem)
+        return self._lacks(problem) or self._answer("supports", problem)
+
+    def backward_refusal(self, problem: Problem) -> str | None:
+        return self._lacks(problem) or self._answer("supports_backward", problem)
+
+    def _lacks(self, problem: Problem) -> str | None:
+        missing = problem.features - set(self.backend.features)
+        return f"its `features` lack {', '.join(sorted(missing))}" if missing else None
 
     def _answer(self, method: str, problem: Problem | Recurrence) -> str | None:
         answer = getattr(self.backend, method)(problem)

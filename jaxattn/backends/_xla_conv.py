@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxattn._core.batch import Batch
-from jaxattn.backends._recurrence import Recurrence
+from jaxattn.backends._recurrence import Inputs, Recurrence
 from pallas_kernels.recurrent.operands import SKIP, Convolved, States
 from pallas_kernels.schedule import bucket_of, running_total
 
@@ -40,3 +40,22 @@ def recur(
     new = jnp.stack([behind(rows, back) for back in reversed(range(kept))], axis=2)
     out = jnp.where(real[:, None], out, 0.0).astype(problem.dtype)
     return out, states.store(writers, new).pool
+
+
+def rows(inputs: Inputs, valid: jax.Array, positions: jax.Array) -> jax.Array:
+    """With no cache. Each row's valid tokens are moved together, and then shifted."""
+    assert isinstance(inputs, Convolved)
+    taps = inputs.weight.astype(jnp.float32)[::-1, None]
+
+    def one_row(x: jax.Array, valid: jax.Array, position: jax.Array) -> jax.Array:
+        order = jnp.argsort(~valid, stable=True)
+        packed = jnp.where(valid[:, None], x, 0).at[order].get(unique_indices=True)
+        out = jnp.zeros(x.shape, jnp.float32)
+        for back, tap in enumerate(taps):
+            earlier = jnp.roll(packed, back, axis=0).astype(jnp.float32)
+            out += jnp.where(position[order][:, None] >= back, earlier, 0.0) * tap
+        out = out if inputs.bias is None else out + inputs.bias.astype(jnp.float32)[None]
+        out = out.astype(x.dtype).at[jnp.argsort(order)].get(unique_indices=True)
+        return jnp.where(valid[:, None], out, 0)
+
+    return jax.vmap(one_row)(inputs.x, valid, positions)

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxattn._core.batch import Batch
-from jaxattn.backends._recurrence import Recurrence
+from jaxattn.backends._recurrence import Inputs, Recurrence, Rule
 from pallas_kernels.recurrent import chunks
 from pallas_kernels.recurrent.operands import SKIP, Gated, States
 from pallas_kernels.schedule import bucket_of, running_total
@@ -26,6 +26,33 @@ def recur(
     if problem.max_q_len > problem.short:
         result = _by_chunk(problem, batch, inputs, result)
     return result[0], result[1].pool
+
+
+def rows(rule: Rule, x: Inputs, valid: jax.Array, positions: jax.Array) -> jax.Array:
+    """With no cache. The backward pass keeps each chunk's state, and computes the rest again."""
+    assert isinstance(x, Gated)
+    width, (heads, v_dim) = valid.shape[1], x.v.shape[2:]
+    size = min(chunks.CHUNK, width)
+
+    def one_row(own: tuple[jax.Array, ...], valid: jax.Array, positions: jax.Array) -> jax.Array:
+        @jax.checkpoint
+        def one_chunk(state: jax.Array, chunk: Any) -> tuple[jax.Array, jax.Array]:
+            own, valid, begins = chunk
+            place = jnp.where(valid, jnp.arange(size, dtype=jnp.int32), size)
+            y = _rows(Gated(*own, *x[5:]), place)
+            y = y._replace(g=jnp.where(begins[:, None], -jnp.inf, y.g))  # It forgets all before.
+            out, state = _chunk(y, state, x.v.dtype, delta=rule == "gated_delta_rule")
+            return state, out.astype(x.v.dtype)
+
+        def in_chunks(y: jax.Array) -> jax.Array:
+            y = jnp.pad(y, [(0, -width % size), *[(0, 0)] * (y.ndim - 1)])
+            return y.reshape(-1, size, *y.shape[1:])
+
+        state = jnp.zeros((heads, x.q.shape[-1], v_dim), jnp.float32)
+        cut = jax.tree.map(in_chunks, (own, valid, valid & (positions == 0)))
+        return lax.collapse(lax.scan(one_chunk, state, cut)[1], 0, 2)[:width]
+
+    return jax.vmap(one_row)(x[:5], valid, positions)
 
 
 def _by_token(problem: Recurrence, batch: Batch, x: Gated, result: Result) -> Result:
@@ -62,7 +89,7 @@ def _by_chunk(problem: Recurrence, batch: Batch, x: Gated, result: Result) -> Re
     def one_chunk(index: jax.Array, carry: tuple[jax.Array, Result]) -> tuple[jax.Array, Result]:
         (state, (out, states)), first, count = carry, cut.first[index], cut.tokens[index]
         rows = jnp.where(place < count, first + place, problem.tokens)
-        new, state = _chunk(_rows(x, rows), state, problem)
+        new, state = _chunk(_rows(x, rows), state, problem.dtype, delta=problem.delta)
         return state, (_put(out, rows, new), states.store(first + count - 1, state))
 
     def one_seq(turn: jax.Array, result: Result) -> Result:
@@ -101,11 +128,9 @@ def _step(x: Gated, state: jax.Array, *, delta: bool) -> tuple[jax.Array, jax.Ar
     return _finish(x, out), state * decay[..., None] + k[..., None] * news[:, :, None]
 
 
-def _chunk(x: Gated, state: jax.Array, problem: Recurrence) -> tuple[jax.Array, jax.Array]:
+def _chunk(x: Gated, state: jax.Array, dtype: Any, *, delta: bool) -> tuple[jax.Array, jax.Array]:
     """Token `i` adds `outer(k[i], news[i])` to the state. Heads come first, then the tokens."""
-    product = functools.partial(
-        jnp.einsum, precision="highest" if problem.dtype == jnp.float32 else None
-    )
+    product = functools.partial(jnp.einsum, precision="highest" if dtype == jnp.float32 else None)
     q, k, v, g, beta = (y.swapaxes(0, 1) for y in x[:5])
     by_head = functools.partial(jnp.repeat, repeats=len(state) // len(q), axis=0)
     g, beta = jnp.maximum(g, chunks.LEAST_LOG_DECAY), beta[..., None]
@@ -116,7 +141,7 @@ def _chunk(x: Gated, state: jax.Array, problem: Recurrence) -> tuple[jax.Array, 
     decay, so_far = upto * jnp.exp(between), jnp.exp(between[..., :1] + g[:, :1, None])
 
     news = beta * v
-    if problem.delta:  # A token's news depend on those of the tokens before it.
+    if delta:  # A token's news depend on those of the tokens before it.
         news -= beta * so_far * product("hik,hkv->hiv", by_head(k), state)
         overlap = beta * decay * by_head(product("gik,gjk->gij", k, k))
         options = {"left_side": True, "lower": True, "unit_diagonal": True}

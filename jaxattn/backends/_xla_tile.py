@@ -72,13 +72,13 @@ def attend_tile(operands: Operands, tiling: Tiling, tile: Tiles) -> Partial:
         ids = pages.ids(tile.seq, first * per_step + jnp.arange(steps * per_step, dtype=jnp.int32))
         key = first * tiling.keys + jnp.arange(steps * tiling.keys, dtype=jnp.int32)
         keys = _gather(pages.k, ids, q.dtype)
-        scores = _product("hqd,hkd->hqk", queries, keys)
+        scores = product("hqd,hkd->hqk", queries, keys)
         if not masked:
             # Gathered after the keys are used, the values take over their buffer, still in cache.
             scores, ids = lax.optimization_barrier((scores, ids))
         visible, distance = sight.look(key)
         if not plain:
-            scores = _logits(operands, scores * scale, token, key, distance)
+            scores = _logits(operands, scores * scale, token, key, sight.position, distance)
         if masked:
             scores = jnp.where(jnp.repeat(visible, group, axis=0)[None], scores, -jnp.inf)
 
@@ -136,18 +136,16 @@ def _rows_sight(sight: Visibility | Sight, tile: Tiles, token: jax.Array) -> Sig
     return Sight(position, *sight.keys(position, tile.kv_len))
 
 
-def _logits(
-    operands: Operands, scores: jax.Array, token: jax.Array, key: jax.Array, distance: jax.Array
-) -> jax.Array:
-    """Caps scaled scores `[kv_heads, queries * group, keys]`, and adds the bias."""
+def _logits(operands: Operands, scores: jax.Array, *place: jax.Array) -> jax.Array:
+    """Caps scaled scores `[kv_heads, queries * group, keys]`, and applies the bias there."""
     problem, bias = operands.problem, operands.scoring.bias
     if problem.soft_cap is not None:
         scores = problem.soft_cap * jnp.tanh(scores * (1 / problem.soft_cap))
     if bias is None:
         return scores
-    added = jnp.broadcast_to(bias.at(token, key, distance), (problem.heads, *distance.shape))
-    added = added.reshape(problem.kv_heads, problem.group, *distance.shape).swapaxes(1, 2)
-    return scores + added.reshape(scores.shape)
+    by_head = scores.reshape(problem.kv_heads, -1, problem.group, scores.shape[2]).swapaxes(1, 2)
+    logits = bias.apply(lax.collapse(by_head, 0, 2), *place)
+    return logits.reshape(by_head.shape).swapaxes(1, 2).reshape(scores.shape)
 
 
 def rows_of(problem: Problem, tiling: Tiling, tile: Tiles) -> jax.Array:
@@ -159,7 +157,7 @@ def rows_of(problem: Problem, tiling: Tiling, tile: Tiles) -> jax.Array:
 def _update(state: _Softmax, scores: jax.Array, values: jax.Array, scale: jax.Array) -> _Softmax:
     peak = jnp.maximum(state.peak, scores.max(axis=2, keepdims=True))
     weights, decay = jnp.exp((scores - peak) * scale), jnp.exp((state.peak - peak) * scale)
-    weighted = _product("hqk,hkd->hqd", weights.astype(values.dtype), values)
+    weighted = product("hqk,hkd->hqd", weights.astype(values.dtype), values)
     total = weights.sum(axis=2, keepdims=True)
     return _Softmax(state.weighted * decay + weighted, peak, state.total * decay + total)
 
@@ -181,6 +179,6 @@ def _take(x: jax.Array, indices: jax.Array) -> jax.Array:
     return x.at[indices].get(mode="clip", wrap_negative_indices=False)
 
 
-def _product(spec: str, a: jax.Array, b: jax.Array) -> jax.Array:
+def product(spec: str, a: jax.Array, b: jax.Array) -> jax.Array:
     precision = "highest" if a.dtype == jnp.float32 else None
     return jnp.einsum(spec, a, b, precision=precision, preferred_element_type=jnp.float32)

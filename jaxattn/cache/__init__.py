@@ -11,8 +11,10 @@ from jaxattn.cache._manager.stats import CacheStats, PoolStats
 from jaxattn.cache._metadata import AttentionMetadata
 from jaxattn.cache._paths import keep_path
 from jaxattn.cache._pools import PoolSpec
+from jaxattn.cache._rows import take_rows
 from jaxattn.cache._shards import DataShards
 from jaxattn.cache._spec import CacheSpec
+from jaxattn.cache._uncached import uncached
 
 __all__ = [
     "AttentionMetadata",
@@ -30,4 +32,6 @@ __all__ = [
     "encoder_metadata",
     "keep_path",
     "metadata",
+    "take_rows",
+    "uncached",
 ]

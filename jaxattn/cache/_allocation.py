@@ -20,8 +20,8 @@ from jaxattn.cache._spec import CacheSpec
 def allocate(spec: CacheSpec, batch: int | None, placement: Placement) -> tuple[Any, ...]:
     """The `planes`, `tables` and `scales` of an empty `KVCache`."""
     if batch is not None:
-        _check_batch_fits(spec, batch)
-    _check_placement(spec, batch, placement)
+        check_batch_fits(spec, batch)
+    _check_placement(spec, placement)
     _check_memory(spec, batch, placement)
     return _allocate(spec, batch, placement.following())
 
@@ -36,7 +36,7 @@ def pages_per_row(spec: CacheSpec, pool: PoolSpec) -> int:
     return min(spec.max_pages, pool.sink_pages + spec.pages_for(tokens) + 1)
 
 
-def _owned_table(spec: CacheSpec, pool: PoolSpec, rows: int) -> jax.Array:
+def owned_table(spec: CacheSpec, pool: PoolSpec, rows: int) -> jax.Array:
     row, column = jnp.indices((rows, spec.table_width(pool)), jnp.int32)
     owned, sinks = pages_per_row(spec, pool), pool.sink_pages
     in_ring = sinks + (column - sinks) % max(owned - sinks, 1)
@@ -58,9 +58,9 @@ def _allocate(spec: CacheSpec, batch: int | None, placement: Placement) -> tuple
             pages = [pool.pages for pool in spec.pools]
             tables = [jnp.zeros((spec.max_seqs, width), jnp.int32) for width in widths]
         else:
-            rows = batch // placement.shards(placement.batch_axis)
+            rows = placement.stored_rows(batch) // placement.shards(placement.batch_axis)
             pages = [rows * pages_per_row(spec, pool) for pool in spec.pools]
-            tables = [_owned_table(spec, pool, rows) for pool in spec.pools]
+            tables = [owned_table(spec, pool, rows) for pool in spec.pools]
         planes = []
         for stack in spec.stacks:
             count = len(stack.layers) * pages[stack.pool]
@@ -88,7 +88,7 @@ def _allocate(spec: CacheSpec, batch: int | None, placement: Placement) -> tuple
     return placement.run(shard, (), (), out_specs)
 
 
-def _check_batch_fits(spec: CacheSpec, batch: int) -> None:
+def check_batch_fits(spec: CacheSpec, batch: int) -> None:
     if batch > spec.max_seqs:
         raise ValueError(f"batch={batch} is more than max_seqs={spec.max_seqs}. Raise max_seqs.")
     if budget := max(pool.prompt_budget or 0 for pool in spec.pools):
@@ -118,7 +118,7 @@ def _check_memory(spec: CacheSpec, batch: int | None, placement: Placement) -> N
         return
     on_mesh = isinstance(placement.mesh, jax.sharding.Mesh) and placement.mesh.local_devices
     device = on_mesh[0] if on_mesh else get_default_device()
-    needed = spec.nbytes if batch is None else _batch_bytes(spec, batch)
+    needed = spec.nbytes if batch is None else _batch_bytes(spec, placement.stored_rows(batch))
     needed //= placement.shards(placement.head_axis)
     needed //= 1 if batch is None else placement.shards(placement.batch_axis)
     needed += 4 * (spec.max_seqs if batch is None else 1) * sum(map(spec.table_width, spec.pools))
@@ -130,27 +130,16 @@ def _batch_bytes(spec: CacheSpec, batch: int) -> int:
     return sum(batch * pages_per_row(spec, pool) * pool.page_bytes for pool in spec.pools)
 
 
-def _check_placement(spec: CacheSpec, batch: int | None, placement: Placement) -> None:
-    if placement.batch_axis is not None and placement.batch_axis == placement.head_axis:
-        raise ValueError("head_axis and batch_axis must be different axes of the mesh.")
-    names = placement.mesh.axis_names if placement.mesh is not None else ()
-    planes = (plane for stack in spec.stacks for plane in stack.planes)
-    splits: list[tuple[str, str | None, str, int | None]]
-    splits = [("head_axis", placement.head_axis, f"the {p.role} heads", p.heads) for p in planes]
-    splits.append(("batch_axis", placement.batch_axis, "the batch", batch))
-    for name, axis, what, size in splits:
-        if axis is not None and axis not in names:
-            raise ValueError(
-                f"{name}={axis!r} is not among the mesh's axes {names}. Pass mesh=, or create the "
-                "cache under jax.set_mesh."
-            )
-        shared = name == "head_axis" and placement.shards(axis) % (size or 1) == 0
-        if size is not None and size % placement.shards(axis) and not shared:
-            raise ValueError(
-                f"{name}={axis!r} has {placement.shards(axis)} devices, which does not divide "
-                f"{what}, {size}. Use a smaller axis, or leave {name} out to replicate."
-            )
+def _check_placement(spec: CacheSpec, placement: Placement) -> None:
+    placement.check_axes("Pass mesh=, or create the cache under jax.set_mesh.")
     devices = placement.shards(placement.head_axis)
+    for plane in (plane for stack in spec.stacks for plane in stack.planes):
+        if plane.heads % devices and devices % plane.heads:
+            raise ValueError(
+                f"head_axis={placement.head_axis!r} has {devices} devices, which does not divide "
+                f"the {plane.role} heads, {plane.heads}. Use a smaller axis, or leave head_axis "
+                "out to replicate."
+            )
     for _, kind in spec.state_stacks:
         for role, what in ("state", "heads"), ("conv", "channels"):
             if (size := kind.shapes.get(role, [0])[0]) % devices:

@@ -16,10 +16,12 @@ from jaxattn.cache._allocation import pages_per_row
 from jaxattn.cache._kv_cache import KVCache, check_cache
 from jaxattn.cache._metadata import AttentionMetadata, Padding
 from jaxattn.cache._slots import fixed_slots
+from jaxattn.cache._spare import with_spare_rows
 from jaxattn.cache._spec import CacheSpec
 from pallas_kernels.schedule import running_total
 
 
+@with_spare_rows("cached_lens", "valid", "encoder_lens")
 def metadata(
     cache: KVCache,
     cached_lens: jax.Array,
@@ -42,7 +44,7 @@ def metadata(
     With recurrent layers, a row's `cached_lens` may go back to 0, or by up to `spec.max_rollback`
     tokens. Any other jump is an error in those layers, or NaN inside `jit`.
     """
-    valid = _checked_valid(cache, valid)
+    valid = _valid_for(cache, valid)
     spec, width = cache.spec, valid.shape[1]
     cached_lens = _per_row(cache, "cached_lens", cached_lens)
     if encoder_lens is None and spec.max_encoder_len is not None:
@@ -68,6 +70,7 @@ def metadata(
     return _describe(spec, placement, False, cached_lens, valid, encoder_lens)
 
 
+@with_spare_rows("valid")
 def encoder_metadata(cache: KVCache, valid: jax.Array) -> AttentionMetadata:
     """Describes a fixed batch's encoder step, for `append` to each cross layer.
 
@@ -76,7 +79,7 @@ def encoder_metadata(cache: KVCache, valid: jax.Array) -> AttentionMetadata:
 
     A row past `spec.max_encoder_len` is an error. Inside `jit` it writes nothing.
     """
-    valid = _checked_valid(cache, valid)
+    valid = _valid_for(cache, valid)
     _check_has_cross(cache.spec, "encoder_metadata")
     if checks.known(valid):
         _check_encoder_lengths(cache.spec, "valid", np.asarray(valid).sum(axis=1), least=0)
@@ -84,18 +87,23 @@ def encoder_metadata(cache: KVCache, valid: jax.Array) -> AttentionMetadata:
     return _describe(cache.spec, placement, True, np.zeros(len(valid), np.int32), valid, None)
 
 
-def _checked_valid(cache: KVCache, valid: Any) -> Any:
+def _valid_for(cache: KVCache, valid: Any) -> Any:
     check_cache(cache)
     if cache.batch is None:
         raise ValueError(
             "cache was made for a CacheManager. Use manager.prepare, or make the cache with "
             "ja.KVCache.create(spec, batch=B)."
         )
+    shape = cache.batch, (valid := checked_valid(valid)).shape[1]
+    checks.same_shape("valid", valid, shape, f"the cache was made with batch={cache.batch}")
+    return valid
+
+
+def checked_valid(valid: Any) -> Any:
     checks.array("valid", valid := checks.from_list(valid), "batch, tokens")
     if valid.dtype != bool:
         raise TypeError(f"valid must be bool, got {valid.dtype}. Pass valid.astype(bool).")
-    shape = cache.batch, checks.count("valid.shape[1]", valid.shape[1])
-    checks.same_shape("valid", valid, shape, f"the cache was made with batch={cache.batch}")
+    checks.count("valid.shape[1]", valid.shape[1])
     return valid
 
 

@@ -7,7 +7,7 @@ import jax
 from jax.sharding import Mesh
 
 from jaxattn._core import checks
-from jaxattn._core.mesh import Placement
+from jaxattn._core.mesh import Axis, Placement, checked_axis
 from jaxattn.cache._allocation import allocate
 from jaxattn.cache._shapes import check_shapes
 from jaxattn.cache._spec import CacheSpec
@@ -46,8 +46,8 @@ class KVCache:
         *,
         batch: int | None = None,
         mesh: Mesh | None = None,
-        head_axis: str | None = None,
-        batch_axis: str | None = None,
+        head_axis: Axis = None,
+        batch_axis: Axis = None,
     ) -> "KVCache":
         """An empty cache. Works inside `jit` too.
 
@@ -55,14 +55,17 @@ class KVCache:
             batch: Gives each of this many rows its own pages, for `ja.metadata`. Leave it out for
                 a `CacheManager`.
             mesh: The devices to live on; by default those of `jax.set_mesh`, if any.
-            head_axis: The mesh axis that splits the KV heads. If it has more devices than there
-                are heads, each head is stored on several.
-            batch_axis: The mesh axis that splits a fixed batch's rows. With no `batch`, each shard
-                along it is a cache of `spec` for a manager of its own; see `DataShards`.
+            head_axis: The mesh axis, or tuple of axes, that splits the KV heads. If it has more
+                devices than there are heads, each head is stored on several.
+            batch_axis: The same for a fixed batch's rows, which it need not divide. With no
+                `batch`, each shard along it is a cache of `spec` for a manager of its own; see
+                `DataShards`.
         """
         if not isinstance(spec, CacheSpec):
             raise TypeError(f"spec must be a ja.CacheSpec, got {type(spec).__name__}.")
         batch = None if batch is None else checks.count("batch", batch)
+        head_axis = checked_axis("head_axis", head_axis)
+        batch_axis = checked_axis("batch_axis", batch_axis)
         # A cache that is not split follows whichever mesh it is used under.
         if mesh is None and (head_axis or batch_axis):
             mesh = jax.sharding.get_abstract_mesh()  # type: ignore[assignment]

@@ -13,6 +13,7 @@ from jaxattn._core import checks
 from jaxattn._core.batch import Batch
 from jaxattn._core.errors import Unsupported
 from jaxattn._core.masks import Causal, Mask
+from jaxattn._core.mesh import Axis
 from jaxattn.cache._kv_cache import KVCache, check_cache
 from jaxattn.cache._slots import Ring, Slots
 from jaxattn.cache._spec import CacheSpec
@@ -46,9 +47,20 @@ class Reservation(NamedTuple):
 
 
 @jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Rows:
+    """What `ja.uncached` was given. With the positions, it is all that a layer reads."""
+
+    valid: Any
+    max_segments: int | None = dataclasses.field(metadata=_STATIC)  # None with no documents.
+    head_axis: Axis = dataclasses.field(metadata=_STATIC)
+    batch_axis: Axis = dataclasses.field(metadata=_STATIC)
+
+
+@jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class AttentionMetadata:
-    """One step, as every layer sees it. Get it from `ja.metadata` or `CacheManager.prepare`.
+    """One step, as every layer sees it. From `ja.metadata`, `ja.uncached` or a `CacheManager`.
 
     Attributes:
         spec: That of the cache.
@@ -79,9 +91,15 @@ class AttentionMetadata:
     prompts: Prompts | None = None  # In a manager's step, unless `spec.recomputable`.
     slots: Slots | None = None  # With recurrent layers.
     ring: Ring | None = None  # With those, in a reservation.
+    rows: Rows | None = None  # With no cache.
     promised: bool = dataclasses.field(default=False, metadata=_STATIC)  # A caller's `max_q_len`.
     plans: tuple[Any, ...] = ()  # What `ja.plan` worked out, for each of `planned`.
     planned: tuple[Hashable, ...] = dataclasses.field(default=(), metadata=_STATIC)
+
+    @property
+    def uncached(self) -> bool:
+        """Whether it is from `ja.uncached`, and so goes with `cache=None`."""
+        return self.rows is not None
 
     @property
     def padded_tokens(self) -> int:
@@ -156,12 +174,22 @@ class AttentionMetadata:
             )
 
 
+def check_any_step(cache: KVCache | None, meta: AttentionMetadata) -> None:
+    """`check_step` for a function that also works with no cache."""
+    if cache is not None:
+        check_step(cache, meta)
+    elif not isinstance(meta, AttentionMetadata) or not meta.uncached:
+        raise TypeError("cache must be a ja.KVCache. It may be None with a meta from ja.uncached.")
+
+
 def check_step(cache: KVCache, meta: AttentionMetadata) -> None:
     check_cache(cache, heads=True)
     if not isinstance(meta, AttentionMetadata):
         raise TypeError(
             f"meta must come from ja.metadata or manager.prepare, got {type(meta).__name__}."
         )
+    if meta.uncached:
+        raise ValueError("meta is from ja.uncached. Pass cache=None, or use ja.metadata.")
     fixed_rows = None if meta.positions.ndim == 1 else len(meta.positions)
     if meta.spec != cache.spec or fixed_rows != (cache.batch and len(cache.tables[0])):
         raise ValueError("meta was made for another cache. Make it from this one.")

@@ -17,9 +17,11 @@ from jaxattn._core.formats import FORMATS
 from jaxattn._core.mesh import Placement
 from jaxattn.cache._kv_cache import KVCache
 from jaxattn.cache._metadata import AttentionMetadata, check_step
+from jaxattn.cache._spare import with_spare_rows
 from jaxattn.cache._spec import CacheSpec
 
 
+@with_spare_rows("path")
 def keep_path(cache: KVCache, meta: AttentionMetadata, path: jax.Array) -> KVCache:
     """Moves each sequence's accepted drafts to the first slots of the step that wrote them. Pure.
 

@@ -29,14 +29,14 @@ def check_shapes(cache: KVCache, *, heads: bool) -> None:
                 f"cache has {name} of {getattr(array, 'dtype', type(array).__name__)} {got}, but "
                 f"its spec gives {np.dtype(dtype)} {str(shape).replace('None', '_')}. These arrays "
                 "hold pages and not rows, so they cannot be indexed, repeated or cast with "
-                "jax.tree.map. To reorder or copy sequences, use a ja.CacheManager and its fork."
+                "jax.tree.map. To reorder or copy sequences, use ja.take_rows or manager.fork."
             )
 
 
 def _expected(cache: KVCache, heads: bool) -> Iterator[tuple[str, Any, Shape, Any]]:
     spec, placement = cache.spec, cache.placement
     copies = placement.shards(placement.batch_axis)
-    rows = cache.batch or spec.max_seqs * copies
+    rows = placement.stored_rows(cache.batch) if cache.batch else spec.max_seqs * copies
     if jax.sharding.get_abstract_mesh().manual_axes:  # A `shard_map` gives each device a part.
         part = (*np.shape(cache.tables[0]), 0)[0]
         if part and rows % part == 0 and (cache.batch or part % spec.max_seqs == 0):

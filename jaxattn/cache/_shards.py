@@ -12,7 +12,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from jaxattn._core import checks
-from jaxattn._core.mesh import Placement
+from jaxattn._core.mesh import Axis, Placement, names_of
 from jaxattn._support import undo
 from jaxattn.cache._kv_cache import KVCache, check_cache
 from jaxattn.cache._manager.manager import CacheManager
@@ -47,6 +47,7 @@ class DataShards:
             )
         assert isinstance(table.sharding, NamedSharding) and isinstance(table.sharding.mesh, Mesh)
         self._whole, self._mesh, self._axis = cache, table.sharding.mesh, axis
+        self._count = cache.placement.shards(axis)
         self._metas: dict[int, AttentionMetadata] = {}
         self._parts: dict[int, KVCache] = {}
         for index, mesh in enumerate(_slices(self._mesh, axis)):
@@ -91,7 +92,7 @@ class DataShards:
 
         def joined(sharding: NamedSharding, *parts: jax.Array) -> jax.Array:
             pieces = [shard.data for part in parts for shard in part.addressable_shards]
-            shape = self._resized(parts[0].shape, sharding.spec, self._mesh.shape[self._axis])
+            shape = self._resized(parts[0].shape, sharding.spec, self._count)
             return jax.make_array_from_single_device_arrays(shape, sharding, pieces)
 
         by_rows = functools.partial(joined, NamedSharding(self._mesh, P(self._axis)))
@@ -103,7 +104,7 @@ class DataShards:
     def _part_of(self, mesh: Mesh, array: Any) -> jax.Array:
         spec, own = array.sharding.spec, set(mesh.local_devices)
         pieces = [shard.data for shard in array.addressable_shards if shard.device in own]
-        shape = self._resized(array.shape, spec, 1 / self._mesh.shape[self._axis])
+        shape = self._resized(array.shape, spec, 1 / self._count)
         sharding = NamedSharding(mesh, P(*(None if axis == self._axis else axis for axis in spec)))
         return jax.make_array_from_single_device_arrays(shape, sharding, pieces)
 
@@ -111,14 +112,17 @@ class DataShards:
         return (round(shape[0] * factor), *shape[1:]) if spec[:1] == (self._axis,) else shape
 
     def _agreed(self, name: str, given: int | None, needed: int) -> int:
-        if given is None and len(self.local) < self._mesh.shape[self._axis]:
+        if given is None and len(self.local) < self._count:
             raise ValueError(f"Other processes have shards too. Pass the same {name} in all.")
         return needed if given is None else checks.count(name, given, least=needed)
 
 
 @functools.cache
-def _slices(mesh: Mesh, axis: str) -> list[Mesh]:
-    parts = np.split(mesh.devices, mesh.shape[axis], mesh.axis_names.index(axis))
+def _slices(mesh: Mesh, axis: Axis) -> list[Mesh]:
+    parts = [mesh.devices]
+    for name in names_of(axis):
+        where = mesh.shape[name], mesh.axis_names.index(name)
+        parts = [each for part in parts for each in np.split(part, *where)]
     return [Mesh(devices, mesh.axis_names, mesh.axis_types) for devices in parts]
 
 

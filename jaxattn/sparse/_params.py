@@ -174,6 +174,13 @@ class Params(abc.ABC):
         """
         return pages
 
+    def ranges(self, sight: Sight) -> list[tuple[Any, Any]] | None:
+        """Those that `attend` passes to `Call.within`, if that is all it does.
+
+        Only then does the algorithm have a gradient.
+        """
+        return None
+
     def write(self, call: Call) -> Pages:
         """`call.pages` with its planes and state up to date. It runs just before `attend`."""
         return call.pages

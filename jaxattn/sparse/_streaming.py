@@ -1,6 +1,7 @@
 """StreamingLLM: each query sees its sequence's first keys and its latest."""
 
 import dataclasses
+from typing import Any
 
 import jax.numpy as jnp
 
@@ -8,6 +9,7 @@ from jaxattn._core.checks import MAX_SEQ_LEN
 from jaxattn._core.errors import Unsupported
 from jaxattn.sparse._params import Call, Keeps, Params
 from pallas_kernels.merge import Partial
+from pallas_kernels.sight import Sight
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,7 +25,9 @@ class StreamingParams(Params):
         return Keeps(window=self.window_size, sink_tokens=self.sink_tokens)
 
     def attend(self, call: Call) -> Partial:
-        sight = call.sight
+        return call.within(*self.ranges(call.sight))
+
+    def ranges(self, sight: Sight) -> list[tuple[Any, Any]]:
         sinks, window = (min(n, MAX_SEQ_LEN) for n in (self.sink_tokens, self.window_size))
         # A draft's index is not its position, so a range can only take in all of a tree or none.
         if sight.drafts is not None and (drafts := sight.drafts.shape[1]) > window:
@@ -32,4 +36,4 @@ class StreamingParams(Params):
                 "Raise that, or use a smaller tree."
             )
         recent = jnp.maximum(sight.position - (window - 1), sinks), sight.stop
-        return call.within(recent, (0, sinks)) if sinks else call.within(recent)
+        return [recent, (0, sinks)] if sinks else [recent]

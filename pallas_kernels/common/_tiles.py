@@ -1,7 +1,7 @@
 """Small helpers for tiles in registers and in shared memory."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -68,6 +68,19 @@ def full(shape: tuple[int, ...], value: float, layout: Layout) -> jax.Array:
 
 def by_row(column: jax.Array, like: jax.Array) -> jax.Array:
     return lax.broadcast_in_dim(column, like.shape, [0])
+
+
+def by_element(
+    by_row: Sequence[jax.Array], first: jax.Array | int, shape: tuple[int, ...], layout: Layout
+) -> list[jax.Array]:
+    """These for each element of a tile, and then its column, counted from `first`.
+
+    With an iota of the whole tile, the compiler could not see which elements share a row.
+    """
+    columns = first + iota(shape[1:], 0, layout.reduce(0))
+    pairs = *((x, 0) for x in by_row), (columns, 1)
+    spread = (lax.broadcast_in_dim(x, shape, [axis] * x.ndim) for x, axis in pairs)
+    return [plgpu.layout_cast(x, layout) for x in spread]
 
 
 def strips(tile: jax.Array) -> dict[int, jax.Array]:

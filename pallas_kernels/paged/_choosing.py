@@ -20,6 +20,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.common._inline import gather, scatter
 from pallas_kernels.common._launch import run_kernel
+from pallas_kernels.common._rules import nth_slice
 from pallas_kernels.common._tiles import (
     LOWEST,
     THREADS,
@@ -32,7 +33,6 @@ from pallas_kernels.common._tiles import (
     store_untiled,
 )
 from pallas_kernels.paged._operands import Paged
-from pallas_kernels.paged._rules import nth_slice
 from pallas_kernels.schedule import cdiv
 from pallas_kernels.target import Target
 

@@ -15,6 +15,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import ptxas
 from pallas_kernels.common._launch import Output, run_kernel
+from pallas_kernels.common._rules import check_registers, nth_slice
 from pallas_kernels.common._tiles import Ref
 from pallas_kernels.config import Config
 from pallas_kernels.paged._consumer import Consumer, Turns
@@ -29,7 +30,6 @@ from pallas_kernels.paged._pipeline import (
 )
 from pallas_kernels.paged._queries import Queries, QueryRefs
 from pallas_kernels.paged._relay import Relay
-from pallas_kernels.paged._rules import check_registers, nth_slice
 from pallas_kernels.paged._widening import Widening
 from pallas_kernels.paged._work import Item, Part, for_each_item
 from pallas_kernels.target import on_a_card

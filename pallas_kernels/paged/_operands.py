@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from pallas_kernels.scoring import BiasTable
 from pallas_kernels.sight import Sight
 
 
@@ -39,7 +40,6 @@ class Operands(NamedTuple):
     tiles: Any
     runs: Any
     sight: Sight | None
-    bias: Any
-    bias_rows: Any
+    bias: BiasTable | None
     sinks: Any
     skip_below: Any

@@ -14,6 +14,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from pallas_kernels.common._rules import nth_slice, rows_for_tma
 from pallas_kernels.common._tiles import (
     Layout,
     Ref,
@@ -27,7 +28,6 @@ from pallas_kernels.common._tiles import (
 )
 from pallas_kernels.config import Config
 from pallas_kernels.paged._operands import Paged
-from pallas_kernels.paged._rules import nth_slice, rows_for_tma
 from pallas_kernels.paged._work import Item
 
 KEYS, VALUES = 0, 1

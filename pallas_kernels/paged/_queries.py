@@ -4,7 +4,6 @@
 through an address of its own. So a sequence may start at any token, and a group may have any size.
 """
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -14,9 +13,11 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.common._inline import gather, scatter
+from pallas_kernels.common._rules import nth_slice
 from pallas_kernels.common._tiles import (
     Layout,
     Ref,
+    by_element,
     changing_zero,
     copy_layout,
     div,
@@ -26,7 +27,6 @@ from pallas_kernels.common._tiles import (
     tiled_smem,
 )
 from pallas_kernels.config import MAX_HEAD_DIM, ROWS, Config
-from pallas_kernels.paged._rules import nth_slice
 from pallas_kernels.paged._work import Item, Part
 
 
@@ -78,7 +78,7 @@ class Queries:
         rows = self.rows(item, layout)
 
         def read(first: jax.Array | int) -> jax.Array:
-            index = _grid((rows.token, rows.head), first, shape, layout)
+            index = by_element((rows.token, rows.head), first, shape, layout)
             return gather(self.refs.q, *index, layout=layout, in_runs=True)
 
         if shape[1] == columns:
@@ -114,7 +114,7 @@ class Queries:
 
             rows = self.rows(item, layout, anew=True)
             first = self.part.columns * config.own_columns
-            live, *index = _grid((rows.live, *place(rows)), first, out.shape, layout)
+            live, *index = by_element((rows.live, *place(rows)), first, out.shape, layout)
             scatter(to_out, index, out.astype(to_out.dtype), live, layout=layout, in_runs=True)
             if lse is not None:
                 rows = self.rows(item, first_layout, anew=True)
@@ -128,16 +128,3 @@ class Queries:
             lambda: write(refs.out, refs.lse, to_slot=False),
             lambda: write(refs.slot_out, refs.slot_lse, to_slot=True),
         )
-
-
-def _grid(
-    by_row: Sequence[jax.Array], first: jax.Array | int, shape: tuple[int, ...], layout: Layout
-) -> list[jax.Array]:
-    """These for each element of a tile, and then its column, counted from `first`.
-
-    With an iota of the whole tile, the compiler could not see which elements share a row.
-    """
-    columns = first + iota(shape[1:], 0, layout.reduce(0))
-    pairs = *((x, 0) for x in by_row), (columns, 1)
-    spread = (lax.broadcast_in_dim(x, shape, [axis] * x.ndim) for x, axis in pairs)
-    return [plgpu.layout_cast(x, layout) for x in spread]

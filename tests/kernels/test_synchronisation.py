@@ -129,7 +129,7 @@ def test_registers_are_counted_while_tracing(monkeypatch):
 
 
 def test_a_copy_s_alignment_is_checked_while_tracing():
-    from pallas_kernels.paged._rules import rows_for_tma
+    from pallas_kernels.common._rules import rows_for_tma
 
     with pytest.raises(ValueError, match="aligned to 128 bytes"):
         rows_for_tma(np.zeros((64, 80), np.float16), 1, stride=3, count=3)

@@ -13,7 +13,7 @@ from typing import Any
 import jax.numpy as jnp
 
 import jaxattn as ja
-from jaxattn.testing.conformance import recurrent
+from jaxattn.testing.conformance import gradients, recurrent
 from jaxattn.testing.conformance._cases import BOTH_PHASES, CASES, FEATURES, Case, can_combine
 from jaxattn.testing.conformance._inputs import inputs, options
 from jaxattn.testing.conformance._judge import Errors, Inputs, attention, compare
@@ -52,7 +52,9 @@ def check(
 
 
 def worst(case: Case | recurrent.RecurrentCase, **arguments: Any) -> float:
-    """Checks a case of either kind. Returns its largest error, over what is allowed."""
+    """Checks a case of any kind. Returns its largest error, over what is allowed."""
+    if isinstance(case, gradients.GradientCase):
+        return gradients.check(case, **arguments)
     if isinstance(case, Case):
         return max(check(case, **arguments))
     return recurrent.check(case, **arguments)

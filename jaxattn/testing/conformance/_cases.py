@@ -1,7 +1,7 @@
 """The cases: batches, shapes and features."""
 
 import dataclasses
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import jaxattn as ja
 
@@ -22,10 +22,10 @@ class Case:
     scale: float | None = None
     max_q_len: int | None = None
     q_gain: float = 1.0  # Multiplies the random queries.
-    special: Literal["spans", "tree", "cached"] | None = None  # With `mask`'s window and chunk.
+    special: Literal["spans", "tree", "cached", "custom"] | None = None  # With `mask`'s window and chunk.
     soft_cap: float | None = None
     sinks: bool = False
-    bias: Literal["alibi", "relative", "bidirectional"] | None = None
+    bias: Literal["alibi", "relative", "bidirectional", "custom"] | None = None
     kv_dtype: Literal["float8_e4m3fn", "int8"] | None = None
     latent: bool = False
     shared: int = 0  # Sequences with this many cached tokens share them, and cascade is on.
@@ -35,7 +35,7 @@ class Case:
     def __str__(self) -> str:
         return self.name
 
-    def using(self, *features: str) -> "Case":
+    def using(self, *features: str) -> Self:
         """The same case with some of `FEATURES` turned on."""
         changes = {name: value for each in features for name, value in FEATURES[each].items()}
         if "window" in features and "chunk" in features:
@@ -58,6 +58,8 @@ FEATURES: dict[str, dict[str, Any]] = {
     "latent": {"latent": True, "kv_heads": 1, "head_dim": 576, "v_dim": 512},
     "cascade": {"shared": 160},
     "batch_invariant": {"batch_invariant": True},
+    "custom_mask": {"special": "custom"},
+    "custom_score": {"bias": "custom"},
 }
 
 

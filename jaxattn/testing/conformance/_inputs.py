@@ -17,11 +17,14 @@ _FP8_SCALES = 0.25, 0.5  # Of the first head's keys and values.
 
 def options(case: Case) -> dict[str, Any]:
     """The options of `paged_attention` that decide the result, which `compare` takes too."""
-    rng, heads = _rng(case), case.kv_heads * case.group
+    rng, heads = rng_of(case), case.kv_heads * case.group
     bias: Any = case.bias and ja.Alibi.standard(heads)
     if case.bias in ("relative", "bidirectional"):
         table = 2 * rng.standard_normal((heads, 32), np.float32)
         bias = ja.RelativeBias(table, bidirectional=case.bias != "relative")  # type: ignore[arg-type]
+    if case.bias == "custom":
+        gains = 1 + rng.random(len(case.seqs), np.float32)
+        bias = ja.CustomScore(_bent, (gains, rng.standard_normal((heads, 7), np.float32)))
     return {
         "mask": _mask(case, rng),
         "scale": case.scale,
@@ -34,7 +37,7 @@ def options(case: Case) -> dict[str, Any]:
 
 def inputs(case: Case, dtype: Any) -> Inputs:
     """NumPy inputs, with the pages in random order."""
-    rng, mask, size = _rng(case), options(case)["mask"], case.page_size
+    rng, mask, size = rng_of(case), options(case)["mask"], case.page_size
     counts, kv_lens = np.array(case.seqs, np.int32).T
     q_starts = (case.padding[0] + np.append(0, np.cumsum(counts))).astype(np.int32)
     shape = q_starts[-1] + case.padding[1], case.kv_heads * case.group, case.head_dim
@@ -67,7 +70,17 @@ def inputs(case: Case, dtype: Any) -> Inputs:
     return Inputs(q.astype(jnp.dtype(dtype)), k_pages, v_pages, table, kv_lens, q_starts)
 
 
-def _rng(case: Case) -> np.random.Generator:
+def _striped(seq: Any, head: Any, q_pos: Any, k_pos: Any, periods: Any) -> Any:
+    """Like `_bent`, it uses every argument, and works on whole NumPy arrays too."""
+    return ((2 * q_pos + k_pos + head) % periods[seq] != 0) & (q_pos != 5)
+
+
+def _bent(score: Any, seq: Any, head: Any, q_pos: Any, k_pos: Any, gains: Any, table: Any) -> Any:
+    xp = np if isinstance(score, np.ndarray) else jnp
+    return 4 * xp.tanh(score * gains[seq] / 4) + table[head, (q_pos + 2 * k_pos) % 7]
+
+
+def rng_of(case: Case) -> np.random.Generator:
     return np.random.default_rng(zlib.crc32(case.name.encode()))
 
 
@@ -77,6 +90,9 @@ def _mask(case: Case, rng: np.random.Generator) -> Any:
     local = dataclasses.asdict(case.mask)
     if case.special == "cached":
         return ja.Cached(**local)
+    if case.special == "custom":
+        periods = rng.integers(3, 9, len(case.seqs), np.int32)
+        return ja.CustomMask(_striped, (periods,), causal=bool(local), **local)
     if case.special == "spans":
         tokens = sum(case.padding) + sum(count for count, _ in case.seqs)
         ids: Any = np.repeat(rng.integers(0, 3, tokens), rng.integers(1, 30, tokens))[:tokens]

@@ -43,6 +43,7 @@ def attention(
     """Paged attention and its log-sum-exp.
 
     `allowed` is bool `[tokens, kv_heads, keys]`: what a sparse method keeps of the visible keys.
+    The function of a `CustomMask` or a `CustomScore` is called on whole NumPy arrays.
 
     With `plain`, it is computed as an ordinary implementation would: in float32, with dequantized
     int8 pages, the weights and the output rounded to the queries' dtype.
@@ -61,6 +62,7 @@ def attention(
         rows, keys = np.flatnonzero(visible.any(axis=1)), np.flatnonzero(visible.any(axis=0))
         if not len(rows):
             continue
+        q_pos = -distance[rows, :1]
         visible, distance = (x[np.ix_(rows, keys)] for x in (visible, distance))
         rows += q_starts[seq]
         for head in range(heads):
@@ -69,9 +71,14 @@ def attention(
             logits *= dim**-0.5 if scale is None else scale
             if soft_cap is not None:
                 logits = soft_cap * np.tanh(logits / soft_cap)
-            if bias is not None:
+            place = seq, head, q_pos, q_pos + distance
+            if isinstance(bias, ja.CustomScore):
+                logits = bias.fn(logits, *place, *map(np.asarray, bias.args)).astype(work)
+            elif bias is not None:
                 logits += _bias(bias, head, distance).astype(work)
             kept = True if allowed is None else allowed[rows, slots[1]][:, keys]
+            if isinstance(mask, ja.CustomMask):
+                kept = kept & mask.fn(*place, *map(np.asarray, mask.args))
             logits = np.where(visible & kept, logits, -np.inf)
             peak = np.maximum(logits.max(axis=1, keepdims=True), sinks[head])
             peak = np.maximum(peak, np.finfo(work).min)
@@ -120,7 +127,7 @@ def look(mask: Any, seq: int, rows: range, kv_len: int) -> tuple[np.ndarray, np.
     index = np.arange(min(cached, 0), kv_len)  # More queries than keys begin before key 0.
     position, new = index.copy(), slice(len(index) - count, None)
     visible = index <= index[new, None]
-    if isinstance(mask, ja.Full):
+    if isinstance(mask, ja.Full) or not getattr(mask, "causal", True):
         visible[:] = True
     elif isinstance(mask, ja.Cached):
         visible[:, new] = False
@@ -153,8 +160,11 @@ def _numbers(pages: Any, rounded: Any) -> np.ndarray:
 def _bias(bias: Any, head: int, distance: np.ndarray) -> np.ndarray:
     if isinstance(bias, ja.Alibi):
         return np.asarray(bias.slopes, np.float64)[head] * distance
-    table = np.asarray(bias.table, np.float64)[head]
-    count = len(table) // 2 if bias.bidirectional else len(table)
+    return np.asarray(bias.table, np.float64)[head, relative_buckets(bias, distance)]
+
+
+def relative_buckets(bias: ja.RelativeBias, distance: np.ndarray) -> np.ndarray:
+    count = bias.table.shape[1] // (1 + bias.bidirectional)
 
     def bucket(ahead: int) -> int:
         far, exact = abs(ahead) if bias.bidirectional else max(-ahead, 0), count // 2
@@ -164,4 +174,4 @@ def _bias(bias: Any, head: int, distance: np.ndarray) -> np.ndarray:
         return far + count * (bias.bidirectional and ahead > 0)
 
     distinct, where = np.unique(distance, return_inverse=True)
-    return table[[bucket(int(ahead)) for ahead in distinct]][where].reshape(distance.shape)
+    return np.array([bucket(int(ahead)) for ahead in distinct])[where].reshape(distance.shape)

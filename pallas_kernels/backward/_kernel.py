@@ -1,0 +1,182 @@
+"""The backward kernel. One launch sums the queries' gradient, and another the keys' and values'.
+
+They are each other's mirror. With `a` and `b` for the held tiles, and `x` and `y` for a step's:
+
+```py
+weights = exp(a @ x.T - lse)
+gradient = weights * (b @ y.T - delta)
+d_a += gradient @ x
+d_b += weights @ y  # when b is the values
+```
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_kernels import ptxas
+from pallas_kernels.backward._matmul import Matmul, Mma, Wgmma
+from pallas_kernels.backward._stream import AsyncCopyStream, Stream, Tiles, TmaStream
+from pallas_kernels.backward._weights import Place, Rules, Weights
+from pallas_kernels.backward.config import Config, Job
+from pallas_kernels.backward.operands import Ranges
+from pallas_kernels.common._inline import gather, scatter
+from pallas_kernels.common._launch import run_kernel
+from pallas_kernels.common._rules import check_registers, nth_slice
+from pallas_kernels.common._tiles import (
+    Ref,
+    by_element,
+    changing_zero,
+    copy_layout,
+    div,
+    full,
+    iota,
+    rem,
+)
+from pallas_kernels.config import ROWS
+from pallas_kernels.target import on_a_card
+
+_COMPUTING, _LOADING = 240, 24  # Registers, where three warpgroups share them.
+
+
+class Operands(NamedTuple):
+    """Queries and keys are packed and padded, and those that take no part are 0."""
+
+    queries: Tiles  # [tokens, heads, dim] twice, and [heads, 2, tokens], with `lse` in base 2
+    keys: Tiles
+    rules: Rules
+    work: Any  # int32 [tiles, 5]: a tile's number and its `Ranges`, the longest first
+    places: Any  # int32: the row of the result for each held row; past the end for none
+    gain: Any  # [1]: multiplies the gradient of the queries or keys
+
+
+def launch(config: Config, job: Job, operands: Operands, rows: int) -> list[jax.Array]:
+    """The gradients in `job.outputs`, each with this many rows."""
+    target, heads = config.target, config.kv_heads * (1 if job.holds_keys else config.group)
+    stream_type = TmaStream if target.has_tma else AsyncCopyStream
+    matmul_type: type[Matmul] = Wgmma if target.has_wgmma else Mma
+    if on_a_card():
+        ptxas.warn_if_it_miscompiles()
+
+    def body(refs: Operands, results: Sequence[Ref], scratch: dict[str, Any]) -> None:
+        block, warpgroup = _Block(config, job, refs, heads), lax.axis_index("warpgroup")
+        stream = stream_type(job, scratch, block.streamed, block.ranges.end)
+
+        def compute() -> None:
+            if job.consumers > 1:
+                plgpu.set_max_registers(_COMPUTING, action="increase")
+            me = warpgroup if job.consumers > 1 else jnp.int32(0)
+            _compute(block, stream, matmul_type(config, scratch), me, results)
+
+        def load() -> None:
+            assert isinstance(stream, TmaStream)
+            if job.consumers > 1:
+                plgpu.set_max_registers(_LOADING, action="decrease")
+            stream.load()
+
+        lax.cond(warpgroup < job.consumers, compute, load) if target.has_tma else compute()
+
+    if job.consumers > 1:
+        check_registers(job.consumers, _COMPUTING, _LOADING)
+    dims = (config.v_dim if name == "v" else config.head_dim for name in job.outputs)
+    return run_kernel(
+        body,
+        operands,
+        [jax.ShapeDtypeStruct((rows, heads, dim), config.dtype) for dim in dims],
+        name=f"backward_{job.outputs}",
+        target=target,
+        blocks=len(operands.work) * heads,
+        warpgroups=job.consumers + target.has_tma,
+        scratch=stream_type.scratch_types(config, job) | matmul_type.scratch_types(config, job),
+    )
+
+
+class _Block:
+    """A tile under one head. Held keys take each step once for every head of their group."""
+
+    def __init__(self, config: Config, job: Job, refs: Operands, heads: int) -> None:
+        self.config, self.job, self.refs = config, job, refs
+        self.head, turn = rem(lax.axis_index("block"), heads), div(lax.axis_index("block"), heads)
+        self.tile, *bounds = (refs.work[turn, field] for field in range(refs.work.shape[1]))
+        self._first, self._repeats = bounds[0], config.group if job.holds_keys else 1
+        self.ranges = Ranges(*((bound - self._first) * self._repeats for bound in bounds))
+
+    def other_side(self, step: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """The number of a step's tile, and its head."""
+        if not self.job.holds_keys:
+            return self._first + step, div(self.head, self.config.group)
+        head = self.head * self._repeats + rem(step, self._repeats)
+        return self._first + div(step, self._repeats), head
+
+    def held(self, index: jax.Array) -> Tiles:
+        return _cut(
+            self.refs.keys if self.job.holds_keys else self.refs.queries, index, self.head, ROWS
+        )
+
+    def streamed(self, step: jax.Array) -> Tiles:
+        side = self.refs.queries if self.job.holds_keys else self.refs.keys
+        return _cut(side, *self.other_side(step), self.job.step)
+
+
+def _cut(side: Tiles, index: jax.Array, head: jax.Array, size: int) -> Tiles:
+    rows = nth_slice(index, size)
+    by_query = None if side.rows is None else side.rows.at[head, :, rows]
+    return Tiles(side.first.at[rows, head], side.second.at[rows, head], by_query)
+
+
+def _compute(
+    block: _Block, stream: Stream, matmul: Matmul, me: jax.Array, results: Sequence[Ref]
+) -> None:
+    config, job, index = block.config, block.job, block.tile * block.job.consumers + me
+    source, weigher = block.held(index), Weights(config, job, block.refs.rules, matmul.layout)
+    own = None if job.holds_keys else [weigher.read(source.rows, i) for i in range(2)]
+    held = stream.hold(me, source)
+
+    def step(i: jax.Array, totals: list[jax.Array], masked: bool) -> list[jax.Array]:
+        tiles, (other, head) = stream.acquire(i), block.other_side(i)
+        if own is None:
+            place = Place(other * job.step, index * ROWS, head)
+        else:
+            place = Place(index * ROWS, other * job.step, block.head)
+        by_query = functools.partial(weigher.read, tiles.rows) if own is None else own.__getitem__
+
+        def use(results: Any) -> list[jax.Array]:
+            weights, gradient = weigher.of(results, by_query, place, masked=masked)
+            return [(weights if n == "v" else gradient).astype(config.dtype) for n in job.outputs]
+
+        # Or the compiler would keep every descriptor of the held tiles in registers.
+        lefts = [x.at[me + changing_zero(i)] for x in stream.scratch["held"]]
+        pairs = [*zip(lefts, tiles, strict=False)][: 1 if job.outputs == "v" else 2]
+        rights = (tiles.second if name == "v" else tiles.first for name in job.outputs)
+        totals = matmul.add(totals, [*zip(matmul.scores(pairs, use), rights, strict=True)])
+        stream.release(i, by_threads=job.holds_keys or not config.target.has_wgmma)
+        return totals
+
+    totals = [full((ROWS, result.shape[2]), 0.0, matmul.layout) for result in results]
+    masked, clear = (functools.partial(step, masked=flag) for flag in (True, False))
+    first, clear_first, clear_end, end = block.ranges
+    if config.has_unmasked_loop:
+        totals = lax.fori_loop(
+            clear_first, clear_end, clear, lax.fori_loop(first, clear_first, masked, totals)
+        )
+        first = clear_end
+    totals = lax.fori_loop(first, end, masked, totals)
+
+    for name, total, result in zip(job.outputs, totals, results, strict=True):
+        total = total if name == "v" else total * block.refs.gain[0]
+        _store(block, index, total, held.second if name == "v" else held.first, result)
+
+
+def _store(block: _Block, index: jax.Array, total: jax.Array, tile: Ref, result: Ref) -> None:
+    """After a detour through a held tile, a thread stores 16 bytes and not 4."""
+    layout, places = copy_layout(total.shape, tile.dtype), block.refs.places
+    tile[...] = total.astype(tile.dtype)
+    across = layout.reduce(1)
+    row = gather(places, index * ROWS + iota((ROWS,), 0, across), layout=across)
+    live, *where = by_element((row < result.shape[0], row, block.head), 0, total.shape, layout)
+    scatter(result, where, plgpu.load(tile, layout=layout), live, layout=layout, in_runs=True)

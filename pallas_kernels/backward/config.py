@@ -1,0 +1,106 @@
+"""A backward pass's static description, and the kernels that it takes."""
+
+import dataclasses
+from typing import Literal, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+from pallas_kernels.config import MAX_HEAD_DIM, MAX_SOFT_CAP, RESERVED_SMEM, ROWS
+from pallas_kernels.scoring import BiasKind
+from pallas_kernels.target import SMEM_BYTES, Target
+
+TILE = 2 * ROWS  # Every tile and every step divides it.
+_MOST_COLUMNS = 256  # Of the gradients that a warpgroup's registers hold at once.
+_MOST_STAGES = 3
+
+
+class Job(NamedTuple):
+    """One kernel. Each consumer holds 64 queries, or 64 keys, while the other side streams past.
+
+    Attributes:
+        outputs: The gradients that it sums: of the queries, or of the keys, the values or both.
+        step: Rows of the other side in one step.
+    """
+
+    outputs: Literal["q", "kv", "k", "v"]
+    step: int
+    stages: int
+    consumers: int
+
+    @property
+    def holds_keys(self) -> bool:
+        return self.outputs != "q"
+
+    @property
+    def rows(self) -> int:
+        return ROWS * self.consumers
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Config:
+    """The fields are those of the forward kernel's."""
+
+    target: Target
+    kv_heads: int
+    group: int
+    head_dim: int
+    v_dim: int
+    dtype: np.dtype
+    tree: bool = False
+    soft_cap: float | None = None
+    bias: BiasKind | None = None
+    custom_mask: bool = False
+    custom_score: bool = False
+    reads_tables: bool = False
+
+    @property
+    def plain(self) -> bool:
+        """Whether a logit is the scaled score."""
+        return self.soft_cap is None and self.bias is None and not self.custom_score
+
+    @property
+    def has_unmasked_loop(self) -> bool:
+        return not (self.custom_mask or (self.custom_score and self.bias))
+
+    @property
+    def jobs(self) -> tuple[Job, ...]:
+        """No two blocks add to the same row, so there are no atomics and the bits never vary."""
+        looks_up = self.tree or self.reads_tables or self.bias is not None
+        most = _MOST_COLUMNS if self.target.has_wgmma or self.plain else _MOST_COLUMNS // 2
+        together = self.head_dim + self.v_dim <= (most // 2 if looks_up else most)
+        return tuple(map(self._job, ("q", "kv") if together else ("q", "k", "v")))
+
+    def _job(self, outputs: Literal["q", "kv", "k", "v"]) -> Job:
+        """The longest step whose scores fit in the registers that the gradients leave."""
+        columns = sum(self.v_dim if name == "v" else self.head_dim for name in outputs)
+        simple = self.plain and not (self.tree or self.custom_mask)
+        room = (384 if self.target.has_wgmma else 320) - columns - 64 * (not simple)
+        longest = TILE if simple and self.target.has_wgmma and outputs == "q" else ROWS
+        steps = [n for n in (128, 64) if 2 * n <= room and n <= longest] + [32]
+        jobs = [
+            Job(outputs, step, stages, consumers=1 + self.target.has_wgmma)
+            for step in steps
+            for stages in range(_MOST_STAGES, 1, -1)
+        ]
+        return next((job for job in jobs if self._fits(job)), jobs[-1])
+
+    def _fits(self, job: Job) -> bool:
+        elements = (job.rows + job.stages * job.step) * (self.head_dim + self.v_dim)
+        elements += 0 if self.target.has_wgmma else job.rows * job.step * len(job.outputs)
+        needed = elements * self.dtype.itemsize + job.stages * 1024 + RESERVED_SMEM
+        return needed <= SMEM_BYTES[self.target.arch]
+
+    def refusal(self) -> str | None:
+        """Why no kernel can be built for this, if none can."""
+        if self.dtype not in (jnp.bfloat16, jnp.float16):
+            return f"the tensor cores take bfloat16 or float16, not {self.dtype}"
+        multiple, *limits = (16, *[MAX_HEAD_DIM] * 2) if self.target.has_wgmma else (64, 192, 128)
+        for size, most in zip((self.head_dim, self.v_dim), limits, strict=True):
+            if size % multiple or size > most:
+                return (
+                    f"gradients need head sizes in multiples of {multiple} up to {most}, not {size}"
+                )
+        if self.soft_cap is not None and self.soft_cap > MAX_SOFT_CAP:
+            return f"a soft_cap above {MAX_SOFT_CAP} would round small logits too much"
+        return None

@@ -1,0 +1,81 @@
+"""Lays out a backward pass's arrays for its kernels, and runs them."""
+
+import jax
+import jax.numpy as jnp
+
+from pallas_kernels.backward._kernel import Operands, launch
+from pallas_kernels.backward._stream import Tiles
+from pallas_kernels.backward._weights import Rules
+from pallas_kernels.backward.config import TILE, Config, Job
+from pallas_kernels.backward.operands import (
+    Backward,
+    Gradients,
+    key_steps,
+    padded_rows,
+    query_steps,
+    take,
+)
+from pallas_kernels.common._scores import for_kernel
+from pallas_kernels.evaluate import LOG2_E
+from pallas_kernels.scoring import BiasKind
+from pallas_kernels.sight import Sight
+
+_DROWNED = 2.0**15  # Past this, a log-sum-exp has too few bits left to give the weights again.
+
+
+def backward(config: Config, x: Backward, *, with_scale: bool) -> Gradients:
+    """The gradients of `q`, `k` and `v`, and if asked that of the scale."""
+    if reason := config.refusal():
+        raise ValueError(f"The kernel cannot run this: {reason}.")
+    (sight, first_key, *given), scale = x.packing, jnp.full(1, x.scoring.scale, jnp.float32)
+    q_rows, k_rows = (padded_rows(rows, len(y), TILE) for rows, y in zip(given, x[:2], strict=True))
+
+    def packed(y: jax.Array, rows: jax.Array, fill: float = 0.0) -> jax.Array:
+        return y if given[0] is None and len(y) == rows.size else take(y, rows, fill)
+
+    lse, delta = _normalisers(config, x)
+    by_query = jnp.stack([packed(lse, q_rows, float("inf")).T, packed(delta, q_rows).T], axis=1)
+    queries = Tiles(packed(x.q, q_rows), packed(x.d_out, q_rows), by_query)
+    keys = Tiles(packed(x.k, k_rows), packed(x.v, k_rows))
+    token = jnp.arange(q_rows.size, dtype=jnp.int32)
+    bias = x.scoring.bias and x.scoring.bias.of_rows(jnp.minimum(token, len(x.q) - 1))
+    sight, first_key = jax.tree.map(lambda y: take(y, token, 0), (sight, first_key))
+    rules = Rules(scale * LOG2_E, sight, first_key, for_kernel(bias, with_slope=True))
+    # The scale's gradient is in that of the queries, unless a scale of 0 has wiped that out.
+    q_gain = jnp.where(scale == 0, 1.0, scale) if with_scale else scale
+
+    results = []
+    for job in config.jobs:
+        rows, count, gain = (
+            (k_rows, len(x.k), scale) if job.holds_keys else (q_rows, len(x.q), q_gain)
+        )
+        places = jnp.where(rows < count, rows, rows - count)
+        operands = Operands(queries, keys, rules, _work(job, sight, k_rows.size), places, gain)
+        results += launch(config, job, operands, count)
+    d_q, d_k, d_v = results
+    if not with_scale:
+        return Gradients(d_q, d_k, d_v)
+    products = jnp.where(d_q == 0, 0.0, d_q.astype(jnp.float32) * x.q.astype(jnp.float32))
+    return Gradients(jnp.where(scale[0] == 0, 0, d_q), d_k, d_v, products.sum() / q_gain[0])
+
+
+def _normalisers(config: Config, x: Backward) -> tuple[jax.Array, jax.Array]:
+    """`lse` in base 2, and `delta`. A row with no keys gets an `lse` that makes its weights 0.
+
+    So does one whose keys all have a bias such as -1e9. If it has a gradient, that becomes NaN.
+    """
+    lost, delta = x.lse == -jnp.inf, x.delta
+    if config.bias is BiasKind.DENSE or config.custom_score:
+        drowned = ~lost & (jnp.abs(x.lse) > _DROWNED)
+        delta = jnp.where(drowned & ((x.d_out != 0).any(axis=2) | (delta != 0)), jnp.nan, delta)
+        lost |= drowned
+    return jnp.where(lost, jnp.inf, x.lse * LOG2_E), delta
+
+
+def _work(job: Job, sight: Sight, keys: int) -> jax.Array:
+    if job.holds_keys:
+        ranges = query_steps(sight, keys, keys=job.rows, queries=job.step)
+    else:
+        ranges = key_steps(sight, queries=job.rows, keys=job.step)
+    order = jnp.argsort(ranges.first - ranges.end).astype(jnp.int32)
+    return jnp.stack([order, *(bound[order] for bound in ranges)], axis=1)
