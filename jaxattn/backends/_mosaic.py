@@ -157,7 +157,6 @@ def _shared(problem: Problem) -> dict[str, Any]:
         "target": problem.gpu or H100,
         "custom_mask": problem.custom_mask is not None,
         "custom_score": problem.custom_score is not None,
-        "reads_tables": _functions(problem)[1],
     }
 
 
@@ -168,6 +167,7 @@ def _configs(problem: Problem) -> dict[str, Config]:
         phase: tuned(
             **_shared(problem),
             split=phase == "decode",
+            reads_tables=_functions(problem)[1],
             page_size=problem.page_size,
             max_q_len=max_q_len,
             visibility=problem.mask and problem.mask.visibility,

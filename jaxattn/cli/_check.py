@@ -25,6 +25,7 @@ _FIRST = (
     "mixed",
     "one-long-among-short",
     "gated_delta_rule/128x128",
+    "gradients/ragged",
     "window-over-many-tiles",
     "short-drafts",
     "head-256",
@@ -54,7 +55,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from jaxattn.testing import conformance, timing
+    from jaxattn.testing import timing
 
     if not args.seconds > 0:
         raise ValueError(f"--seconds must be positive, not {args.seconds:g}.")
@@ -66,8 +67,7 @@ def run(args: argparse.Namespace) -> int:
     machine, status = timing.machine(), Status()
 
     rank = {name: index for index, name in enumerate(_FIRST)}
-    cases: list[Case | RecurrentCase] = [*conformance.CASES, *conformance.recurrent.CASES]
-    cases.sort(key=lambda case: rank.get(str(case), len(rank)))
+    cases = sorted(_every_case(), key=lambda case: rank.get(str(case), len(rank)))
     checked: list[_Outcome] = []
     speeds: list[_Outcome] = []
     try:
@@ -94,6 +94,12 @@ def run(args: argparse.Namespace) -> int:
         lines += _table(("Speed, with 32/8 heads of size 128", "Result", "Detail"), speeds)
     print("\n".join(lines))
     return 0 if ran and not failed else 1
+
+
+def _every_case() -> list["Case | RecurrentCase"]:
+    from jaxattn.testing import conformance
+
+    return [*conformance.CASES, *conformance.recurrent.CASES, *conformance.gradients.CASES]
 
 
 def _workloads() -> list["Workload"]:

@@ -47,7 +47,7 @@ _COMPUTING, _LOADING = 240, 24  # Registers, where three warpgroups share them.
 class Operands(NamedTuple):
     """Queries and keys are packed and padded, and those that take no part are 0."""
 
-    queries: Tiles  # [tokens, heads, dim] twice, and [heads, 2, tokens], with `lse` in base 2
+    queries: Tiles  # [tokens, heads * dim] twice, and [heads, 2, tokens], with `lse` in base 2
     keys: Tiles
     rules: Rules
     work: Any  # int32 [tiles, 5]: a tile's number and its `Ranges`, the longest first
@@ -57,27 +57,27 @@ class Operands(NamedTuple):
 
 def launch(config: Config, job: Job, operands: Operands, rows: int) -> list[jax.Array]:
     """The gradients in `job.outputs`, each with this many rows."""
-    target, heads = config.target, config.kv_heads * (1 if job.holds_keys else config.group)
+    target, heads = config.target, _heads(config, job)
     stream_type = TmaStream if target.has_tma else AsyncCopyStream
     matmul_type: type[Matmul] = Wgmma if target.has_wgmma else Mma
     if on_a_card():
         ptxas.warn_if_it_miscompiles()
 
     def body(refs: Operands, results: Sequence[Ref], scratch: dict[str, Any]) -> None:
-        block, warpgroup = _Block(config, job, refs, heads), lax.axis_index("warpgroup")
-        stream = stream_type(job, scratch, block.streamed, block.ranges.end)
+        warpgroup = lax.axis_index("warpgroup")
+
+        def begin(registers: int, action: Any) -> tuple[_Block, Any]:
+            if job.consumers > 1:  # First, or what was read before it would be spilled.
+                plgpu.set_max_registers(registers, action=action)
+            block = _Block(config, job, refs)
+            return block, stream_type(job, scratch, block.streamed, block.steps)
 
         def compute() -> None:
-            if job.consumers > 1:
-                plgpu.set_max_registers(_COMPUTING, action="increase")
             me = warpgroup if job.consumers > 1 else jnp.int32(0)
-            _compute(block, stream, matmul_type(config, scratch), me, results)
+            _compute(*begin(_COMPUTING, "increase"), matmul_type(config, scratch), me, results)
 
         def load() -> None:
-            assert isinstance(stream, TmaStream)
-            if job.consumers > 1:
-                plgpu.set_max_registers(_LOADING, action="decrease")
-            stream.load()
+            begin(_LOADING, "decrease")[1].load()
 
         lax.cond(warpgroup < job.consumers, compute, load) if target.has_tma else compute()
 
@@ -96,57 +96,72 @@ def launch(config: Config, job: Job, operands: Operands, rows: int) -> list[jax.
     )
 
 
+def _heads(config: Config, job: Job) -> int:
+    return config.kv_heads * (1 if job.holds_keys else config.group)
+
+
 class _Block:
     """A tile under one head. Held keys take each step once for every head of their group."""
 
-    def __init__(self, config: Config, job: Job, refs: Operands, heads: int) -> None:
+    def __init__(self, config: Config, job: Job, refs: Operands, zero: Any = 0) -> None:
         self.config, self.job, self.refs = config, job, refs
-        self.head, turn = rem(lax.axis_index("block"), heads), div(lax.axis_index("block"), heads)
+        block, heads = lax.axis_index("block") + zero, _heads(config, job)
+        self.head, turn = rem(block, heads), div(block, heads)
         self.tile, *bounds = (refs.work[turn, field] for field in range(refs.work.shape[1]))
-        self._first, self._repeats = bounds[0], config.group if job.holds_keys else 1
-        self.ranges = Ranges(*((bound - self._first) * self._repeats for bound in bounds))
+        self._ranges, self._repeats = Ranges(*bounds), config.group if job.holds_keys else 1
+        self.steps = (self._ranges.end - self._ranges.first) * self._repeats
+        self.clear_steps = (self._ranges.clear_end - self._ranges.clear_first) * self._repeats
+
+    def again(self) -> "_Block":
+        """The same, read anew, so that none of it need stay in registers through a loop."""
+        return _Block(self.config, self.job, self.refs, changing_zero(self.clear_steps))
+
+    def index(self, consumer: jax.Array) -> jax.Array:
+        """Of the 64 rows that it holds."""
+        return self.tile * self.job.consumers + consumer
 
     def other_side(self, step: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """The number of a step's tile, and its head."""
-        if not self.job.holds_keys:
-            return self._first + step, div(self.head, self.config.group)
-        head = self.head * self._repeats + rem(step, self._repeats)
-        return self._first + div(step, self._repeats), head
+        """The number of a step's tile, and its head. Those that need no mask come first."""
+        (first, clear_first, _, end), repeats = self._ranges, self._repeats
+        tile = clear_first + div(step, repeats)
+        tile = jnp.where(tile < end, tile, tile - (end - first))
+        if self.job.holds_keys:
+            return tile, self.head * repeats + rem(step, repeats)
+        return tile, div(self.head, self.config.group)
 
     def held(self, index: jax.Array) -> Tiles:
-        return _cut(
-            self.refs.keys if self.job.holds_keys else self.refs.queries, index, self.head, ROWS
-        )
+        side = self.refs.keys if self.job.holds_keys else self.refs.queries
+        return self._cut(side, index, self.head, ROWS)
 
     def streamed(self, step: jax.Array) -> Tiles:
         side = self.refs.queries if self.job.holds_keys else self.refs.keys
-        return _cut(side, *self.other_side(step), self.job.step)
+        return self._cut(side, *self.other_side(step), self.job.step)
 
-
-def _cut(side: Tiles, index: jax.Array, head: jax.Array, size: int) -> Tiles:
-    rows = nth_slice(index, size)
-    by_query = None if side.rows is None else side.rows.at[head, :, rows]
-    return Tiles(side.first.at[rows, head], side.second.at[rows, head], by_query)
+    def _cut(self, side: Tiles, index: jax.Array, head: jax.Array, size: int) -> Tiles:
+        rows, dims = nth_slice(index, size), (self.config.head_dim, self.config.v_dim)
+        first, second = (x.at[rows, nth_slice(head, n)] for x, n in zip(side, dims, strict=False))
+        return Tiles(first, second, None if side.rows is None else side.rows.at[head, :, rows])
 
 
 def _compute(
     block: _Block, stream: Stream, matmul: Matmul, me: jax.Array, results: Sequence[Ref]
 ) -> None:
-    config, job, index = block.config, block.job, block.tile * block.job.consumers + me
-    source, weigher = block.held(index), Weights(config, job, block.refs.rules, matmul.layout)
+    config, job = block.config, block.job
+    source, weigher = block.held(block.index(me)), Weights(config, job, block.refs.rules, matmul.layout)
     own = None if job.holds_keys else [weigher.read(source.rows, i) for i in range(2)]
     held = stream.hold(me, source)
 
-    def step(i: jax.Array, totals: list[jax.Array], masked: bool) -> list[jax.Array]:
-        tiles, (other, head) = stream.acquire(i), block.other_side(i)
+    def step(block: _Block, masked: bool, i: jax.Array, totals: list[jax.Array]) -> Any:
+        (other, head), index = block.other_side(i), block.index(me)
         if own is None:
             place = Place(other * job.step, index * ROWS, head)
         else:
             place = Place(index * ROWS, other * job.step, block.head)
+        mask, tiles = weigher.mask(place) if masked else None, stream.acquire(i)
         by_query = functools.partial(weigher.read, tiles.rows) if own is None else own.__getitem__
 
         def use(results: Any) -> list[jax.Array]:
-            weights, gradient = weigher.of(results, by_query, place, masked=masked)
+            weights, gradient = weigher.of(results, by_query, place, mask)
             return [(weights if n == "v" else gradient).astype(config.dtype) for n in job.outputs]
 
         # Or the compiler would keep every descriptor of the held tiles in registers.
@@ -158,18 +173,17 @@ def _compute(
         return totals
 
     totals = [full((ROWS, result.shape[2]), 0.0, matmul.layout) for result in results]
-    masked, clear = (functools.partial(step, masked=flag) for flag in (True, False))
-    first, clear_first, clear_end, end = block.ranges
+    first = jnp.int32(0)
     if config.has_unmasked_loop:
-        totals = lax.fori_loop(
-            clear_first, clear_end, clear, lax.fori_loop(first, clear_first, masked, totals)
-        )
-        first = clear_end
-    totals = lax.fori_loop(first, end, masked, totals)
+        clear = functools.partial(step, block, False)
+        totals, block = lax.fori_loop(first, block.clear_steps, clear, totals), block.again()
+        first = block.clear_steps
+    totals = lax.fori_loop(first, block.steps, functools.partial(step, block, True), totals)
 
+    block = block.again()
     for name, total, result in zip(job.outputs, totals, results, strict=True):
         total = total if name == "v" else total * block.refs.gain[0]
-        _store(block, index, total, held.second if name == "v" else held.first, result)
+        _store(block, block.index(me), total, held.second if name == "v" else held.first, result)
 
 
 def _store(block: _Block, index: jax.Array, total: jax.Array, tile: Ref, result: Ref) -> None:

@@ -40,65 +40,87 @@ class Weights:
     def __init__(self, config: Config, job: Job, rules: Rules, layout: Layout) -> None:
         self._config, self._rules, self._layout = config, rules, layout
         self._axis = int(job.holds_keys)  # Along which the queries lie.
-        self._scale = rules.scale[0]
+        self._scale, self._step = rules.scale[0], job.step
 
     def read(self, rows: Ref, index: int) -> jax.Array:
         """One of `lse` and `delta`."""
         layout = self._layout.reduce(1 - self._axis)
         return plgpu.load(rows.at[index], layout=layout, optimized=False)
 
+    def mask(self, place: Place) -> jax.Array:
+        """A strip of integers, whose bit `i` is whether that place in strip `i` is visible.
+
+        Made before the matmuls, it leaves them the registers that the queries' bounds would take.
+        """
+        bits = jnp.int32(0)
+        for column in range(0, self._step, STRIP):
+            visible, distance, _, scores = self._look(place, column, masked=True)
+            allowed = scores.allowed(distance)
+            visible = visible if allowed is None else visible & allowed
+            bits |= jnp.where(visible, jnp.int32(1 << column // STRIP), jnp.int32(0))
+        return lax.optimization_barrier(bits)
+
     def of(
-        self, results: Results, by_query: Callable[[int], jax.Array], place: Place, *, masked: bool
+        self,
+        results: Results,
+        by_query: Callable[[int], jax.Array],
+        place: Place,
+        mask: jax.Array | None,
     ) -> tuple[jax.Array, jax.Array | None]:
         """The weights and, if there is a second result, the gradient of the scaled scores."""
-        config, raw = self._config, results[0]()
+        raw = results[0]()
 
         def spread(index: int) -> jax.Array:
             return lax.broadcast_in_dim(by_query(index), raw.shape, [self._axis])
 
-        if config.plain:
-            logits = raw * self._scale - spread(0)
-            if masked:
-                parts = (self._strip(x, place, at, masked)[0] for at, x in strips(logits).items())
-                logits = jnp.concatenate(list(parts), axis=1)
-            weights = jnp.exp2(logits)
+        def masked(strip: jax.Array, column: int, fill: float) -> jax.Array:
+            return (
+                strip
+                if mask is None
+                else jnp.where(mask & (1 << column // STRIP) != 0, strip, fill)
+            )
+
+        if self._config.plain:
+            weights = jnp.exp2(raw * self._scale - spread(0))
+            if mask is not None:
+                parts = [masked(strip, at, 0.0) for at, strip in strips(weights).items()]
+                weights = jnp.concatenate(parts, axis=1)
             return weights, weights * (results[1]() - spread(1)) if results[1:] else None
 
         # A strip is finished before the next, so that its slopes need not stay in registers.
-        lse = strips(spread(0))
-        rest = strips(results[1]() - spread(1)) if results[1:] else None
-        all_weights, gradients = [], []
+        lse, rest = strips(spread(0)), strips(results[1]() - spread(1)) if results[1:] else None
+        parts, gradients = [], []
         for at, strip in strips(raw).items():
-            logits, back = self._strip(strip, place, at, masked)
-            all_weights.append(weights := jnp.exp2(logits - lse[at]))
+            _, distance, key, scores = self._look(place, at, masked=mask is not None)
+            logits, back = scores.logits(strip, key, distance)
+            parts.append(masked(jnp.exp2(logits - lse[at]), at, 0.0))
             if rest is not None:
-                gradient = back(weights * rest[at])
-                if masked and config.custom_score:  # A hidden key's slope may be NaN.
-                    gradient = jnp.where(logits == -jnp.inf, 0.0, gradient)
+                gradient = back(parts[-1] * rest[at])
+                if mask is not None and self._config.custom_score:  # A hidden slope may be NaN.
+                    gradient = jnp.where(parts[-1] == 0, 0.0, gradient)
                 gradients.append(gradient)
         gradient = jnp.concatenate(gradients, axis=1) if gradients else None
-        return jnp.concatenate(all_weights, axis=1), gradient
+        return jnp.concatenate(parts, axis=1), gradient
 
-    def _strip(
-        self, strip: jax.Array, place: Place, column: int, masked: bool
-    ) -> tuple[jax.Array, Callable[[jax.Array], jax.Array]]:
-        """Masks a plain strip. Any other is rescored as well."""
+    def _look(
+        self, place: Place, column: int, *, masked: bool
+    ) -> tuple[jax.Array, jax.Array, jax.Array, Scores]:
+        """For a strip: what the sight shows, the distances, and the keys as a bias numbers them."""
         config, rules, axis = self._config, self._rules, self._axis
         size, across = (STRIP if axis else ROWS), self._layout.reduce(1 - axis)
         token = iota((size,), 0, across) + (place.query + column * axis)
         head = plgpu.layout_cast(jnp.broadcast_to(place.head, token.shape), across)
         queries = Queries(token, head, axis, self._layout)
-        key = iota(strip.shape, 1 - axis, self._layout) + (place.key + column * (1 - axis))
+        # As in the forward kernel, bounds relative to a thread's own keys meet constants.
+        key, offset = iota((ROWS, STRIP), 1 - axis, self._layout) + place.key, column * (1 - axis)
         sight = queries.sight(rules.sight)
-        position, start, stop = (queries.spread(x, strip) for x in sight[:3])
-        visible, distance = (key >= start) & (key < stop), key - position
+        position, start, stop = (queries.spread(x, key) - key for x in sight[:3])
+        visible, distance = (offset >= start) & (offset < stop), offset - position
+        key += offset
         if config.tree and masked:
             shown, distance = queries.in_tree(rules.sight, sight, key, distance)
             visible &= shown
-        scores = Scores(config.soft_cap, rules.bias, self._scale, queries, sight.position)
-        if (allowed := scores.allowed(distance)) is not None:
-            visible &= allowed
         if config.bias is BiasKind.DENSE:
-            key -= queries.spread(queries.read(rules.first_key), strip)
-        strip, back = (strip, jnp.asarray) if config.plain else scores.logits(strip, key, distance)
-        return jnp.where(visible, strip, -jnp.inf) if masked else strip, back
+            key -= queries.spread(queries.read(rules.first_key), key)
+        scores = Scores(config.soft_cap, rules.bias, self._scale, queries, sight.position)
+        return visible, distance, key, scores

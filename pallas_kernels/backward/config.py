@@ -11,8 +11,6 @@ from pallas_kernels.scoring import BiasKind
 from pallas_kernels.target import SMEM_BYTES, Target
 
 TILE = 2 * ROWS  # Every tile and every step divides it.
-_MOST_COLUMNS = 256  # Of the gradients that a warpgroup's registers hold at once.
-_MOST_STAGES = 3
 
 
 class Job(NamedTuple):
@@ -52,7 +50,6 @@ class Config:
     bias: BiasKind | None = None
     custom_mask: bool = False
     custom_score: bool = False
-    reads_tables: bool = False
 
     @property
     def plain(self) -> bool:
@@ -66,22 +63,34 @@ class Config:
     @property
     def jobs(self) -> tuple[Job, ...]:
         """No two blocks add to the same row, so there are no atomics and the bits never vary."""
-        looks_up = self.tree or self.reads_tables or self.bias is not None
-        most = _MOST_COLUMNS if self.target.has_wgmma or self.plain else _MOST_COLUMNS // 2
-        together = self.head_dim + self.v_dim <= (most // 2 if looks_up else most)
+        together = self._steps("kv")
         return tuple(map(self._job, ("q", "kv") if together else ("q", "k", "v")))
 
-    def _job(self, outputs: Literal["q", "kv", "k", "v"]) -> Job:
-        """The longest step whose scores fit in the registers that the gradients leave."""
+    def _steps(self, outputs: str) -> list[int]:
+        """Those whose scores fit in the registers that the gradients leave, the longest first."""
         columns = sum(self.v_dim if name == "v" else self.head_dim for name in outputs)
-        simple = self.plain and not (self.tree or self.custom_mask)
-        room = (384 if self.target.has_wgmma else 320) - columns - 64 * (not simple)
-        longest = TILE if simple and self.target.has_wgmma and outputs == "q" else ROWS
-        steps = [n for n in (128, 64) if 2 * n <= room and n <= longest] + [32]
+        computes = not self.plain
+        if self.target.has_wgmma:  # Its products are at least 64 deep.
+            room = 384 - columns - 64 * computes
+            return [
+                n
+                for n in (128, 64)
+                if 2 * n <= room and (n == 64 or (outputs == "q" and not computes))
+            ]
+        room = 320 - columns - 64 * computes
+        return [
+            n
+            for n in (64, 32)
+            if 2 * n <= room and (n == 32 or (outputs == "q" and columns == 64 and not computes))
+        ]
+
+    def _job(self, outputs: Literal["q", "kv", "k", "v"]) -> Job:
+        hopper = self.target.has_wgmma
         jobs = [
-            Job(outputs, step, stages, consumers=1 + self.target.has_wgmma)
-            for step in steps
-            for stages in range(_MOST_STAGES, 1, -1)
+            Job(outputs, step, stages, consumers)
+            for consumers in range(1 + hopper, 0, -1)
+            for step in self._steps(outputs) or [64 if hopper else 32]
+            for stages in ((3, 2) if self.target.has_tma else (2,))  # Else two blocks share an SM.
         ]
         return next((job for job in jobs if self._fits(job)), jobs[-1])
 

@@ -31,6 +31,7 @@ def backward(config: Config, x: Backward, *, with_scale: bool) -> Gradients:
     q_rows, k_rows = (padded_rows(rows, len(y), TILE) for rows, y in zip(given, x[:2], strict=True))
 
     def packed(y: jax.Array, rows: jax.Array, fill: float = 0.0) -> jax.Array:
+        y = y.reshape(len(y), -1)  # `cp.async` cannot skip over the heads.
         return y if given[0] is None and len(y) == rows.size else take(y, rows, fill)
 
     lse, delta = _normalisers(config, x)

@@ -10,7 +10,7 @@ import os
 
 import jax.numpy as jnp
 import numpy as np
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, seed, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
     RuleBasedStateMachine,
@@ -372,13 +372,20 @@ class Machine(RuleBasedStateMachine):
             assert (pool.free, pool.on_host) == (spec.pages, 0)
 
 
-def explore(machine, examples):
+def explore(machine, examples, unreached):
+    """Goes on with other seeds while `unreached()` names anything.
+
+    Hypothesis draws on the constants of every module that is loaded, so a seed alone fixes little.
+    """
     options = settings(
         max_examples=examples,
         stateful_step_count=120,
-        derandomize=True,
         deadline=None,
         database=None,
         suppress_health_check=list(HealthCheck),
     )
-    run_state_machine_as_test(machine, settings=options)
+    for turn in range(8):
+        run_state_machine_as_test(seed(turn)(machine), settings=options)
+        if not unreached():
+            break
+    assert not unreached()

@@ -29,8 +29,8 @@ def run_step():
 def test_against_a_dense_model(run_step, kind, hosted, examples):
     seen, spec = set(), dataclasses.replace(SPEC, **KINDS[kind])
     host_bytes = hosted * spec.nbytes // 2
-    explore(lambda: Machine(spec, host_bytes, run_step, seen), examples)
     reached = {"hit", "partial hit", "truncate refused", "prepare interrupted"}
     reached |= {"promised hit"} if kind == "roomy" else {"evictions", "prepare refused"}
     reached |= {"prepare_encoder interrupted"} if spec.max_encoder_len else set()
-    assert not (reached | ({"offloads", "restores"} if hosted else set())) - seen
+    reached |= {"offloads", "restores"} if hosted else set()
+    explore(lambda: Machine(spec, host_bytes, run_step, seen), examples, lambda: reached - seen)

@@ -92,4 +92,4 @@ def test_bad_options(check, argv):
 
 
 def test_the_preferred_cases_exist():
-    assert set(_check._FIRST) <= {case.name for case in conformance.CASES}
+    assert set(_check._FIRST) <= set(map(str, _check._every_case()))

@@ -99,7 +99,8 @@ def run_step():
 )
 def test_against_a_cold_model(run_step, kind, hosted, examples):
     seen, spec = set(), dataclasses.replace(SPEC, **CHANGES[kind])
-    machine.explore(lambda: Machine(spec, hosted * spec.nbytes // 2, run_step, seen), examples)
     reached = {"hit", "partial hit", "truncate refused", "prepare interrupted"}
     reached |= {"promised hit"} if kind == "roomy" else {"evictions"}
-    assert not (reached | ({"offloads", "restores"} if hosted else set())) - seen
+    reached |= {"offloads", "restores"} if hosted else set()
+    arguments = spec, hosted * spec.nbytes // 2, run_step, seen
+    machine.explore(lambda: Machine(*arguments), examples, lambda: reached - seen)

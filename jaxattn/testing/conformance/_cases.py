@@ -22,7 +22,9 @@ class Case:
     scale: float | None = None
     max_q_len: int | None = None
     q_gain: float = 1.0  # Multiplies the random queries.
-    special: Literal["spans", "tree", "cached", "custom"] | None = None  # With `mask`'s window and chunk.
+    special: Literal["spans", "tree", "cached", "custom"] | None = (
+        None  # With `mask`'s window and chunk.
+    )
     soft_cap: float | None = None
     sinks: bool = False
     bias: Literal["alibi", "relative", "bidirectional", "custom"] | None = None

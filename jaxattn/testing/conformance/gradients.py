@@ -109,7 +109,9 @@ def inputs(case: Case, dtype: Any) -> tuple[dict[str, Any], tuple[np.ndarray, np
     tokens, keys = visible.shape
 
     def normal(*shape: int, used: Any = True) -> np.ndarray:
-        return np.where(np.reshape(used, (-1, 1, 1)), rng.standard_normal(shape, np.float32), np.nan)
+        return np.where(
+            np.reshape(used, (-1, 1, 1)), rng.standard_normal(shape, np.float32), np.nan
+        )
 
     arrays = {
         "q": case.q_gain * normal(tokens, heads, case.head_dim, used=_real(case)),

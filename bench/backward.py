@@ -1,0 +1,94 @@
+"""The backward pass: its machine code with no GPU, and its time on one."""
+
+import collections
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+import jaxattn as ja
+from jaxattn.backends._mosaic import MosaicBackend
+from jaxattn.testing import CompileReport, KernelReport, compile_for, conformance
+
+# These spare time on XLA's own fusions, and do not reach the kernels.
+HASTY = {"xla_backend_optimization_level": 0, "xla_llvm_disable_expensive_passes": True}
+
+Attend = Callable[..., jax.Array]
+
+
+def with_backward(attend: Attend) -> Callable[..., Any]:
+    """From `q, k, v` and the output's gradient to the output and theirs."""
+
+    def both(q: jax.Array, k: jax.Array, v: jax.Array, d_out: jax.Array) -> Any:
+        out, pull = jax.vjp(attend, q, k, v)
+        return out, pull(d_out)
+
+    return both
+
+
+def ours(backend: str = "mosaic", **options: Any) -> Attend:
+    return lambda *qkv: ja.dot_product_attention(*qkv, is_causal=True, backend=backend, **options)
+
+
+def shapes(
+    tokens: int = 16384,
+    heads: int = 32,
+    kv_heads: int = 8,
+    head_dim: int = 128,
+    v_dim: int | None = None,
+    dtype: Any = jnp.bfloat16,
+) -> list[jax.ShapeDtypeStruct]:
+    """Of the arguments of `with_backward`, for one sequence."""
+    v_dim = v_dim or head_dim
+    sizes = (heads, head_dim), (kv_heads, head_dim), (kv_heads, v_dim), (heads, v_dim)
+    return [jax.ShapeDtypeStruct((1, tokens, *size), dtype) for size in sizes]
+
+
+def compile_both(gpu: str, attend: Attend, **sizes: Any) -> CompileReport:
+    return compile_for(gpu, with_backward(attend), *shapes(**sizes))
+
+
+class _BackwardAlone(MosaicBackend):
+    """Its forward pass is nonsense, and takes no time to compile."""
+
+    def plan(self, *_: Any) -> Any:
+        return ()
+
+    def run(self, problem: Any, plan: Any, batch: Any, q: jax.Array, *_: Any) -> Any:
+        return jnp.resize(q, (*q.shape[:2], problem.v_dim)), q[..., 0].astype(jnp.float32)
+
+
+def compile_kernels(gpu: str, *variants: dict[str, Any]) -> tuple[KernelReport, ...]:
+    """The backward kernels, for 16k tokens and 32 heads. Compiling them together is quicker.
+
+    A variant has `features` of `conformance.FEATURES`, fields of its `Case`, and any `options`
+    that replace the case's.
+    """
+
+    def one(
+        features: Any = (), options: Any = None, dtype: str = "bfloat16", **changes: Any
+    ) -> Any:
+        usual = conformance.Case("usual", ((2048, 2048),) * 8, group=4, kv_heads=8, head_dim=128)
+        case = dataclasses.replace(usual.using(*features), **changes)
+        own = conformance.options(case) | {"backend": "backward alone"} | (options or {})
+        del own["v_dim"]
+        starts: Any = range(0, 16385, 2048)
+        attend = with_backward(
+            lambda *qkv: ja.ragged_attention(*(x[0] for x in qkv), [*starts], **own)[None]
+        )
+        return attend, shapes(head_dim=case.head_dim, v_dim=case.v_dim, dtype=dtype)
+
+    functions, arguments = zip(*(one(**variant) for variant in variants), strict=True)
+
+    def together(*arrays: Any) -> list[Any]:
+        ja.backends.register("backward alone", _BackwardAlone())  # In the process that compiles.
+        return [fn(*own) for fn, own in zip(functions, arrays, strict=True)]
+
+    return compile_for(gpu, together, *arguments, compiler_options=HASTY).kernels
+
+
+def shortest_loop(kernel: KernelReport) -> collections.Counter[str]:
+    """The main loop where no mask is needed."""
+    return min(kernel.loops, key=lambda loop: loop.total())
