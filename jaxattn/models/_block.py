@@ -1,6 +1,7 @@
 """One layer of a decoder: a mixer of tokens, and then an MLP."""
 
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -36,14 +37,14 @@ class Block(nnx.Module):
     def __call__(
         self,
         x: jax.Array,
-        cache: ja.KVCache,
+        cache: Any,
         meta: ja.AttentionMetadata,
         *,
         layer: jax.Array,
         backend: str,
         adapter_slots: jax.Array | None,
         layer_inputs: jax.Array | None = None,
-    ) -> tuple[jax.Array, ja.KVCache]:
+    ) -> tuple[jax.Array, Any]:
         out, cache = getattr(self, self.mixer_name)(
             self.input_layernorm(x),
             cache,

@@ -14,9 +14,9 @@ from jaxattn.models._block import Block, LayerInputs
 from jaxattn.models._config import DecoderConfig, blocks_of
 from jaxattn.models._fold import checked_unroll, fold, logits_of, new_mixed_blocks
 from jaxattn.models._mlps import stream_norm
-from jaxattn.nn import Linear
+from jaxattn.nn import Linear, SharedKeys
 
-Carry = tuple[jax.Array, ja.KVCache]
+Carry = tuple[jax.Array, Any]
 
 
 def _traits(layers: Sequence[Any], longest: int) -> dict[str, list[object]]:
@@ -83,13 +83,13 @@ class Decoder(nnx.Module):
     def __call__(
         self,
         tokens: jax.Array,
-        cache: ja.KVCache,
+        cache: ja.KVCache | None,
         meta: ja.AttentionMetadata,
         *,
         rows: jax.Array | None = None,
         backend: str = "auto",
         adapter_slots: jax.Array | None = None,
-    ) -> tuple[jax.Array, ja.KVCache]:
+    ) -> tuple[jax.Array, Any]:
         """Runs one step on `tokens`, which has the shape of `meta.positions`.
 
         Returns float32 logits and the new cache. The logits are `[*tokens.shape, vocab]`, or
@@ -97,8 +97,10 @@ class Decoder(nnx.Module):
 
         `adapter_slots` is int32, like `tokens`: each token's slot in this model's `Adapters`, or
         -1 for none. A slot that does not exist is an error or, inside `jit`, gives NaN.
+
+        To train, pass `cache=None` and a `meta` from `ja.uncached`.
         """
-        self._check_cache(cache)
+        self._check_cache(cache, meta)
         if adapter_slots is not None:
             adapter_slots = self._checked_slots(adapter_slots, meta.positions.shape)
         config = self.config
@@ -115,20 +117,26 @@ class Decoder(nnx.Module):
             options: Any = {"adapter_slots": adapter_slots, "layer_inputs": inputs}
             return block(*carry, meta, layer=layer, backend=backend, **options)
 
-        x, cache = fold(self.layers, run, (x, cache), self.unroll)
+        sources = {mixer.reads for mixer, _ in blocks_of(config) if mixer.reads is not None}
+        held = SharedKeys.of(meta, sources) if cache is None and sources else cache
+        x, held = fold(self.layers, run, (x, held), self.unroll)
         if rows is not None:
             x = x.reshape(-1, self.config.features)[rows]
-        return self._logits(self.norm(x)), cache
+        return self._logits(self.norm(x)), None if cache is None else held
 
-    def _check_cache(self, cache: ja.KVCache) -> None:
-        """The masks come from the cache alone, so other ones would give other logits."""
-        if not isinstance(cache, ja.KVCache):
-            raise TypeError(f"cache must be a ja.KVCache, got {type(cache).__name__}.")
+    def _check_cache(self, cache: ja.KVCache | None, meta: ja.AttentionMetadata) -> None:
+        """The masks come from the spec alone, so other ones would give other logits."""
+        if isinstance(cache, ja.KVCache):
+            spec, longest = cache.spec, cache.spec.max_seq_len
+        elif cache is None and isinstance(meta, ja.AttentionMetadata) and meta.uncached:
+            spec, longest = meta.spec, meta.max_q_len
+        else:
+            raise TypeError(
+                f"cache must be a ja.KVCache, got {type(cache).__name__}. It may be None with a "
+                "meta from ja.uncached."
+            )
         own = self.config.layer_specs
-        given, needed = (
-            _traits(layers[: len(own)], cache.spec.max_seq_len)
-            for layers in (cache.spec.layers, own)
-        )
+        given, needed = (_traits(layers[: len(own)], longest) for layers in (spec.layers, own))
         for name in given:
             if given[name] != needed[name]:
                 raise ValueError(
@@ -136,7 +144,7 @@ class Decoder(nnx.Module):
                     f"{needed[name]}. Make its CacheSpec with layers=model.config.layer_specs."
                 )
         trained = self.config.sparse
-        if trained is not None and not isinstance(cache.spec.sparse, type(trained.lower())):
+        if trained is not None and not isinstance(spec.sparse, type(trained.lower())):
             raise ValueError(
                 f"This model was trained with {trained.algorithm}, and runs with nothing else. "
                 "Make its CacheSpec with sparse=model.config.sparse."

@@ -13,6 +13,7 @@ from jaxattn.nn._lora import LoraSlots
 from jaxattn.nn._norm import RMSNorm
 from jaxattn.nn._recurrent import GatedDeltaNet, Mamba2, ShortConv
 from jaxattn.nn._rope import LinearScaling, Llama3Scaling, ProportionalScaling, Rope, YarnScaling
+from jaxattn.nn._shared import SharedKeys
 
 __all__ = [
     "Attention",
@@ -28,6 +29,7 @@ __all__ = [
     "ProportionalScaling",
     "RMSNorm",
     "Rope",
+    "SharedKeys",
     "ShortConv",
     "YarnScaling",
     "matmul_precision",

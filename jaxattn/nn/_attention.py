@@ -1,6 +1,7 @@
 """The self-attention layer."""
 
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +13,7 @@ import jaxattn as ja
 from jaxattn.nn._linear import Linear
 from jaxattn.nn._norm import RMSNorm, unit_rms
 from jaxattn.nn._rope import Rope
+from jaxattn.nn._shared import SharedKeys
 
 
 class Attention(nnx.Module):
@@ -77,18 +79,21 @@ class Attention(nnx.Module):
     def __call__(
         self,
         x: jax.Array,
-        cache: ja.KVCache,
+        cache: ja.KVCache | SharedKeys | None,
         meta: ja.AttentionMetadata,
         *,
         layer: int | jax.Array,
         backend: str = "auto",
         adapter_slots: jax.Array | None = None,
-    ) -> tuple[jax.Array, ja.KVCache]:
+    ) -> tuple[jax.Array, Any]:
         """Appends the keys and values of `x` to the cache's `layer`, and attends.
 
         `x` and the result are `[tokens, features]` with a manager's metadata, and
         `[batch, tokens, features]` with a fixed batch's. `layer` may be traced. `adapter_slots` is
         each token's slot, for those projections that have `LoraSlots`.
+
+        To train, pass `cache=None` and a `meta` from `ja.uncached`; or `SharedKeys`, if a layer of
+        the model is `reads_only`.
         """
         check_tokens(x, meta)
         rows = x.shape[:-1]
@@ -99,12 +104,18 @@ class Attention(nnx.Module):
             heads = heads if norm is None else norm(heads)
             return heads if self.rope is None else self.rope(heads, meta.positions)
 
-        q, k, v = placed(q, self.q_norm), None, None
+        q = placed(q, self.q_norm)
+        k: Any = None
+        v: Any = None
         if kv:
             k, v = placed(kv[0], self.k_norm), kv[-1]
             v = v if self.v_norm_eps is None else unit_rms(v, self.v_norm_eps).astype(v.dtype)
+        shared = cache if isinstance(cache, SharedKeys) else None
+        if shared is not None:
+            k, v = shared.held[int(layer)] if k is None else (k, v)
+            shared = shared.written(layer, k, v) if kv else shared
         out, cache = ja.attend(
-            cache,
+            None if isinstance(cache, SharedKeys) else cache,
             meta,
             q,
             k,
@@ -116,7 +127,7 @@ class Attention(nnx.Module):
             backend=backend,
         )
         out = out if gate is None else out * jax.nn.sigmoid(gate)
-        return self.o_proj(out.reshape(*rows, -1), adapter_slots=adapter_slots), cache
+        return self.o_proj(out.reshape(*rows, -1), adapter_slots=adapter_slots), shared or cache
 
     def _project(self, x: jax.Array, slots: jax.Array | None) -> list[jax.Array]:
         """Queries, and any keys and values. On a GPU, XLA makes one product of the three.

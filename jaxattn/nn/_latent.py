@@ -1,5 +1,6 @@
 """Multi-head latent attention (MLA), as in DeepSeek-V2, V3 and V3.2."""
 
+import dataclasses
 import functools
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -102,13 +103,13 @@ class LatentAttention(nnx.Module):
     def __call__(
         self,
         x: jax.Array,
-        cache: ja.KVCache,
+        cache: ja.KVCache | None,
         meta: ja.AttentionMetadata,
         *,
         layer: int | jax.Array,
         backend: str = "auto",
         adapter_slots: jax.Array | None = None,
-    ) -> tuple[jax.Array, ja.KVCache]:
+    ) -> tuple[jax.Array, Any]:
         """Appends the latents of `x` to the cache's `layer`, and attends, as `Attention` does.
 
         Adapters reach every projection but the indexer's and `kv_b_proj`, which is absorbed.
@@ -138,14 +139,14 @@ class LatentAttention(nnx.Module):
     def attend(
         self,
         new: Projected,
-        cache: ja.KVCache,
+        cache: ja.KVCache | None,
         meta: ja.AttentionMetadata,
         *,
         layer: int | jax.Array,
         extra: Mapping[str, jax.Array] | None = None,
         backend: str = "auto",
         adapter_slots: jax.Array | None = None,
-    ) -> tuple[jax.Array, ja.KVCache]:
+    ) -> tuple[jax.Array, Any]:
         """The second half of a call. `extra` is for the layer's extra planes, as in `ja.attend`."""
         wanted = "index_q" in getattr(meta.spec.sparse, "input_names", ())
         if wanted != (new.sparse_inputs is not None):
@@ -153,6 +154,9 @@ class LatentAttention(nnx.Module):
                 "An indexer and a dsa cache go together. Pass both LatentAttention(indexer=) and "
                 "CacheSpec(sparse=ja.sparse.DSAConfig(...)), or neither."
             )
+        if cache is None and not extra and _is_exact(meta):
+            out = self._expanded(new, meta, layer, backend)
+            return self.o_proj(out.reshape(*out.shape[:-2], -1), adapter_slots=adapter_slots), None
         einsum = functools.partial(jnp.einsum, precision=matmul_precision(new.kv.dtype))
         expand = self._by_head(self.kv_b_proj.kernel[...])
         to_keys, to_values = jnp.split(expand, [self.nope_dim], axis=-1)
@@ -181,12 +185,8 @@ class LatentAttention(nnx.Module):
     def _among_new_tokens(
         self, new: Projected, meta: ja.AttentionMetadata, backend: str
     ) -> tuple[jax.Array, jax.Array]:
-        latent, k_rope = jnp.split(new.kv, [self.kv_rank], axis=-1)
-        k_nope, v = jnp.split(self._by_head(self.kv_b_proj(latent[:, 0])), [self.nope_dim], axis=-1)
         return ja.ragged_attention(
-            jnp.concatenate([new.q_nope, new.q_rope], axis=-1),
-            jnp.concatenate([k_nope, jnp.broadcast_to(k_rope, new.q_rope.shape)], axis=-1),
-            v,
+            *self._expand(new),
             meta.q_starts,
             mask=ja.Causal(),
             scale=self.scale,
@@ -195,18 +195,43 @@ class LatentAttention(nnx.Module):
             backend=backend,
         )
 
+    def _expanded(
+        self, new: Projected, meta: ja.AttentionMetadata, layer: int | jax.Array, backend: str
+    ) -> jax.Array:
+        """With no cache, every layer like this one is ordinary attention over its expanded keys."""
+        q, k, v = self._expand(new)
+        sizes: Any = {"kv_heads": self.heads, "head_dim": k.shape[-1], "v_dim": v.shape[-1]}
+        layers = [
+            dataclasses.replace(x, **sizes, latent=False, heads=None)
+            if getattr(x, "latent", False)
+            else x
+            for x in meta.spec.layers
+        ]
+        spec = dataclasses.replace(
+            meta.spec, layers=layers, max_bytes=None, cross_kv_cache_fraction=None
+        )
+        meta = dataclasses.replace(meta, spec=spec)
+        return ja.attend(None, meta, q, k, v, layer=layer, scale=self.scale, backend=backend)[0]
+
+    def _expand(self, new: Projected) -> tuple[jax.Array, jax.Array, jax.Array]:
+        latent, k_rope = jnp.split(new.kv, [self.kv_rank], axis=-1)
+        both = self._by_head(self.kv_b_proj(latent[..., 0, :]))
+        k_nope, v = jnp.split(both, [self.nope_dim], axis=-1)
+        k = jnp.concatenate([k_nope, jnp.broadcast_to(k_rope, new.q_rope.shape)], axis=-1)
+        return jnp.concatenate([new.q_nope, new.q_rope], axis=-1), k, v
+
     def _by_head(self, x: jax.Array) -> jax.Array:
         return x.reshape(*x.shape[:-1], self.heads, -1)
 
 
+def _is_exact(meta: ja.AttentionMetadata) -> bool:
+    """Whether tokens see each other just as they were computed, and in any order of sums."""
+    return not meta.batch_invariant and meta.spec.kv_dtype is None and meta.spec.sparse is None
+
+
 def _is_plain(meta: ja.AttentionMetadata) -> bool:
-    """Whether the new tokens are packed, and see each other causally just as they were computed."""
-    spec = meta.spec
+    """Whether the new tokens are also packed, and see each other causally."""
+    local = (getattr(x, "latent", False) and (x.window or x.chunk) for x in meta.spec.layers)
     return (
-        meta.positions.ndim == 1
-        and meta.mask == ja.Causal()
-        and not meta.batch_invariant
-        and spec.kv_dtype is None
-        and spec.sparse is None
-        and not any(layer.latent and (layer.window or layer.chunk) for layer in spec.layers)
+        meta.positions.ndim == 1 and meta.mask == ja.Causal() and _is_exact(meta) and not any(local)
     )

@@ -6,6 +6,7 @@ Each is called as `Attention` is, and its `layer_spec` is what it needs in a `Ca
 import functools
 import math
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -33,11 +34,11 @@ class Filter(nnx.Module):
     def __call__(
         self,
         x: jax.Array,
-        cache: ja.KVCache,
+        cache: ja.KVCache | None,
         meta: ja.AttentionMetadata,
         layer: int | jax.Array,
         backend: str,
-    ) -> tuple[jax.Array, ja.KVCache]:
+    ) -> tuple[jax.Array, Any]:
         bias = None if self.bias is None else self.bias[...]
         return ja.causal_conv(cache, meta, x, self.kernel[...], bias, layer=layer, backend=backend)
 
@@ -67,13 +68,13 @@ class ShortConv(nnx.Module):
     def __call__(
         self,
         x: jax.Array,
-        cache: ja.KVCache,
+        cache: ja.KVCache | None,
         meta: ja.AttentionMetadata,
         *,
         layer: int | jax.Array,
         backend: str = "auto",
         adapter_slots: jax.Array | None = None,
-    ) -> tuple[jax.Array, ja.KVCache]:
+    ) -> tuple[jax.Array, Any]:
         """Runs `x` through the state of the cache's `layer`. The arguments are `Attention`'s."""
         check_tokens(x, meta)
         before, after, x = jnp.split(self.in_proj(x, adapter_slots=adapter_slots), 3, axis=-1)
@@ -125,13 +126,13 @@ class GatedDeltaNet(nnx.Module):
     def __call__(
         self,
         x: jax.Array,
-        cache: ja.KVCache,
+        cache: ja.KVCache | None,
         meta: ja.AttentionMetadata,
         *,
         layer: int | jax.Array,
         backend: str = "auto",
         adapter_slots: jax.Array | None = None,
-    ) -> tuple[jax.Array, ja.KVCache]:
+    ) -> tuple[jax.Array, Any]:
         """Runs `x` through the state of the cache's `layer`. The arguments are `Attention`'s."""
         check_tokens(x, meta)
         heads, groups, k_dim, _ = self.sizes
@@ -197,13 +198,13 @@ class Mamba2(nnx.Module):
     def __call__(
         self,
         x: jax.Array,
-        cache: ja.KVCache,
+        cache: ja.KVCache | None,
         meta: ja.AttentionMetadata,
         *,
         layer: int | jax.Array,
         backend: str = "auto",
         adapter_slots: jax.Array | None = None,
-    ) -> tuple[jax.Array, ja.KVCache]:
+    ) -> tuple[jax.Array, Any]:
         """Runs `x` through the state of the cache's `layer`. The arguments are `Attention`'s."""
         check_tokens(x, meta)
         heads, groups, k_dim, v_dim = self.sizes

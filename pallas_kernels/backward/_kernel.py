@@ -74,7 +74,7 @@ def launch(config: Config, job: Job, operands: Operands, rows: int) -> list[jax.
 
         def compute() -> None:
             me = warpgroup if job.consumers > 1 else jnp.int32(0)
-            _compute(*begin(_COMPUTING, "increase"), matmul_type(config, scratch), me, results)
+            _compute(*begin(_COMPUTING, "increase"), matmul_type(config), me, results)
 
         def load() -> None:
             begin(_LOADING, "decrease")[1].load()
@@ -92,7 +92,7 @@ def launch(config: Config, job: Job, operands: Operands, rows: int) -> list[jax.
         target=target,
         blocks=len(operands.work) * heads,
         warpgroups=job.consumers + target.has_tma,
-        scratch=stream_type.scratch_types(config, job) | matmul_type.scratch_types(config, job),
+        scratch=stream_type.scratch_types(config, job),
     )
 
 
@@ -147,7 +147,10 @@ def _compute(
     block: _Block, stream: Stream, matmul: Matmul, me: jax.Array, results: Sequence[Ref]
 ) -> None:
     config, job = block.config, block.job
-    source, weigher = block.held(block.index(me)), Weights(config, job, block.refs.rules, matmul.layout)
+    source, weigher = (
+        block.held(block.index(me)),
+        Weights(config, job, block.refs.rules, matmul.layout),
+    )
     own = None if job.holds_keys else [weigher.read(source.rows, i) for i in range(2)]
     held = stream.hold(me, source)
 
@@ -165,7 +168,8 @@ def _compute(
             return [(weights if n == "v" else gradient).astype(config.dtype) for n in job.outputs]
 
         # Or the compiler would keep every descriptor of the held tiles in registers.
-        lefts = [x.at[me + changing_zero(i)] for x in stream.scratch["held"]]
+        slot = me + changing_zero(i) if config.target.has_wgmma else 0
+        lefts = [x.at[slot] for x in stream.scratch["held"]]
         pairs = [*zip(lefts, tiles, strict=False)][: 1 if job.outputs == "v" else 2]
         rights = (tiles.second if name == "v" else tiles.first for name in job.outputs)
         totals = matmul.add(totals, [*zip(matmul.scores(pairs, use), rights, strict=True)])

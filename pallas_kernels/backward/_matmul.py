@@ -1,18 +1,21 @@
 """A step's products, on each generation's tensor cores."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.backward.config import Config, Job
-from pallas_kernels.common._products import Products
-from pallas_kernels.common._tiles import Ref, tiled_smem
+from pallas_kernels.backward.config import Config
+from pallas_kernels.common._inline import as_left_operand
+from pallas_kernels.common._tiles import Ref, full
 from pallas_kernels.config import ROWS
 
+_DEPTH = 64  # One swizzle.
 T = TypeVar("T")
 Pairs = Sequence[tuple[Any, Ref]]
 Results = Sequence[Callable[[], jax.Array]]
@@ -21,12 +24,8 @@ Results = Sequence[Callable[[], jax.Array]]
 class Wgmma:
     """Hopper's asynchronous matmul. A product runs while the one before it is used."""
 
-    def __init__(self, config: Config, scratch: dict[str, Any]) -> None:
+    def __init__(self, config: Config) -> None:
         self.layout = plgpu.Layout.WGMMA
-
-    @classmethod
-    def scratch_types(cls, config: Config, job: Job) -> dict[str, Any]:
-        return {}
 
     def scores(self, pairs: Pairs, use: Callable[[Results], T]) -> T:
         """`use` gets a function that waits for each `left @ right.T`. It calls them in order."""
@@ -59,25 +58,39 @@ class Wgmma:
 class Mma:
     """The synchronous matmul of every other generation."""
 
-    def __init__(self, config: Config, scratch: dict[str, Any]) -> None:
-        self._product, self._lefts = Products(config.target, config.dtype), scratch["lefts"]
-        self.layout = self._product.layout
-
-    @classmethod
-    def scratch_types(cls, config: Config, job: Job) -> dict[str, Any]:
-        return {"lefts": [tiled_smem((ROWS, job.step), config.dtype) for _ in job.outputs]}
+    def __init__(self, config: Config) -> None:
+        self.layout = plgpu.Layout.MMA_ACC(config.dtype)
+        self._left, self._right = (
+            plgpu.Layout.MMA_LHS(config.dtype),
+            plgpu.Layout.MMA_RHS(config.dtype),
+        )
 
     def scores(self, pairs: Pairs, use: Callable[[Results], T]) -> T:
-        def result(pair: tuple[Ref, Ref]) -> Callable[[], jax.Array]:
-            return lambda: self._product(*pair, turn="right")
+        def part(left: Ref, right: Ref, at: int, total: jax.Array) -> jax.Array:
+            own = plgpu.load(left.at[:, at : at + _DEPTH], layout=self._left)
+            other = right.at[:, at : at + _DEPTH].transpose((1, 0))
+            return plgpu.mma(total, own, plgpu.load(other, layout=self._right))
 
-        return use(list(map(result, pairs)))
+        def result(left: Ref, right: Ref) -> jax.Array:
+            total = part(left, right, 0, full((ROWS, right.shape[0]), 0.0, self.layout))
+            for at in range(_DEPTH, left.shape[1], _DEPTH):
+                # Behind no branch, ptxas would start all the loads at once, and spill.
+                always = lax.optimization_barrier(lax.axis_index("block")) >= 0
+                more = functools.partial(part, left, right, at)
+                total = lax.cond(always, more, lambda total: total, total)
+            return total
+
+        return use([functools.partial(result, *pair) for pair in pairs])
 
     def add(self, totals: Sequence[jax.Array], pairs: Pairs) -> list[jax.Array]:
-        for tile, (left, _) in zip(self._lefts, pairs, strict=True):
-            tile[...] = left  # JAX cannot relayout an accumulator as an operand.
-        each = zip(self._lefts, pairs, totals, strict=True)
-        return [self._product(tile, right, total) for tile, (_, right), total in each]
+        def one(total: jax.Array, left: jax.Array, right: Ref) -> jax.Array:
+            left = as_left_operand(left)
+            for at in range(0, left.shape[1], 16):
+                strip = plgpu.load(right.at[at : at + 16], layout=self._right)
+                total = plgpu.mma(total, left[:, at : at + 16], strip)
+            return total
+
+        return [one(total, *pair) for total, pair in zip(totals, pairs, strict=True)]
 
 
 Matmul = Wgmma | Mma

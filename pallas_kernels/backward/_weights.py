@@ -52,12 +52,19 @@ class Weights:
 
         Made before the matmuls, it leaves them the registers that the queries' bounds would take.
         """
-        bits = jnp.int32(0)
-        for column in range(0, self._step, STRIP):
-            visible, distance, _, scores = self._look(place, column, masked=True)
+
+        def add(index: Any, bits: jax.Array) -> jax.Array:
+            visible, distance, _, scores = self._look(place, index * STRIP, masked=True)
             allowed = scores.allowed(distance)
             visible = visible if allowed is None else visible & allowed
-            bits |= jnp.where(visible, jnp.int32(1 << column // STRIP), jnp.int32(0))
+            return bits | (jnp.where(visible, jnp.int32(1), jnp.int32(0)) << index)
+
+        count = self._step // STRIP
+        bits = plgpu.layout_cast(jnp.zeros((ROWS, STRIP), jnp.int32), self._layout)
+        if self._config.custom_mask or self._config.tree:  # Unrolled, they could spill.
+            return lax.fori_loop(jnp.int32(0), jnp.int32(count), add, bits)
+        for index in range(count):
+            bits = add(index, bits)
         return lax.optimization_barrier(bits)
 
     def of(
@@ -103,7 +110,7 @@ class Weights:
         return jnp.concatenate(parts, axis=1), gradient
 
     def _look(
-        self, place: Place, column: int, *, masked: bool
+        self, place: Place, column: Any, *, masked: bool
     ) -> tuple[jax.Array, jax.Array, jax.Array, Scores]:
         """For a strip: what the sight shows, the distances, and the keys as a bias numbers them."""
         config, rules, axis = self._config, self._rules, self._axis

@@ -67,22 +67,16 @@ class Config:
         return tuple(map(self._job, ("q", "kv") if together else ("q", "k", "v")))
 
     def _steps(self, outputs: str) -> list[int]:
-        """Those whose scores fit in the registers that the gradients leave, the longest first."""
-        columns = sum(self.v_dim if name == "v" else self.head_dim for name in outputs)
-        computes = not self.plain
-        if self.target.has_wgmma:  # Its products are at least 64 deep.
-            room = 384 - columns - 64 * computes
-            return [
-                n
-                for n in (128, 64)
-                if 2 * n <= room and (n == 64 or (outputs == "q" and not computes))
-            ]
-        room = 320 - columns - 64 * computes
-        return [
-            n
-            for n in (64, 32)
-            if 2 * n <= room and (n == 32 or (outputs == "q" and columns == 64 and not computes))
-        ]
+        """Those whose scores fit in the registers that the gradients leave, the longest first.
+
+        A thread has half a register for each column of a tile. A step has two tiles of scores.
+        """
+        room = 384 if self.target.has_wgmma else 320
+        room -= sum(self.v_dim if name == "v" else self.head_dim for name in outputs)
+        least = 64 if self.target.has_wgmma else 32  # Hopper's products are at least that deep.
+        longer = self.plain and outputs == "q" and self.head_dim <= 128
+        steps = [2 * least] * longer + [least]
+        return [step for step in steps if 2 * step <= room - 64 * (not self.plain)]
 
     def _job(self, outputs: Literal["q", "kv", "k", "v"]) -> Job:
         hopper = self.target.has_wgmma
@@ -96,7 +90,6 @@ class Config:
 
     def _fits(self, job: Job) -> bool:
         elements = (job.rows + job.stages * job.step) * (self.head_dim + self.v_dim)
-        elements += 0 if self.target.has_wgmma else job.rows * job.step * len(job.outputs)
         needed = elements * self.dtype.itemsize + job.stages * 1024 + RESERVED_SMEM
         return needed <= SMEM_BYTES[self.target.arch]
 

@@ -121,6 +121,27 @@ def any_row(flags: jax.Array, layout: Layout) -> jax.Array:
     return inlined(plgpu.layout_cast(flags.astype(jnp.int32), layout)) != 0
 
 
+def as_left_operand(tile: jax.Array) -> jax.Array:
+    """A 16-bit tile of 64 rows, from the layout of an `mma`'s result to that of its left operand.
+
+    Each thread holds the same elements in both, in the same order, so this is no instruction.
+    """
+    before, after = plgpu.Layout.MMA_ACC(tile.dtype), plgpu.Layout.MMA_LHS(tile.dtype)
+
+    def rename(_: Any, array: Any) -> Any:
+        layout = after.to_mgpu()
+        registers = _in_order(array).reshape(layout.registers_shape(tile.shape))
+        return mgpu.FragmentedArray(_registers=registers, _layout=layout, _is_signed=None)
+
+    rename.numpy_equivalent = np.asarray  # type: ignore[attr-defined]
+    result = plgpu.ShapeDtypeStruct(tile.shape, tile.dtype, layout=after)
+    return plgpu.inline_mgpu(arg_types=(before,), return_type=result)(rename)(tile)
+
+
+def _in_order(array: Any) -> np.ndarray:
+    return array.registers.ravel()
+
+
 def _in_numpy(inlined: Any, equivalent: Callable[..., Any]) -> None:
     inlined.numpy_equivalent, inlined.by_element = equivalent, True
 

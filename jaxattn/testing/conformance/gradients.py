@@ -30,10 +30,20 @@ class GradientCase(Case):
         return f"gradients/{self.name}"
 
 
+_DRAWS = 6
 _SEQS = (150, 150), (1, 40), (70, 260), (2, 0), (0, 9), (9, 4)
 RAGGED = GradientCase("ragged", _SEQS, group=2, kv_heads=2, padding=(2, 3))
-FEATURES = "window chunk spans tree cached soft_cap sinks alibi relative_bias".split()
-FEATURES += "custom_mask", "custom_score"
+FEATURES: tuple[str, ...] = (
+    "window",
+    "chunk",
+    "spans",
+    "tree",
+    "cached",
+    "soft_cap",
+    "sinks",
+    "alibi",
+)
+FEATURES += "relative_bias", "custom_mask", "custom_score"
 _LONG = ((300, 300), (20, 30))
 CASES = (
     GradientCase("causal", ((400, 400),), head_dim=128),
@@ -61,7 +71,7 @@ def check(
     dtype: Any = jnp.bfloat16,
     transform: Callable[[Callable[..., Any]], Callable[..., Any]] = jax.jit,
 ) -> float:
-    """Asserts that each gradient is right, to twice the error of a plain implementation's.
+    """Asserts that each gradient is right, to twice a plain implementation's error and a rounding.
 
     They are those of a loss on the output and the log-sum-exp, by `q`, `k`, `v`, the scale, and any
     sinks and bias. Returns the largest error, over what is allowed.
@@ -71,35 +81,20 @@ def check(
     """
     given, cotangents = inputs(case, dtype)
     got = transform(functools.partial(_pull, call(case, backend=backend)))(given, cotangents)
-    exact, plain = _expected(case, jnp.dtype(dtype))
-    worst = 0.0
-    for (path, own), like, want, usual in zip(
-        jax.tree.leaves_with_path(got), *map(jax.tree.leaves, (given, exact, plain)), strict=True
-    ):
+    exact, usual = _expected(case, jnp.dtype(dtype))
+    rounding = max(float(jnp.finfo(dtype).eps) / 4, 8 * float(np.finfo(np.float32).eps))
+    worst, others = 0.0, map(jax.tree.leaves, (given, exact, usual))
+    for (path, own), like, want, plain in zip(jax.tree.leaves_with_path(got), *others, strict=True):
         name = jax.tree_util.keystr(path, simple=True, separator=".")
         if (own.shape, own.dtype) != (like.shape, like.dtype):
             raise AssertionError(f"The gradient of {name} is {own.dtype} {own.shape}.")
-        own, usual = (np.asarray(x).astype(np.float64) for x in (own, usual))
+        own = np.asarray(own).astype(np.float64)
         np.testing.assert_array_equal(own[np.isnan(like)], 0, f"Padding of {name} must get 0.")
-        size = np.abs(want).max(initial=1e-3)
-        slack = size * max(float(jnp.finfo(dtype).eps) / 4, 8 * float(np.finfo(np.float32).eps))
-        if path[0].key not in "qkv":
-            # One of these is a sum of many terms that mostly cancel, so its error is luck. It may
-            # be a rounding of their root sum of squares, for which the gradient of q stands in.
-            terms = np.sqrt((exact["q"] ** 2).sum()) * np.sqrt(case.head_dim)
-            slack = max(size, terms * _gain(case, name)) * 4 * float(jnp.finfo(dtype).eps)
-        allowed, error = 2 * np.abs(usual - want).max() + slack, np.abs(own - want).max()
-        if not error <= allowed:
+        allowed = 2 * plain + rounding * np.abs(want).max(initial=1e-3)
+        if not (error := np.abs(own - want).max()) <= allowed:
             raise AssertionError(f"{name} is off by {error:.3g}; {allowed:.3g} is allowed.")
         worst = max(worst, float(error / allowed))
     return worst
-
-
-def _gain(case: Case, name: str) -> float:
-    """About how much a logit moves with one of the arrays that all rows share."""
-    if name == "scale":
-        return case.q_gain * np.sqrt(case.head_dim)
-    return 0.1
 
 
 def inputs(case: Case, dtype: Any) -> tuple[dict[str, Any], tuple[np.ndarray, np.ndarray]]:
@@ -163,14 +158,25 @@ def _dense(case: Case) -> tuple[np.ndarray, ...]:
 
 @functools.lru_cache(4)
 def _expected(case: Case, dtype: np.dtype) -> tuple[Any, Any]:
-    """The gradients in float64, and as `jax.nn.dot_product_attention` would round them."""
+    """The gradients in float64, and the errors of a plain implementation in `dtype`.
+
+    That of a scale, a sink or a bias is one sum's, and may be small by luck. For those it is the
+    largest over a few cotangents.
+    """
     given, cotangents = jax.tree.map(_without_nan, inputs(case, dtype))
     pull = jax.jit(lambda places, *rest: _pull(functools.partial(_attention, case, places), *rest))
-    with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
-        plain = jax.device_get(pull(_dense(case), given, cotangents))
-        with jax.enable_x64():
-            wide = jax.tree.map(lambda x: x.astype(np.float64), (given, cotangents))
-            return jax.device_get(pull(_dense(case), *wide)), plain
+    places, exact, errors = _dense(case), [], []
+    for turn in range(_DRAWS):
+        arrays = given, jax.tree.map(functools.partial(np.roll, shift=turn), cotangents)
+        with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+            plain = jax.device_get(pull(places, *arrays))
+            with jax.enable_x64():
+                wide = jax.tree.map(lambda x: x.astype(np.float64), arrays)
+                exact.append(jax.device_get(pull(places, *wide)))
+        errors.append(
+            jax.tree.map(lambda a, b: np.abs(a - b.astype(a.dtype)).max(), exact[-1], plain)
+        )
+    return exact[0], jax.tree.map(max, *errors) | {name: errors[0][name] for name in "qkv"}
 
 
 def _without_nan(x: Any) -> Any:

@@ -3,11 +3,13 @@
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.common._tiles import Ref, full
+from pallas_kernels.common._inline import gather
+from pallas_kernels.common._tiles import Ref, full, iota, rem
 from pallas_kernels.target import Target
 
 _DEPTH = 64  # Of the left operand, as much as is in registers at once for `mma`.
@@ -39,11 +41,32 @@ class Products:
         lhs, rhs = plgpu.Layout.MMA_LHS(left.dtype), plgpu.Layout.MMA_RHS(left.dtype)
         # Each warp holds all of the right operand, so that comes in strips, unless those would cut
         # its swizzle.
-        deep = min(depth, _DEPTH)
-        strip = deep if turn == "right" else 16
-        for first in range(0, depth, deep):
-            own = plgpu.load(part(left, "left", slice(first, first + deep)), layout=lhs)
-            for at in range(0, deep, strip):
+        strip = _DEPTH if turn == "right" else 16
+        for first in range(0, depth, _DEPTH):
+            own = plgpu.load(part(left, "left", slice(first, first + _DEPTH)), layout=lhs)
+            for at in range(0, _DEPTH, strip):
                 view = part(right, "right", slice(first + at, first + at + strip))
                 acc = plgpu.mma(acc, own[:, at : at + strip], plgpu.load(view, layout=rhs))
         return acc
+
+
+def stage(
+    tile: Ref, source: Ref, first: jax.Array, count: jax.Array, head: jax.Array, swizzled: int = 64
+) -> None:
+    """Copies `count` tokens of one head to shared memory, which is swizzled in that many columns.
+
+    Later rows repeat the last, since what follows it may be NaN. Later columns are zero.
+    """
+    layout = plgpu.Layout.SMEM_GMEM_COPY(tile.shape, tile.dtype, swizzled * tile.dtype.itemsize)
+    token = jnp.minimum(first + iota(tile.shape, 0, layout), first + count - 1)
+    column, dim = iota(tile.shape, 1, layout), source.shape[2]
+    if dim == tile.shape[1]:
+        tile[...] = gather(source, token, head, column, layout=layout, in_runs=True)
+        return
+    values = gather(source, token, head, rem(column, dim), layout=layout, in_runs=True)
+    tile[...] = jnp.where(column < dim, values, jnp.zeros((), tile.dtype))
+
+
+def padded(k_dim: int) -> int:
+    """The state's rows are a matmul's, which come in sixty-fours."""
+    return -(-k_dim // 64) * 64
