@@ -32,6 +32,18 @@ def ours(backend: str = "mosaic", **options: Any) -> Attend:
     return lambda *qkv: ja.dot_product_attention(*qkv, is_causal=True, backend=backend, **options)
 
 
+def packed(backend: str = "mosaic") -> Attend:
+    """Through `ja.uncached`, with padding and documents that are known only when it runs."""
+
+    def attend(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
+        layer = ja.LayerSpec(*k.shape[2:], v_dim=v.shape[3])
+        spec = ja.CacheSpec([layer], max_seq_len=q.shape[1], dtype=q.dtype)
+        meta = ja.uncached(spec, k[..., 0, 0] > -3, jnp.cumsum(k[..., 0, 1] > 3, axis=1))
+        return ja.attend(None, meta, q, k, v, layer=0, backend=backend)[0]
+
+    return attend
+
+
 def shapes(
     tokens: int = 16384,
     heads: int = 32,

@@ -138,15 +138,15 @@ def _gradients(
         for x, like in zip((*result, *cotangents), result * 2, strict=True)
     )
     delta = (out.astype(jnp.float32) * d_out.astype(jnp.float32)).sum(axis=-1) - d_lse
-    delta = jnp.where(lse == -jnp.inf, 0.0, delta)  # Whatever came back for a row with no keys.
+    # Whatever came back for a row with no keys is dropped.
+    delta, d_lse = (jnp.where(lse == -jnp.inf, 0.0, x) for x in (delta, d_lse))
     k, v = _as_attended(problem, scene)
 
-    parts = []
-    for sight in _sights(dispatch, scene.sight):
-        scoring, packing = _packed(scene, sight)
-        parts.append(
-            dispatch.backward(Backward(scene.q, k, v, d_out, lse, delta, scoring, packing), wanted)
-        )
+    sights, parts = _sights(dispatch, scene.sight), []
+    for sight in sights:
+        arrays = scene.q, k, v, d_out, lse, delta, *_packed(scene, sight)
+        operands = Backward(*arrays, d_lse if len(sights) == 1 else None)
+        parts.append(dispatch.backward(operands, wanted))
     total: Gradients = functools.reduce(functools.partial(jax.tree.map, jnp.add), parts)
     if scene.v is None:
         total = total._replace(k=total.k.at[..., : problem.v_dim].add(total.v), v=None)

@@ -48,12 +48,11 @@ class MosaicBackend(Backend):
         from pallas_kernels.backward import launch
 
         config = backward_config.Config(**_shared(problem))
-        own = launch.backward(config, operands, with_scale=wanted.scale)
-        if not (wanted.bias or wanted.args):
+        own = launch.backward(config, operands)
+        if not any(wanted):
             return own
-        # Many blocks would add to each entry of a table. XLA drops the rest of its own pass.
-        tables = _xla_backward.backward(problem, operands, wanted._replace(scale=False))
-        return own._replace(bias=tables.bias, args=tables.args)
+        # Every block would add to these. XLA drops the rest of its own pass.
+        return Gradients(*own[:3], *_xla_backward.backward(problem, operands, wanted)[3:])
 
     def supports_recurrence(self, problem: Recurrence) -> str | None:
         return _cannot_build(problem.gpu) or _mosaic_recurrent.refusal(problem)

@@ -38,7 +38,10 @@ def backward(problem: Problem, x: Backward, wanted: Wanted) -> Gradients:
         total = lax.stop_gradient(jnp.maximum(jnp.exp(every - peak).sum(axis=1, keepdims=True), 1))
         d_out = take(x.d_out, row).astype(jnp.float32)
         d_weights = jnp.einsum("hd,khd->hk", d_out, v, precision="highest")
-        return (jnp.exp(logits - peak) / total * (d_weights - take(x.delta, row)[:, None])).sum()
+        weights, delta = jnp.exp(logits - peak) / total, take(x.delta, row)
+        if x.d_lse is not None:
+            delta = lax.stop_gradient((weights * d_weights).sum(axis=1)) - take(x.d_lse, row)
+        return (weights * (d_weights - delta[:, None])).sum()
 
     def add(total: Gradients, token: jax.Array) -> tuple[Gradients, None]:
         new, sees = jax.grad(loss)(given, token), q_rows[token] < len(x.q)

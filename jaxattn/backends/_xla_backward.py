@@ -55,6 +55,9 @@ class _Pass:
         rows = take(x, self.q_rows[token]).swapaxes(0, 1)
         return rows.reshape(self.problem.kv_heads, -1, x.shape[-1])
 
+    def keys_and_values(self, key: jax.Array) -> list[jax.Array]:
+        return [take(x, self.k_rows[key]).swapaxes(0, 1) for x in (self.x.k, self.x.v)]
+
     def for_each_key_tile(
         self, sight: Sight, body: Callable[[jax.Array, Callable[..., Any], T], T], state: T
     ) -> T:
@@ -107,7 +110,7 @@ class _Pass:
         sight = sight.within(0, jnp.where(drowned.any(axis=0)[: len(self.x.q)], sight.stop, 0))
 
         def key_tile(key: jax.Array, loop: Callable[..., Any], state: Any) -> Any:
-            k = take(self.x.k, self.k_rows[key]).swapaxes(0, 1)
+            k, _ = self.keys_and_values(key)
 
             def add(token: jax.Array, state: Any) -> Any:
                 logits, (peak, total) = self.tile(token, key, k).logits, state
@@ -123,6 +126,37 @@ class _Pass:
         if (sinks := self.x.scoring.sinks) is not None:
             total += jnp.exp(sinks[:, None] - peak)
         return jnp.where(drowned, peak, shift), jnp.where(drowned, 1 / total, 1.0)
+
+    def weights(self, tile: _Tile, v: jax.Array, normalisers: Any) -> tuple[jax.Array, ...]:
+        """With their gradient, and that of the output as `by_kv_head` gives it."""
+        shift, factor = (x[:, tile.token, None] for x in normalisers)
+        d_out = self.by_kv_head(self.x.d_out, tile.token)
+        d_weights = product("hqd,hkd->hqk", d_out, v).reshape(tile.logits.shape)
+        return jnp.exp(tile.logits - shift) * factor, d_weights, d_out
+
+    def exactly(self, normalisers: Any) -> tuple[Any, jax.Array]:
+        """The normalisers and `out · d_out` from the weights, and not from the rounded results.
+
+        A rounding there moves all of a row's logits one way. It is slight for `q`, `k` and `v`, but a
+        scale's or a bias's gradient is a sum in which nearly everything else cancels.
+        """
+
+        def key_tile(key: jax.Array, loop: Callable[..., Any], sums: jax.Array) -> Any:
+            k, v = self.keys_and_values(key)
+
+            def add(token: jax.Array, sums: jax.Array) -> jax.Array:
+                weights, d_weights, _ = self.weights(self.tile(token, key, k), v, normalisers)
+                new = jnp.stack([weights * d_weights, weights]).sum(axis=3)
+                return _put(sums, sums[..., token] + new, token, axis=2)
+
+            return loop(add, sums)
+
+        (shift, factor), sinks = normalisers, self.x.scoring.sinks
+        start = jnp.zeros((2, *shift.shape), jnp.float32)
+        weighted, total = self.for_each_key_tile(self.x.packing.sight, key_tile, start)
+        total += 0.0 if sinks is None else jnp.exp(sinks[:, None] - shift) * factor
+        total = jnp.where(total == 0, 1.0, total)
+        return (shift, factor / total), weighted / total
 
     def add_to_bias(self, total: jax.Array, tile: _Tile, d_logits: jax.Array) -> jax.Array:
         assert self.bias is not None
@@ -150,16 +184,19 @@ class _Pass:
 
 def backward(problem: Problem, x: Backward, wanted: Wanted) -> Gradients:
     own, dtype = _Pass(problem, x), problem.dtype
-    (shift, factor), delta = own.normalisers(), take(x.delta, own.q_rows).T
+    normalisers, delta = own.normalisers(), take(x.delta, own.q_rows).T
+    d_lse = None
+    if any(wanted) and x.d_lse is not None:
+        (normalisers, delta), d_lse = own.exactly(normalisers), take(x.d_lse, own.q_rows).T
 
     def key_tile(key: jax.Array, loop: Callable[..., Any], total: Gradients) -> Gradients:
-        k, v = (take(y, own.k_rows[key]).swapaxes(0, 1) for y in (x.k, x.v))
+        k, v = own.keys_and_values(key)
 
         def query_tile(token: jax.Array, total: Gradients) -> Gradients:
-            tile, d_out = own.tile(token, key, k), own.by_kv_head(x.d_out, token)
-            weights = jnp.exp(tile.logits - shift[:, token, None]) * factor[:, token, None]
-            d_weights = product("hqd,hkd->hqk", d_out, v).reshape(weights.shape)
-            d_logits = weights * (d_weights - delta[:, token, None])
+            tile = own.tile(token, key, k)
+            weights, d_weights, d_out = own.weights(tile, v, normalisers)
+            d_weights -= delta[:, token, None]
+            d_logits = weights * (d_weights if d_lse is None else d_weights + d_lse[:, token, None])
             d_scaled = tile.back(d_logits)
             p, d = (y.astype(dtype).reshape(len(k), -1, key.size) for y in (weights, d_scaled))
             d_q = product("hqk,hkd->hqd", d, k).reshape(problem.heads, token.size, -1)

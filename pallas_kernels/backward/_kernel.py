@@ -52,7 +52,6 @@ class Operands(NamedTuple):
     rules: Rules
     work: Any  # int32 [tiles, 5]: a tile's number and its `Ranges`, the longest first
     places: Any  # int32: the row of the result for each held row; past the end for none
-    gain: Any  # [1]: multiplies the gradient of the queries or keys
 
 
 def launch(config: Config, job: Job, operands: Operands, rows: int) -> list[jax.Array]:
@@ -186,7 +185,7 @@ def _compute(
 
     block = block.again()
     for name, total, result in zip(job.outputs, totals, results, strict=True):
-        total = total if name == "v" else total * block.refs.gain[0]
+        total = total if name == "v" else total * block.refs.rules.scale[1]
         _store(block, block.index(me), total, held.second if name == "v" else held.first, result)
 
 

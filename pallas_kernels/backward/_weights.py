@@ -20,7 +20,7 @@ from pallas_kernels.sight import Sight
 class Rules(NamedTuple):
     """What turns scores into logits, as references. Each has an entry for every padded query."""
 
-    scale: Any  # [1], in base 2
+    scale: Any  # [2]: in base 2, and as it is
     sight: Sight
     first_key: Any
     bias: BiasTable | None

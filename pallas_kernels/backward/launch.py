@@ -23,8 +23,8 @@ from pallas_kernels.sight import Sight
 _DROWNED = 2.0**15  # Past this, a log-sum-exp has too few bits left to give the weights again.
 
 
-def backward(config: Config, x: Backward, *, with_scale: bool) -> Gradients:
-    """The gradients of `q`, `k` and `v`, and if asked that of the scale."""
+def backward(config: Config, x: Backward) -> Gradients:
+    """The gradients of `q`, `k` and `v`."""
     if reason := config.refusal():
         raise ValueError(f"The kernel cannot run this: {reason}.")
     (sight, first_key, *given), scale = x.packing, jnp.full(1, x.scoring.scale, jnp.float32)
@@ -41,23 +41,17 @@ def backward(config: Config, x: Backward, *, with_scale: bool) -> Gradients:
     token = jnp.arange(q_rows.size, dtype=jnp.int32)
     bias = x.scoring.bias and x.scoring.bias.of_rows(jnp.minimum(token, len(x.q) - 1))
     sight, first_key = jax.tree.map(lambda y: take(y, token, 0), (sight, first_key))
-    rules = Rules(scale * LOG2_E, sight, first_key, for_kernel(bias, with_slope=True))
-    # The scale's gradient is in that of the queries, unless a scale of 0 has wiped that out.
-    q_gain = jnp.where(scale == 0, 1.0, scale) if with_scale else scale
+    rules = Rules(
+        jnp.append(scale * LOG2_E, scale), sight, first_key, for_kernel(bias, with_slope=True)
+    )
 
     results = []
     for job in config.jobs:
-        rows, count, gain = (
-            (k_rows, len(x.k), scale) if job.holds_keys else (q_rows, len(x.q), q_gain)
-        )
+        rows, count = (k_rows, len(x.k)) if job.holds_keys else (q_rows, len(x.q))
         places = jnp.where(rows < count, rows, rows - count)
-        operands = Operands(queries, keys, rules, _work(job, sight, k_rows.size), places, gain)
+        operands = Operands(queries, keys, rules, _work(job, sight, k_rows.size), places)
         results += launch(config, job, operands, count)
-    d_q, d_k, d_v = results
-    if not with_scale:
-        return Gradients(d_q, d_k, d_v)
-    products = jnp.where(d_q == 0, 0.0, d_q.astype(jnp.float32) * x.q.astype(jnp.float32))
-    return Gradients(jnp.where(scale[0] == 0, 0, d_q), d_k, d_v, products.sum() / q_gain[0])
+    return Gradients(*results)
 
 
 def _normalisers(config: Config, x: Backward) -> tuple[jax.Array, jax.Array]:

@@ -45,6 +45,7 @@ class Backward(NamedTuple):
     delta: jax.Array  # float32 [tokens, heads]: `out · d_out`, less the gradient of `lse`
     scoring: Scoring
     packing: Packing
+    d_lse: jax.Array | None = None  # Given if the keys are all that `lse` was taken over.
 
 
 class Gradients(NamedTuple):

@@ -25,7 +25,7 @@ from jaxattn.testing import (
     interpret_gpu,
 )
 from jaxattn.testing.conformance import Case
-from tests.kernels import recurrent_proofs, scenes
+from tests.kernels import backward_proofs, recurrent_proofs, scenes
 from tests.support import (
     check_last_pages_of_a_huge_pool,
     fresh_trace,
@@ -78,6 +78,7 @@ LOOK_UPS = changed(
 )
 # A prefill that is cut, into more pieces than the merge reads at once.
 CUT = changed(BOTH, "cut", seqs=((20, 3100), (1, 9)), head_dim=64, sinks=True, padding=(1, 0))
+CUSTOM = changed(BOTH.using("custom_mask", "custom_score"), "head-64", head_dim=64)
 EVERY_PATH = [
     (PREFILL, "bfloat16"),
     (DECODE, "bfloat16"),
@@ -85,6 +86,7 @@ EVERY_PATH = [
     (FP8, "float16"),
     (MLA, "bfloat16"),
     (LOOK_UPS, "float16"),
+    (CUSTOM, "bfloat16"),
 ]
 PATHS = {
     "h100": [
@@ -264,7 +266,7 @@ def proofs():
     for gpu, paths in PATHS.items():
         checks = {f"{case}-{dtype}": (check_path, case, dtype) for case, dtype in paths}
         checks |= {name: (check_fault, *fault) for name, fault in FAULTS.get(gpu, {}).items()}
-        checks |= recurrent_proofs.from_ptx(gpu)
+        checks |= recurrent_proofs.from_ptx(gpu) | backward_proofs.from_ptx(gpu)
         if gpu in ("h100", "a100"):
             checks |= {f"every {t} code": (check_every_code, t) for t in ("fp8", "int8")}
             checks["vote"] = (check_vote,)
@@ -287,8 +289,8 @@ def proofs():
 
 
 def test_every_inline_function_has_a_case():
-    """A new one needs a case here that calls `assert_reached`."""
-    assert inline_functions().keys() == {"gather", "scatter", "any_row"}
+    """A new one needs a case that calls `assert_reached`, or that plants a fault in it."""
+    assert inline_functions().keys() == {"gather", "scatter", "any_row", "as_left_operand"}
 
 
 @EXHAUSTIVE

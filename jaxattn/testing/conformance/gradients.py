@@ -31,7 +31,7 @@ class GradientCase(Case):
 
 
 _DRAWS = 6
-_SEQS = (150, 150), (1, 40), (70, 260), (2, 0), (0, 9), (9, 4)
+_SEQS = (150, 150), (1, 40), (70, 260), (2, 0), (0, 9), (14, 4)
 RAGGED = GradientCase("ragged", _SEQS, group=2, kv_heads=2, padding=(2, 3))
 FEATURES: tuple[str, ...] = (
     "window",
