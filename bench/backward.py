@@ -2,7 +2,7 @@
 
 import collections
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -16,6 +16,14 @@ from jaxattn.testing import CompileReport, KernelReport, compile_for, conformanc
 HASTY = {"xla_backend_optimization_level": 0, "xla_llvm_disable_expensive_passes": True}
 
 Attend = Callable[..., jax.Array]
+# What `per_tile` gives for tokamax 0.0.18 with no mask, through `compile_both` on JAX 0.12.1.
+TOKAMAX = {
+    ("h100", 64): (247, 316),
+    ("h100", 128): (275, 387),
+    ("h100", 256): (621, 1285),
+    ("a100", 64): (372, 662),
+    ("a100", 128): (542, 888),
+}
 
 
 def with_backward(attend: Attend) -> Callable[..., Any]:
@@ -104,3 +112,14 @@ def compile_kernels(gpu: str, *variants: dict[str, Any]) -> tuple[KernelReport, 
 def shortest_loop(kernel: KernelReport) -> collections.Counter[str]:
     """The main loop where no mask is needed."""
     return min(kernel.loops, key=lambda loop: loop.total())
+
+
+def per_tile(kernels: Sequence[KernelReport]) -> tuple[int, int]:
+    """Main-loop instructions for 64 queries and 64 keys: towards `q`, and towards `k` and `v`."""
+    counts = [0.0, 0.0]
+    for kernel in kernels:
+        loop = shortest_loop(kernel)
+        counts[kernel.name != "backward_q"] += (
+            loop.total() * 32 / loop["MUFU"]
+        )  # One for each score.
+    return round(counts[0]), round(counts[1])

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxattn as ja
-from bench import launches, recurrent
+from bench import backward, launches, recurrent
 from jaxattn.testing import GPUS, KernelReport, compile_for, conformance, interpret_gpu
 from jaxattn.testing.timing import Call
 from pallas_kernels import assume_arch, schedule
@@ -20,8 +20,6 @@ from pallas_kernels.sight import Visibility
 from pallas_kernels.target import H100
 from pallas_kernels.tuning import override_tuning, tuned
 
-# These spare time on XLA's own fusions, and do not reach the kernels.
-_HASTY = {"xla_backend_optimization_level": 0, "xla_llvm_disable_expensive_passes": True}
 DECODE_BATCHES = {
     "64 x 4k": [4096] * 64,
     "1 x 128k": [131072],
@@ -45,7 +43,7 @@ def compile_calls(gpu: str, calls: Sequence[Call]) -> tuple[KernelReport, ...]:
     def together(*arrays: Any) -> list[Any]:
         return [fn(*own) for fn, own in zip(functions, arrays, strict=True)]
 
-    return compile_for(gpu, together, *shapes, compiler_options=_HASTY).kernels
+    return compile_for(gpu, together, *shapes, compiler_options=backward.HASTY).kernels
 
 
 def large_call(

@@ -11,8 +11,10 @@ import numpy as np
 import pytest
 
 from jaxattn.testing import conformance
+from tests.support import EXHAUSTIVE
 
 EXAMPLES = pathlib.Path(__file__).parent.parent / "examples"
+PORT = "port_before.py", "port_after.py"
 
 
 @pytest.fixture(autouse=True)
@@ -39,7 +41,11 @@ def results(name):
 
 
 @pytest.mark.parametrize(
-    "name", sorted(path.name for path in EXAMPLES.glob("*.py") if "toy" not in path.name)
+    "name",
+    [
+        pytest.param(name, marks=EXHAUSTIVE if name.startswith("port_") else ())
+        for name in sorted(path.name for path in EXAMPLES.glob("*.py") if "toy" not in path.name)
+    ],
 )
 def test_runs(name):
     results(name)
@@ -54,18 +60,34 @@ def test_moving_a_dense_decoder_changes_few_lines_and_no_token():
     np.testing.assert_array_equal(*(results(name)["generated"] for name in names))
 
 
+def test_the_porting_page_shows_the_whole_diff():
+    before, after = ((EXAMPLES / name).read_text().splitlines()[1:] for name in PORT)
+    lines = [*difflib.unified_diff(before, after, n=1, lineterm="")][3:]
+    shown = "\n".join("@@" if line.startswith("@@") else line.rstrip() for line in lines)
+    assert f"```diff\n{shown}\n```" in (EXAMPLES.parent / "docs/porting.md").read_text()
+
+
+@pytest.mark.exhaustive
+def test_the_port_changes_no_token_and_no_gradient():
+    before, after = map(results, PORT)
+    np.testing.assert_array_equal(after["tokens"], before["tokens"])
+    size = abs(before["gradient"]).max()
+    np.testing.assert_allclose(after["gradient"], before["gradient"], atol=1e-5 * size)
+
+
 @pytest.mark.exhaustive
 def test_the_example_backend_passes_or_refuses_every_case():
     refused = runpy.run_path(str(EXAMPLES / "own_backend.py"))["refusals"](conformance.CASES)
 
     def is_listed(case):
         others = case.sinks, case.bias, case.kv_dtype, case.latent, case.batch_invariant
-        return case.head_dim <= 256 and case.special != "tree" and not any(others)
+        return case.head_dim <= 256 and case.special not in ("tree", "custom") and not any(others)
 
     assert refused.keys() == {case.name for case in conformance.CASES if not is_listed(case)}
 
 
 MISTAKES = [
+    ("grpo.py", "    engine.set_weights(model)\n", ""),
     ("paged_decoder.py", "layer=index", "layer=0"),
     ("rollout.py", "prompt[reused:-1]", "prompt[reused:]"),
     ("speculative.py", "cache = keep_path(", "_ = ja.keep_path("),

@@ -137,7 +137,7 @@ class _Pass:
     def exactly(self, normalisers: Any) -> tuple[Any, jax.Array]:
         """The normalisers and `out · d_out` from the weights, and not from the rounded results.
 
-        A rounding there moves all of a row's logits one way. It is slight for `q`, `k` and `v`, but a
+        A rounding there moves a whole row one way. That is slight for `q`, `k` and `v`, but a
         scale's or a bias's gradient is a sum in which nearly everything else cancels.
         """
 

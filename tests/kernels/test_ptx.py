@@ -9,6 +9,7 @@ import functools
 import pathlib
 import re
 
+import jax
 import numpy as np
 import pytest
 
@@ -25,6 +26,8 @@ from jaxattn.testing import (
     interpret_gpu,
 )
 from jaxattn.testing.conformance import Case
+from tests.attention import functions
+from tests.gradients.dense import randoms
 from tests.kernels import backward_proofs, recurrent_proofs, scenes
 from tests.support import (
     check_last_pages_of_a_huge_pool,
@@ -256,6 +259,17 @@ def check_dense_bias(gpu):
     np.testing.assert_allclose(np.asarray(out, float), want, atol=0.02)
 
 
+def check_functions(gpu, name):
+    """Every operation that a user's function may have, as the GPU computes it."""
+    q, k, v = randoms("bfloat16", (2, 30, 2, 64), *[(2, 30, 1, 64)] * 2)
+    bias = ja.CustomScore(functions.SCORES[name], functions.ARGS)
+    attend = functools.partial(ja.dot_product_attention, q, k, v, bias, return_residual=True)
+    with run_ptx(gpu):
+        got = jax.device_get(attend(batch_invariant=True, backend="mosaic"))
+    for own, want, atol in zip(got, attend(backend="reference"), (0.02, 1e-4), strict=True):
+        np.testing.assert_allclose(own.astype(float), np.asarray(want, float), atol=atol)
+
+
 def check_huge_pool(gpu):
     """Only the machine code shows whether an offset is kept in 32 bits."""
     with run_ptx(gpu):
@@ -276,6 +290,7 @@ def proofs():
             checks["rocket"] = check_scene, scenes.check_rocket, kv_dtype
             checks["cut"] = (check_cut,)
         if gpu == "h100":
+            checks |= {f"function {name}": (check_functions, name) for name in functions.SCORES}
             checks["dense bias"] = (check_dense_bias,)
             checks["skipped latent"] = check_scene, scenes.check_skipped_latent
             invariant = functools.partial(scenes.check_rocket, batch_invariant=True)
