@@ -1,12 +1,14 @@
-"""The backward pass: its machine code with no GPU, and its time on one."""
+"""The backward pass as it is compiled. `bench.training` times it."""
 
 import collections
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 import jaxattn as ja
 from jaxattn.backends._mosaic import MosaicBackend
@@ -16,7 +18,8 @@ from jaxattn.testing import CompileReport, KernelReport, compile_for, conformanc
 HASTY = {"xla_backend_optimization_level": 0, "xla_llvm_disable_expensive_passes": True}
 
 Attend = Callable[..., jax.Array]
-# What `per_tile` gives for tokamax 0.0.18 with no mask, through `compile_both` on JAX 0.12.1.
+# tokamax 0.0.18's counts as in `per_tile`, through `compile_both` on JAX 0.12.1. They are with no
+# mask, which gives its shortest loops, except at head size 256.
 TOKAMAX = {
     ("h100", 64): (247, 316),
     ("h100", 128): (275, 387),
@@ -44,7 +47,7 @@ def packed(backend: str = "mosaic") -> Attend:
     """Through `ja.uncached`, with padding and documents that are known only when it runs."""
 
     def attend(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
-        layer = ja.LayerSpec(*k.shape[2:], v_dim=v.shape[3])
+        layer = ja.LayerSpec(k.shape[2], k.shape[3], v_dim=v.shape[3])
         spec = ja.CacheSpec([layer], max_seq_len=q.shape[1], dtype=q.dtype)
         meta = ja.uncached(spec, k[..., 0, 0] > -3, jnp.cumsum(k[..., 0, 1] > 3, axis=1))
         return ja.attend(None, meta, q, k, v, layer=0, backend=backend)[0]
@@ -92,12 +95,11 @@ def compile_kernels(gpu: str, *variants: dict[str, Any]) -> tuple[KernelReport, 
     ) -> Any:
         usual = conformance.Case("usual", ((2048, 2048),) * 8, group=4, kv_heads=8, head_dim=128)
         case = dataclasses.replace(usual.using(*features), **changes)
-        own = conformance.options(case) | {"backend": "backward alone"} | (options or {})
+        own: Any = conformance.options(case) | {"backend": "backward alone"} | (options or {})
         del own["v_dim"]
-        starts: Any = range(0, 16385, 2048)
-        attend = with_backward(
-            lambda *qkv: ja.ragged_attention(*(x[0] for x in qkv), [*starts], **own)[None]
-        )
+        starts: Any = np.arange(0, 16385, 2048)
+        ragged: Any = functools.partial(ja.ragged_attention, q_starts=starts, **own)
+        attend = with_backward(lambda *qkv: ragged(*(x[0] for x in qkv))[None])
         return attend, shapes(head_dim=case.head_dim, v_dim=case.v_dim, dtype=dtype)
 
     functions, arguments = zip(*(one(**variant) for variant in variants), strict=True)

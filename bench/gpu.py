@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import NamedTuple
 
-from bench import append, features, measure, peers, recurrent, sweep, torch_peers
+from bench import append, features, measure, peers, recurrent, sweep, torch_peers, training
 from bench.case import Case
 from jaxattn.testing import conformance
 from jaxattn.testing.conformance.recurrent import RecurrentCase
@@ -52,6 +52,7 @@ def cases(sizes: Sizes) -> dict[str, Case]:
     uniform = [w for w in prefills + decodes if len(set(w.kv_lens)) == 1]
     checks = _conformance(conformance.CASES, "bfloat16")
     recurrent_checks = _conformance(conformance.recurrent.CASES, "bfloat16")
+    gradient_checks = _conformance(conformance.gradients.CASES, "bfloat16")
     variants = features.cases(sizes.long_prefill, sizes.batch_decode)
     sweeps = {dim: _sweeps(sizes, dim) for dim in (128, 64, 256)}
     parts: list[Iterable[tuple[str, Case]]] = [
@@ -64,9 +65,12 @@ def cases(sizes: Sizes) -> dict[str, Case]:
         _appends([sizes.append_decode, sizes.short_prefill], sizes.append_layers),
         itertools.islice(recurrent_checks, 2),
         recurrent.cases(sizes.recurrent, sizes.recurrent_layers),
+        itertools.islice(gradient_checks, 2),
+        training.cases(("jaxattn", "cuDNN"), prefills),
         itertools.islice(variants, 8),
         checks,
         recurrent_checks,
+        gradient_checks,
         _conformance(conformance.CASES[:2], "float16"),
         itertools.islice(sweeps[128], 20),
         _peer("cuDNN paged", peers.cudnn_paged, uniform, 16),
@@ -76,6 +80,7 @@ def cases(sizes: Sizes) -> dict[str, Case]:
         variants,
         _ours("xla", every, 16, planning=True),
         _peer("tokamax dense", peers.tokamax, uniform),
+        training.cases(("tokamax",), prefills),
         _torch_peers(every),
         itertools.islice(sweeps[64], 16),
         itertools.islice(sweeps[256], 16),

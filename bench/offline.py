@@ -167,6 +167,43 @@ def _recurrent_layer(name: str) -> list[dict[str, Any]]:
     return rows
 
 
+def _backward(gpu: str, head_dim: int) -> list[dict[str, Any]]:
+    kernels = backward.compile_kernels(gpu, {"head_dim": head_dim})
+    name = f"{GPUS[gpu].arch}, head size {head_dim}"
+    return [
+        _row(f"backward 64 x 64 tile, towards {side}", name, count, "instructions")
+        for side, count in zip(("q", "k and v"), backward.per_tile(kernels), strict=True)
+    ]
+
+
+def _backward_memory(backend: str) -> list[dict[str, Any]]:
+    rows, attend = [], backward.packed(backend)
+    for kv_heads in 8, 32:
+        temporaries = backward.compile_both(
+            "h100", attend, tokens=32768, kv_heads=kv_heads
+        ).temp_bytes
+        name, ratio = f"{backend}, {kv_heads} KV heads", temporaries / (32768 * 32 * 128 * 2)
+        rows.append(_row("both passes over 32k tokens, temporaries", name, ratio, "x bytes of q"))
+    return rows
+
+
+def soft_cap_loops(own: bool) -> dict[str, int]:
+    """Hopper's main loops with a cap of 50, built in or as a `CustomScore`, by kernel."""
+    cap = ja.CustomScore(lambda score, *_: 50 * jnp.tanh(score / 50))
+    options: Any = {"bias": cap} if own else {"soft_cap": 50.0}
+    call = functools.partial(ja.paged_attention, backend="mosaic", **options), large_call(seqs=1)[1]
+    kernels = (
+        *compile_calls("h100", [call]),
+        *backward.compile_kernels("h100", {"options": options}),
+    )
+    return {k.name: backward.shortest_loop(k).total() for k in kernels if k.loops}
+
+
+def _soft_cap(name: str) -> list[dict[str, Any]]:
+    loops = soft_cap_loops(own=name == "CustomScore").items()
+    return [_row(f"soft cap, {kernel}", name, count, "instructions") for kernel, count in loops]
+
+
 def _step(name: str) -> list[dict[str, Any]]:
     from bench.model_launches import step_cost  # Loads Flax, which the rest does without.
 
@@ -194,6 +231,12 @@ CASES: dict[str, Callable[[], list[dict[str, Any]]]] = {
     **{f"layer {name}": functools.partial(_layer, name) for name in launches.STEPS},
     **{f"recurrent {name}": functools.partial(_recurrent_layer, name) for name in recurrent.STEPS},
     **{f"step {name}": functools.partial(_step, name) for name in ("unrolled", "scanned")},
+    **{f"backward {gpu} {n}": functools.partial(_backward, gpu, n) for gpu, n in backward.TOKAMAX},
+    **{f"backward memory {n}": functools.partial(_backward_memory, n) for n in ("mosaic", "xla")},
+    **{
+        f"soft cap {name}": functools.partial(_soft_cap, name)
+        for name in ("built in", "CustomScore")
+    },
     **{f"prefill balance {new}": functools.partial(_balance, new) for new in (32, 64, 256)},
     **{f"resources {gpu}": functools.partial(_resources, gpu) for gpu in GPUS},
     **{f"decode traffic {name}": functools.partial(_traffic, name) for name in DECODE_BATCHES},

@@ -204,7 +204,7 @@ def _compute(step: Step, operands: list[np.ndarray]) -> np.ndarray:
         return operands[0].reshape(step.shape)
     if name == "broadcast_in_dim":
         new = set(range(len(step.shape))) - set(params["broadcast_dimensions"])
-        return np.broadcast_to(np.expand_dims(operands[0], sorted(new)), step.shape)
+        return np.broadcast_to(np.expand_dims(operands[0], tuple(new)), step.shape)
     if name == "concatenate":
         return np.concatenate(operands, params["dimension"])
     if name == "stack":

@@ -5,7 +5,7 @@ What does not depend on the scalars is computed once, outside the kernel, and be
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -94,7 +94,7 @@ def _trace(call: Callable[..., Any], function: Function, dtypes: Sequence[str]) 
         def read(var: Any) -> _Value:
             if not isinstance(var, Literal):
                 return known[var]
-            number = np.asarray(var.val, var.aval.dtype)
+            number = np.asarray(var.val, cast(Any, var.aval).dtype)
             step = None if number.ndim else add("constant", (), {"value": number[()]}, number)
             return _Value(var.val, step, constant=step is not None)
 

@@ -51,6 +51,11 @@ class Sight(NamedTuple):
             start=jnp.maximum(self.start, start), stop=jnp.minimum(self.stop, stop)
         )
 
+    def shifted(self, keys: jax.Array) -> "Sight":
+        """The same, where this many other keys come before each token's."""
+        moved = jax.tree.map(lambda x: x + keys, self._replace(drafts=None))
+        return moved._replace(drafts=self.drafts)
+
     def look(self, key: jax.Array) -> tuple[jax.Array, jax.Array]:
         """For each token and each key, `[keys]` or `[tokens, keys]`: is it visible, and how far."""
         key = key[None] if key.ndim == 1 else key

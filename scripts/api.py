@@ -20,7 +20,8 @@ ROOT = pathlib.Path(__file__).parent.parent
 PINNED = ROOT / "tests/public_api.txt"
 MODULES = ["jaxattn", *(f"jaxattn.{name}" for name in ("sparse", "backends", "nn", "models"))]
 MODULES += ["jaxattn.engine", "jaxattn.testing", "jaxattn.testing.conformance"]
-MODULES += ["jaxattn.testing.conformance.recurrent", "pallas_kernels"]
+MODULES += ["jaxattn.testing.conformance.recurrent", "jaxattn.testing.conformance.gradients"]
+MODULES += ["pallas_kernels"]
 
 # These serve the library itself, and are not promised to users.
 MADE_BY_US = {"AttentionMetadata", "Call", "KVCache", "PoolSpec", "Request"}
@@ -34,7 +35,8 @@ PLUMBING = {
     "Problem": ("rule_or_sight",),
     "Recurrence": ("delta", "short"),
     "RecurrentSpec": ("shapes",),
-    "Sight": ("over",),
+    "Sight": ("over", "shifted"),
+    "Wanted": ("arrays",),
     "YarnScaling": ("amplitude", "gain"),
     **dict.fromkeys(("Cached", "Causal", "Full", "ImageSpans", "Tree"), ("sight", "visibility")),
 }

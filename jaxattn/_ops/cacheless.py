@@ -69,7 +69,7 @@ class Scene(NamedTuple):
         """The rows of the keys, and of any values, in the pages' format."""
         form, planes = FORMATS[problem.kv_dtype], []
         for index, x in enumerate((self.k,) if self.v is None else (self.k, self.v)):
-            parts = form.planes(PlaneSpec("", *x.shape[1:], x.dtype))
+            parts = form.planes(PlaneSpec("", x.shape[1], x.shape[2], x.dtype))
             scale = None if self.scales is None else self.scales[index]
             planes.append(form.encode(form.join([jnp.zeros((), p.dtype) for p in parts], scale), x))
         return planes

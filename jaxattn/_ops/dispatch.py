@@ -12,7 +12,6 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
 import jax
-import jax.numpy as jnp
 from jax import lax
 from jax.extend.backend import get_default_device
 
@@ -168,10 +167,7 @@ class Dispatch(NamedTuple):
 
     def backward(self, operands: Backward, wanted: Wanted) -> Gradients:
         """By the named backend or, for "auto", the first that has a backward pass for it."""
-        bias = operands.scoring.bias
-        others = jnp.float32(0), bias and bias.values, bias and bias.score_floats
-        others = [each if want else None for each, want in zip(others, wanted, strict=True)]
-        like = Gradients(*operands[:3], *jax.tree.map(lambda x: x.astype(jnp.float32), others))
+        like = Gradients._make((*operands[:3], *wanted.arrays(operands.scoring)))
 
         def run(gpu: Target | None, operands: Backward) -> Gradients:
             plain: Any = {"kv_dtype": None, "latent": False, "batch_invariant": False}

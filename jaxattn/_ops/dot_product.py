@@ -138,16 +138,10 @@ def _batched(
         if dense is not None:
             own = row % dense.shape[0] * dense.shape[2] + position % dense.shape[2]
             scoring = _with_dense(scoring, dense, own)
-        return Scene(
-            *(lax.collapse(x, 0, 2) for x in (q, k, v)),
-            boundary.placed(scoring, placement, dispatch.problem, batch),
-            mask,
-            batch,
-            kv_starts=jnp.arange(rows, dtype=jnp.int32) * keys,
-            longest=keys,
-            real=real,
-            whole=mask is not None,
-        )
+        scoring = boundary.placed(scoring, placement, dispatch.problem, batch)
+        q, k, v = (lax.collapse(x, 0, 2) for x in (q, k, v))
+        kv_starts, whole = jnp.arange(rows, dtype=jnp.int32) * keys, mask is not None
+        return Scene(q, k, v, scoring, mask, batch, kv_starts, keys, real=real, whole=whole)
 
     batch_axis, head_axis = placement.batch_axis, placement.head_axis
     new, scoring, dense = P(batch_axis, None, head_axis), *arrays[3:5]

@@ -113,11 +113,7 @@ def _wanted(moving: tuple[Any, ...]) -> Wanted:
 
 def _floats(scene: Scene, wanted: Wanted) -> tuple[Gradients, jax.Array | None]:
     """What `_gradients` gives those of."""
-    scale, bias, sinks, _ = scene.scoring
-    others = scale, bias and bias.values, bias and bias.score_floats
-    others = [each if want else None for each, want in zip(others, wanted, strict=True)]
-    wide = jax.tree.map(lambda x: x.astype(jnp.float32), others)
-    return Gradients(scene.q, scene.k, scene.v, *wide), sinks
+    return Gradients(scene.q, scene.k, scene.v, *wanted.arrays(scene.scoring)), scene.scoring.sinks
 
 
 def _summed(placement: Placement, spec: P, x: jax.Array) -> jax.Array:
@@ -180,7 +176,7 @@ def _packed(scene: Scene, sight: Sight) -> tuple[Scoring, Packing]:
     tokens, keys, scoring = len(scene.q), len(scene.k), scene.scoring
     seq = scene.batch.locate(tokens)[0]
     first, sight = scene.kv_starts[seq], sight.within(0, scene.batch.kv_lens[seq])
-    sight = Sight(*(None if x is None else x + first for x in sight[:4]), sight.drafts)
+    sight = sight.shifted(first)
     if scoring.bias is not None and (functions := scoring.bias.functions) is not None:
         origin = first if functions.origin is None else first + functions.origin
         bias = dataclasses.replace(scoring.bias, functions=functions._replace(origin=origin))

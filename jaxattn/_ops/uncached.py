@@ -239,10 +239,11 @@ def _scene(
 ) -> Scene:
     """`positions` are given if there are documents."""
     problem, fields, tokens = own.dispatch.problem, packed(valid), valid.size
-    batch, padding, rule = fields["batch"], fields["padding"], mask
+    batch, padding = fields["batch"], fields["padding"]
     if isinstance(mask, ImageSpans):
-        rule = mask = dataclasses.replace(mask, ids=mask.ids.ravel()[padding.source])
+        mask = dataclasses.replace(mask, ids=mask.ids.ravel()[padding.source])
     seq, place, real = batch.locate(tokens)
+    rule: Rule | None = mask
     origin, lost, by_row = None, None, batch
     if positions is not None:
         position = positions.ravel()[padding.source]
@@ -252,12 +253,11 @@ def _scene(
             lost = real & too_many[seq]
         else:
             origin, sight = place - position, mask.sight(_documents(batch, begins), tokens)
-            sight = jax.tree.map(lambda x: x + origin, sight).within(0, jnp.where(real, tokens, 0))
+            sight = sight.shifted(origin).within(0, jnp.where(real, tokens, 0))
             rule, batch = None, batch._replace(sight=sight)
     scoring = boundary.placed(scoring, placement, problem, by_row, origin)
-    return Scene(
-        *qkv, scoring, rule, batch, batch.q_starts[:-1], valid.shape[1], padding, lost=lost
-    )
+    (q, k, v), starts = qkv, batch.q_starts[:-1]
+    return Scene(q, k, v, scoring, rule, batch, starts, valid.shape[1], padding, lost=lost)
 
 
 def _documents(rows: Batch, begins: jax.Array) -> Batch:

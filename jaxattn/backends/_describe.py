@@ -14,6 +14,8 @@ from jaxattn._core.masks import Causal, Full
 from jaxattn.backends import _registry
 from jaxattn.backends._base import Problem
 from jaxattn.backends._recurrence import Recurrence
+from jaxattn.backends._registry import Choice
+from pallas_kernels.functions import Function
 from pallas_kernels.scoring import BiasKind
 from pallas_kernels.target import SMEM_BYTES, Target, current_target
 
@@ -62,10 +64,17 @@ def _answers(columns: dict[str, tuple[str, Target | None]]) -> tuple[list[list[s
     problems: dict[str, Problem | Recurrence] = {
         label: dataclasses.replace(usual, **change) for label, change in _variations()
     }
-    for label, problem in (problems | dict(_recurrences())).items():
+    rows: list[Any] = [
+        (*each, Choice.refusal) for each in (problems | dict(_recurrences())).items()
+    ]
+    for label, change in _backward_variations():
+        rows.append(
+            (f"gradients, {label}", dataclasses.replace(usual, **change), Choice.backward_refusal)
+        )
+    for label, problem, refusal in rows:
         table.append([label])
         for name, gpu in columns.values():
-            if reason := _registry.find(name).refusal(dataclasses.replace(problem, gpu=gpu)):
+            if reason := refusal(_registry.find(name), dataclasses.replace(problem, gpu=gpu)):
                 note = reasons.setdefault(f"{name}: {reason}", len(reasons) + 1)
             table[-1].append(f"no ({note})" if reason else "yes")
     return table, [f"({note}) {reason}" for reason, note in reasons.items()]
@@ -80,6 +89,12 @@ def _recurrences() -> Iterator[tuple[str, Recurrence]]:
     for k_dim in 128, 256:
         yield f"Mamba-2, {k_dim} x 64", Recurrence(rule="mamba2", shape=(64, k_dim, 64), **step)
     yield "causal convolution", Recurrence(rule="causal_conv", shape=(8192, 3), **step)
+
+
+def _backward_variations() -> Iterator[tuple[str, dict[str, Any]]]:
+    for size in 64, 96, 128, 256, 512:
+        yield f"head size {size}", {"head_dim": size, "v_dim": size}
+    yield "keys 192, values 128", {"head_dim": 192}
 
 
 def _variations() -> Iterator[tuple[str, dict[str, Any]]]:
@@ -97,6 +112,8 @@ def _variations() -> Iterator[tuple[str, dict[str, Any]]]:
     yield "ALiBi", {"bias": BiasKind.SLOPE}
     yield "relative bias", {"bias": BiasKind.BY_DISTANCE}
     yield "bias or mask as an array", {"bias": BiasKind.DENSE}
+    yield "CustomMask", {"custom_mask": Function((), lambda *place: place[3] > 0).signature}
+    yield "CustomScore", {"custom_score": Function((), lambda score, *_: -score).signature}
     yield "fp8 pages", {"kv_dtype": FP8}
     yield "int8 pages", {"kv_dtype": INT8}
     yield "MLA, 512 + 64", {"latent": True, "kv_heads": 1, "head_dim": 576, "v_dim": 512}

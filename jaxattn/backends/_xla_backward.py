@@ -172,7 +172,7 @@ class _Pass:
         token, _, position, distance = tile.place
         # The function may be NaN where a key is hidden, so there it is given a visible one.
         shown = tile.logits != -jnp.inf
-        inputs = tile.capped, *functions.places(len(shown), token, position, distance)
+        inputs = [tile.capped, *functions.places(len(shown), token, position, distance)]
         inputs = [jnp.broadcast_to(x, shown.shape) for x in inputs]
         inputs = [jnp.where(shown, x, x.ravel()[shown.argmax()]) for x in inputs]
         score: Function = functions.score
@@ -215,14 +215,11 @@ def backward(problem: Problem, x: Backward, wanted: Wanted) -> Gradients:
         d_k, d_v = (y.swapaxes(0, 1) for y in (new.k * own.scale, new.v))
         return new._replace(k=put(total.k, d_k), v=put(total.v, d_v))
 
-    bias = x.scoring.bias
     start = Gradients(
         jnp.zeros((own.q_rows.size, *x.q.shape[1:]), jnp.float32),
         jnp.zeros_like(x.k),
         jnp.zeros_like(x.v),
-        jnp.float32(0) if wanted.scale else None,
-        _zeros(bias.values) if bias and wanted.bias else None,
-        list(map(_zeros, bias.score_floats)) if bias and wanted.args else None,
+        *jax.tree.map(_zeros, wanted.arrays(x.scoring)),
     )
     total = own.for_each_key_tile(x.packing.sight, key_tile, start)
     d_q = (total.q * own.scale).astype(dtype)

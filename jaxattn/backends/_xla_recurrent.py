@@ -39,7 +39,7 @@ def rows(rule: Rule, x: Inputs, valid: jax.Array, positions: jax.Array) -> jax.A
         def one_chunk(state: jax.Array, chunk: Any) -> tuple[jax.Array, jax.Array]:
             own, valid, begins = chunk
             place = jnp.where(valid, jnp.arange(size, dtype=jnp.int32), size)
-            y = _rows(Gated(*own, *x[5:]), place)
+            y = _rows(Gated._make((*own, *x[5:])), place)
             y = y._replace(g=jnp.where(begins[:, None], -jnp.inf, y.g))  # It forgets all before.
             out, state = _chunk(y, state, x.v.dtype, delta=rule == "gated_delta_rule")
             return state, out.astype(x.v.dtype)

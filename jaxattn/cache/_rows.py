@@ -69,9 +69,10 @@ def _take(spec: CacheSpec, placement: Placement, batch: int, *arrays: Any) -> An
             return taken.reshape(-1, *plane.shape[1:])
 
         nans = {"key": FORMATS[spec.kv_dtype].nan}
+        stacks: Any = *spec.stacks, *spec.state_stacks
         taken = tuple(
             {role: take(x, len(stack.layers), nans.get(role)) for role, x in own.items()}
-            for stack, own in zip((*spec.stacks, *spec.state_stacks), planes, strict=True)
+            for stack, own in zip(stacks, planes, strict=True)
         )
         return taken, tuple(owned_table(spec, pool, len(rows)) for pool in spec.pools)
 

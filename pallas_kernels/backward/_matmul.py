@@ -52,7 +52,7 @@ class Wgmma:
                 plgpu.wgmma(acc, *pair)
             return [acc[...] for acc in accs]
 
-        return pl.run_scoped(run, *(plgpu.ACC(x.shape, jnp.float32) for x in totals))
+        return pl.run_scoped(run, *(plgpu.ACC((ROWS, x.shape[1]), jnp.float32) for x in totals))
 
 
 class Mma:

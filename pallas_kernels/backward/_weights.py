@@ -73,7 +73,7 @@ class Weights:
         by_query: Callable[[int], jax.Array],
         place: Place,
         mask: jax.Array | None,
-    ) -> tuple[jax.Array, jax.Array | None]:
+    ) -> tuple[jax.Array, Any]:
         """The weights and, if there is a second result, the gradient of the scaled scores."""
         raw = results[0]()
 
@@ -106,8 +106,8 @@ class Weights:
                 if mask is not None and self._config.custom_score:  # A hidden slope may be NaN.
                     gradient = jnp.where(parts[-1] == 0, 0.0, gradient)
                 gradients.append(gradient)
-        gradient = jnp.concatenate(gradients, axis=1) if gradients else None
-        return jnp.concatenate(parts, axis=1), gradient
+        whole = jnp.concatenate(gradients, axis=1) if gradients else None
+        return jnp.concatenate(parts, axis=1), whole
 
     def _look(
         self, place: Place, column: Any, *, masked: bool

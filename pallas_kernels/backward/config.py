@@ -1,7 +1,7 @@
 """A backward pass's static description, and the kernels that it takes."""
 
 import dataclasses
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -17,11 +17,11 @@ class Job(NamedTuple):
     """One kernel. Each consumer holds 64 queries, or 64 keys, while the other side streams past.
 
     Attributes:
-        outputs: The gradients that it sums: of the queries, or of the keys, the values or both.
+        outputs: The gradients that it sums: "q", "kv", "k" or "v".
         step: Rows of the other side in one step.
     """
 
-    outputs: Literal["q", "kv", "k", "v"]
+    outputs: str
     step: int
     stages: int
     consumers: int
@@ -58,6 +58,7 @@ class Config:
 
     @property
     def has_unmasked_loop(self) -> bool:
+        """A score function's slope may be NaN where a bias hides a key, as under a mask."""
         return not (self.custom_mask or (self.custom_score and self.bias))
 
     @property
@@ -78,7 +79,7 @@ class Config:
         steps = [2 * least] * longer + [least]
         return [step for step in steps if 2 * step <= room - 64 * (not self.plain)]
 
-    def _job(self, outputs: Literal["q", "kv", "k", "v"]) -> Job:
+    def _job(self, outputs: str) -> Job:
         hopper = self.target.has_wgmma
         jobs = [
             Job(outputs, step, stages, consumers)

@@ -66,6 +66,13 @@ class Wanted(NamedTuple):
     bias: bool = False
     args: bool = False
 
+    def arrays(self, scoring: Scoring) -> list[Any]:
+        """What they are the gradients of, in float32; `None` for each of the others."""
+        bias = scoring.bias
+        every = scoring.scale, bias and bias.values, bias and bias.score_floats
+        own = [each if wanted else None for each, wanted in zip(every, self, strict=True)]
+        return jax.tree.map(lambda x: jnp.asarray(x, jnp.float32), own)
+
 
 class Ranges(NamedTuple):
     """For each tile of one side, the other side's steps `[first, end)` that it meets.

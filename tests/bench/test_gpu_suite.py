@@ -60,6 +60,8 @@ def _briefly(monkeypatch):
         "recurrent gated_delta_rule: decode",
         pytest.param("recurrent mamba2: prefill", marks=EXHAUSTIVE),
         "conformance causal_conv/decode, bfloat16",
+        pytest.param("training jaxattn: short prefill", marks=EXHAUSTIVE),
+        pytest.param("conformance gradients/causal, bfloat16", marks=EXHAUSTIVE),
     ],
 )
 def test_rows_from_the_interpreter_say_so(name):

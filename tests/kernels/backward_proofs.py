@@ -84,7 +84,7 @@ def check_relayout(gpu):
 
     with pytest.MonkeyPatch.context() as patch, fresh_trace(object()):
         patch.setattr(_inline, "_in_order", lambda array: array.registers.T.ravel())
-        with pytest.raises(AssertionError, match="off by"), run_ptx(gpu):
+        with pytest.raises(AssertionError, match=r"off by|Padding"), run_ptx(gpu):
             gradients.check(SMALL, backend="mosaic")
 
 

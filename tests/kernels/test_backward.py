@@ -12,19 +12,17 @@ import pytest
 import jaxattn as ja
 from bench import backward
 from bench.launches import cost_of
-from bench.offline import compile_calls, large_call
+from bench.offline import soft_cap_loops
 from jaxattn.testing import GPUS, RaceError, interpret_gpu
 from jaxattn.testing.conformance import gradients
 from pallas_kernels import assume_arch
 from pallas_kernels.backward.operands import key_steps, query_steps
 from pallas_kernels.sight import Sight
-from tests.attention.functions import soft_cap
 from tests.gradients.dense import pull, randoms
 from tests.kernels.backward_proofs import SMALL, USUAL
 from tests.kernels.test_machine_code import assert_fits
 from tests.support import EXHAUSTIVE, MATRIX, fresh_trace, needs_compiler, needs_interpreter
 
-CAPPED = ja.CustomScore(soft_cap)
 SIZES = {"head_dim": 128}, {"head_dim": 64}, {"head_dim": 192, "v_dim": 128}
 
 
@@ -147,20 +145,7 @@ def test_no_spills(gpu, own):
 @needs_compiler
 @pytest.mark.exhaustive
 def test_a_soft_cap_of_ones_own_costs_what_the_built_in_one_does():
-    _, shapes = large_call(seqs=1)
-
-    def forward(**options):
-        call = functools.partial(ja.paged_attention, backend="mosaic", **options)
-        return compile_calls("h100", [(call, shapes)])
-
-    def lengths(kernels):
-        assert_fits("h100", kernels)
-        return {k.name: backward.shortest_loop(k).total() for k in kernels if k.loops}
-
-    built_in, own = (
-        lengths([*forward(**options), *backward.compile_kernels("h100", {"options": options})])
-        for options in ({"soft_cap": 50.0}, {"bias": CAPPED})
-    )
+    built_in, own = soft_cap_loops(own=False), soft_cap_loops(own=True)
     assert own.keys() == built_in.keys() and len(own) == 4
     assert all(own[name] <= 1.1 * built_in[name] for name in own), (own, built_in)
 

@@ -21,6 +21,8 @@ from jaxattn.testing.conformance._cases import Case
 from jaxattn.testing.conformance._inputs import options, rng_of
 from jaxattn.testing.conformance._judge import look, relative_buckets
 
+__all__ = ["CASES", "GradientCase", "check"]
+
 
 @dataclasses.dataclass(frozen=True)
 class GradientCase(Case):

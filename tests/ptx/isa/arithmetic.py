@@ -137,9 +137,16 @@ def _float_extreme(operands, op, keeps_nan):
     return lanewise(operands, ["f32"] * 3, lambda x, y, z: fn(fn(x, y), z))
 
 
-@instruction(r"(ex2|lg2|rcp|tanh)\.(?:approx|rn)(\.ftz)?\.f32")
+@instruction(r"(ex2|lg2|rcp|tanh|sqrt|rsqrt)\.(?:approx|rn)(\.ftz)?\.f32")
 def _function(operands, op, flushes):
-    fn = {"ex2": np.exp2, "lg2": np.log2, "rcp": np.reciprocal, "tanh": np.tanh}[op]
+    fn = {
+        "ex2": np.exp2,
+        "lg2": np.log2,
+        "rcp": np.reciprocal,
+        "tanh": np.tanh,
+        "sqrt": np.sqrt,
+        "rsqrt": lambda x: 1 / np.sqrt(x),
+    }[op]
     return lanewise(operands, ["f32"], (lambda x: _flushed(fn(_flushed(x)))) if flushes else fn)
 
 
@@ -182,6 +189,16 @@ def _round_pair(operands, kind):
         return np.stack([low, high], 1).astype(TYPES[kind]).reshape(-1)
 
     return lanewise(operands, ["f32"] * 2, pack)
+
+
+@instruction(r"cvt\.rni\.f32\.f32")
+def _round_to_whole(operands):
+    return lanewise(operands, ["f32"], np.rint)
+
+
+@instruction(r"copysign\.f32")
+def _copy_sign(operands):
+    return lanewise(operands, ["f32"] * 2, lambda sign, size: np.copysign(size, sign))
 
 
 @instruction(r"cvt\.rn\.f16x2\.e4m3x2")
