@@ -169,6 +169,22 @@ def test_attend_reaches_the_kernel_in_nine_frames(gpus, on_mesh, monkeypatch):
     assert frames[0] == "attend" and len(frames) <= 9, frames
 
 
+@pytest.mark.parametrize("default", ["cpu", "gpu"])
+def test_the_backward_pass_follows_its_arrays_too(gpus, cpu, default):
+    def loss(q, gains):
+        bias = ja.CustomScore(lambda score, seq, head, *rest: score * rest[-1][head], (gains,))
+        return ja.dot_product_attention(q, q, q, bias, is_causal=True).astype("float32").sum()
+
+    def kernels(device):
+        where = jax.sharding.make_single_device_sharding(device)
+        shapes = ((1, 64, 2, 64), "bfloat16"), ((2,), "float32")
+        types = (jax.ShapeDtypeStruct(*each, sharding=where) for each in shapes)
+        return jax.jit(jax.grad(loss, (0, 1))).lower(*types).as_text().count("@mosaic_gpu")
+
+    with jax.default_device(cpu if default == "cpu" else gpus[0]):
+        assert (kernels(cpu), kernels(gpus[0])) == (0, 4)
+
+
 def test_the_other_device_costs_no_trace(gpus, monkeypatch):
     monkeypatch.setattr(Dispatch, "_start_over", lambda *_: pytest.fail("It was traced."))
     with jax.default_device(gpus[0]):

@@ -12,7 +12,7 @@ import jaxattn as ja
 from bench import backward
 from jaxattn.sparse._skip_softmax import SkipSoftmaxParams
 from tests.gradients.dense import assert_close, plain_attention, pull, randoms
-from tests.support import EXHAUSTIVE, able_to_run
+from tests.support import EXHAUSTIVE, able_to_run, old_xla_copies
 
 pytestmark = pytest.mark.strict
 B, T, S = 2, 70, 300
@@ -161,6 +161,7 @@ def test_what_has_no_gradient_says_so():
 
 @pytest.mark.parametrize("kv_heads", [8, pytest.param(1, marks=EXHAUSTIVE)])
 @pytest.mark.parametrize("entry", ["dot_product", pytest.param("uncached", marks=EXHAUSTIVE)])
+@old_xla_copies
 def test_memory_is_linear(entry, kv_heads):
     shapes = backward.shapes(tokens=32768, heads=8, kv_heads=kv_heads)
     attend = backward.ours("xla") if entry == "dot_product" else backward.packed("xla")

@@ -165,6 +165,15 @@ def test_a_latent_layer_and_image_spans_in_a_row_past_max_seq_len():
     )
 
 
+@pytest.mark.exhaustive
+def test_with_64_bit_types():
+    qkv, d_out = arrays()
+    with jax.enable_x64():
+        meta = ja.uncached(SPEC, VALID, IDS.astype(np.int64))
+        got = pull(lambda *x: ja.attend(None, meta, *x, layer=2)[0], qkv, d_out)
+    assert_close(got, functools.partial(plain_attention, visible=by_layer(IDS)[2]), qkv, d_out)
+
+
 def test_mistakes():
     (q, k, v), _ = arrays()
     meta, cache = ja.uncached(SPEC, VALID), ja.KVCache.create(SPEC, batch=B)

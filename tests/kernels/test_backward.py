@@ -144,6 +144,15 @@ def test_no_spills(gpu, own):
 
 @needs_compiler
 @pytest.mark.exhaustive
+def test_the_kernels_compile_with_64_bit_types():
+    mask = ja.CustomMask(lambda seq, head, q, k, ids: ids[q] == ids[k - 1], (np.arange(256) // 9,))
+    attend = backward.ours(mask=mask, bias=ja.CustomScore(lambda s, *place: s + place[3].astype("float32")))
+    with jax.enable_x64():
+        assert len(backward.compile_both("h100", attend, tokens=256, head_dim=64).kernels) == 4
+
+
+@needs_compiler
+@pytest.mark.exhaustive
 def test_a_soft_cap_of_ones_own_costs_what_the_built_in_one_does():
     built_in, own = soft_cap_loops(own=False), soft_cap_loops(own=True)
     assert own.keys() == built_in.keys() and len(own) == 4
