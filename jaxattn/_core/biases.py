@@ -80,8 +80,8 @@ def _table(bias: Any, heads: int) -> BiasTable | None:
         return BiasTable(checks.per_head("bias.slopes", bias.slopes, heads), kind=BiasKind.SLOPE)
     if not isinstance(bias, RelativeBias):
         raise TypeError(
-            f"bias must be ja.Alibi, ja.RelativeBias or ja.CustomScore, got {type(bias).__name__}. "
-            "Only ja.dot_product_attention takes an array."
+            "bias must be ja.Alibi or ja.RelativeBias, or a ja.CustomScore; got "
+            f"{type(bias).__name__}. Only ja.dot_product_attention takes an array."
         )
     table = checks.per_head("bias.table", bias.table, heads, "heads, buckets")
     exact = table.shape[1] // (2 + 2 * bias.bidirectional)

@@ -202,8 +202,8 @@ def checked_mask(mask: Any, *, rows: tuple[int, ...], seqs: int) -> Mask:
     """`mask` with its arrays in full, for a `q` with these leading axes."""
     if not isinstance(mask, Mask):
         raise TypeError(
-            "mask must be ja.Causal, ja.Full, ja.Cached, ja.ImageSpans, ja.Tree or ja.CustomMask, "
-            f"got {mask!r}."
+            "mask must be ja.Causal, ja.Full, ja.Cached, ja.ImageSpans or ja.Tree, or a "
+            f"ja.CustomMask; got {mask!r}."
         )
     if isinstance(mask, ImageSpans):
         ids = checks.from_list(mask.ids)
