@@ -15,16 +15,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from pallas_kernels.config import MAX_SOFT_CAP
 from pallas_kernels.functions import Function, Signature
-from pallas_kernels.program import Program, Step
+from pallas_kernels.program import CannotLower, Program, Step
 
 LOG2_E = math.log2(math.e)
 Load = Callable[[Any, jax.Array], jax.Array]  # `table[index]`, for a tile of indices.
 _MOST_ELEMENTS = 16
-
-
-class CannotLower(Exception):
-    """Its message names the operation."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,10 +34,13 @@ class Number:
     value: Any
     factor: Any = None
     offset: Any = None
+    gain: float = 0.0  # If it is the score times constants, their product.
 
     def times(self, scalar: Any) -> "Number":
         factor = scalar if self.factor is None else self.factor * scalar
-        return Number(self.value, factor, None if self.offset is None else self.offset * scalar)
+        offset = None if self.offset is None else self.offset * scalar
+        gain = self.gain * float(scalar) if isinstance(scalar, float | np.floating) else 0.0
+        return Number(self.value, factor, offset, gain)
 
     def get(self) -> jax.Array:
         scaled = self.value if self.factor is None else self.value * self.factor
@@ -48,7 +48,7 @@ class Number:
 
 
 def tanh(x: Number) -> Number:
-    """The hardware's is right to only 11 bits. This form of it is right to 22."""
+    """The hardware's is right to only 11 bits. This form of it is right to 22, of 1."""
     return Number(jnp.reciprocal(jnp.exp2(x.times(2 * LOG2_E).get()) + 1.0), -2.0, 1.0)
 
 
@@ -63,6 +63,14 @@ def _is_tanh(x: Number) -> bool:
         and isinstance(x.offset, float)
         and (x.factor, x.offset) == (-2, 1)
     )
+
+
+def _near_zero(x: jax.Array, series: Sequence[float], otherwise: jax.Array) -> jax.Array:
+    """A function that is about `x` there, and whose usual form would lose a small `x`."""
+    total: Any = series[-1]
+    for term in series[-2::-1]:
+        total = total * x + term if term else total * x
+    return jnp.where(abs(x) < 0.125, total * x, otherwise)
 
 
 def _floor(x: jax.Array) -> jax.Array:
@@ -89,13 +97,14 @@ _ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "add_any": lax.add,
     "ceil": lambda x: -_floor(-x),
     "clamp": lambda least, x, most: jnp.minimum(jnp.maximum(x, least), most),
-    "expm1": lambda x: jnp.exp(x) - 1,
+    "expm1": lambda x: _near_zero(x, [1 / math.factorial(n) for n in range(1, 7)], jnp.exp(x) - 1),
     "floor": _floor,
-    "log1p": lambda x: jnp.log(x + 1),
+    "log1p": lambda x: _near_zero(x, [-((-1) ** n) / n for n in range(1, 9)], jnp.log(x + 1)),
     "log2": lambda x: jnp.log(x) * LOG2_E,
     "logistic": lambda x: jnp.reciprocal(jnp.exp(-x) + 1),
     "one_minus_square": lambda x: (1 - x) * (1 + x),
     "select_n": _select,
+    "tanh": lambda x: _near_zero(x, [1, 0, -1 / 3, 0, 2 / 15, 0, -17 / 315], tanh(Number(x)).get()),
 }
 _REDUCTIONS = {"sum": "add", "prod": "mul", "max": "max", "min": "min", "and": "and", "or": "or"}
 
@@ -226,7 +235,7 @@ def _apply(step: Step, *numbers: Number) -> Number:
         x, *others = numbers[::-1]
     if x.factor is not None and name in ("mul", "div") and not np.ndim(others[0].value):
         return x.times(others[0].get() if name == "mul" else 1 / others[0].get())
-    if name == "tanh" and step.dtype == np.float32:
+    if name == "tanh" and abs(x.gain) >= 0.999 / MAX_SOFT_CAP:  # As exact as the built-in cap.
         return tanh(x)
     if name == "one_minus_square" and _is_tanh(x):
         return tanh_slope(x)
@@ -272,7 +281,7 @@ def examine(signature: Signature, role: str) -> tuple[str | None, bool]:
             evaluate(Program.of_mask(function), inputs, load)
         else:
             program = Program.of_score(function, with_slope=role == "slope")
-            evaluate(program, [Number(jnp.zeros(1, jnp.float32), 1.0), *inputs], load)
+            evaluate(program, [Number(jnp.zeros(1, jnp.float32), 1.0, gain=1.0), *inputs], load)
 
     try:
         jax.eval_shape(run, signature.abstract())

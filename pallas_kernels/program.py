@@ -25,6 +25,10 @@ _CALLS = {
 _FOLDED = "convert_element_type", "sign", "neg", "add", "sub", "mul", "eq", "ne", "select_n"
 
 
+class CannotLower(Exception):
+    """Its message names the operation."""
+
+
 class Step(NamedTuple):
     """An operation on the results of earlier steps. Others are "input", "table" and "constant"."""
 
@@ -76,6 +80,10 @@ def _trace(call: Callable[..., Any], function: Function, dtypes: Sequence[str]) 
     tables: list[jax.Array] = []
 
     def add(name: str, inputs: Sequence[int], params: dict[str, Any], like: Any) -> int:
+        if jnp.issubdtype(like.dtype, jax.dtypes.extended):
+            raise CannotLower("jax.random")
+        if 0 in like.shape:
+            raise CannotLower("an empty array")
         steps.append(Step(name, tuple(inputs), params, like.shape, np.dtype(like.dtype)))
         return len(steps) - 1
 

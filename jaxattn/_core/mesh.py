@@ -75,16 +75,11 @@ class Placement(NamedTuple):
         self, fn: Callable[..., T], args: tuple[object, ...], in_specs: object, out_specs: object
     ) -> Callable[[], T]:
         """`run`, ready to call. That leaves no frame of ours between the caller and `fn`."""
-        if self.mesh is None:
+        if self.mesh is None or _all_taken_by_vmap(self.mesh):
             return varying_as(args, fn)
-        free = frozenset(self.mesh.axis_names) - frozenset(self.mesh.manual_axes)
+        # By default it takes every axis that is neither manual already nor taken by a `vmap`.
         mapped = jax.shard_map(
-            fn,
-            mesh=self.mesh,
-            in_specs=in_specs,
-            out_specs=out_specs,
-            axis_names=free,
-            check_vma=False,
+            fn, mesh=self.mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False
         )
         return varying_as(jax.tree.map(self.reshard, in_specs, args), mapped)
 
@@ -117,6 +112,17 @@ def _among(axis: Axis, allowed: Collection[object]) -> Axis:
 def spec_of(array: Any) -> PartitionSpec:
     """How an array is split along Explicit axes."""
     return jax.typeof(array).sharding.spec
+
+
+def _all_taken_by_vmap(mesh: Mesh | AbstractMesh) -> bool:
+    """Only `shard_map` can tell, by refusing a mesh that has no axis left."""
+    if AxisType.Auto in mesh.axis_types:
+        return False
+    try:
+        jax.eval_shape(jax.shard_map(lambda: (), mesh=mesh, in_specs=(), out_specs=()))
+    except ValueError as error:
+        return "at least one mesh axis" in str(error)
+    return False
 
 
 def _mesh_of(array: Any) -> Mesh | AbstractMesh | None:

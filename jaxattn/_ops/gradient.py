@@ -133,6 +133,9 @@ def _gradients(
         else x.reshape(problem.tokens, *x.shape[result[1].ndim - 1 :])
         for x, like in zip((*result, *cotangents), result * 2, strict=True)
     )
+    if scene.scoring.bias is not None:  # It may hide a whole row, which the sight does not show.
+        empty = lse <= (-jnp.inf if sinks is None else sinks[None])
+        d_out = jnp.where(empty[..., None] & ~jnp.isfinite(d_out), 0, d_out)
     delta = (out.astype(jnp.float32) * d_out.astype(jnp.float32)).sum(axis=-1) - d_lse
     # Whatever came back for a row with no keys is dropped.
     delta, d_lse = (jnp.where(lse == -jnp.inf, 0.0, x) for x in (delta, d_lse))

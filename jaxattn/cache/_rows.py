@@ -27,6 +27,7 @@ def take_rows(cache: KVCache, rows: jax.Array) -> KVCache:
     Args:
         rows: int32 `[new batch]`, of any length up to `spec.max_seqs`. An index outside the batch
             is an error. Inside `jit`, where that cannot be raised, it gives a row of NaN.
+            Inside your own `shard_map`, they are among that device's rows.
     """
     check_cache(cache)
     if cache.batch is None:
@@ -36,8 +37,8 @@ def take_rows(cache: KVCache, rows: jax.Array) -> KVCache:
     if checks.known(rows) and not all(0 <= row < cache.batch for row in np.asarray(rows).tolist()):
         raise ValueError(f"rows must lie in [0, {cache.batch}), the cache's batch; got {rows}.")
     if jax.sharding.get_abstract_mesh().manual_axes:  # A caller's `shard_map` has a part of it.
-        own = len(cache.tables[0])
-        before, after = min(own, cache.batch), len(rows) * max(cache.batch // own, 1)
+        own, stored = len(cache.tables[0]), cache.placement.stored_rows(cache.batch)
+        before, after = min(own, cache.batch), len(rows) * (stored // own)
     else:
         before, after = cache.batch, len(rows)
     placement = cache.placement.following(cache.tables[0], rows)

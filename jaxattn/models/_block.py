@@ -11,6 +11,7 @@ from jax.typing import DTypeLike
 import jaxattn as ja
 from jaxattn.models._activations import ACTIVATIONS
 from jaxattn.models._config import DecoderConfig
+from jaxattn.models._fold import embed
 from jaxattn.models._mixers import Mixer
 from jaxattn.models._mlps import MLP, stream_norm
 from jaxattn.nn import Linear, RMSNorm
@@ -81,7 +82,7 @@ class LayerInputs(nnx.Module):
     def __call__(self, tokens: jax.Array, x: jax.Array) -> jax.Array:
         shape = *tokens.shape, -1, self.features
         projected = self.norm((self.projection(x) * x.shape[-1] ** -0.5).reshape(shape))
-        return (projected + self.embed(tokens).reshape(shape) * self.features**0.5) * 2**-0.5
+        return (projected + embed(self.embed, tokens).reshape(shape) * self.features**0.5) * 2**-0.5
 
 
 class OwnInput(nnx.Module):

@@ -12,7 +12,7 @@ from jax.typing import DTypeLike
 import jaxattn as ja
 from jaxattn.models._block import Block, LayerInputs
 from jaxattn.models._config import DecoderConfig, blocks_of
-from jaxattn.models._fold import checked_unroll, fold, logits_of, new_mixed_blocks
+from jaxattn.models._fold import checked_unroll, embed, fold, logits_of, new_mixed_blocks
 from jaxattn.models._mlps import stream_norm
 from jaxattn.nn import Linear, SharedKeys
 
@@ -108,7 +108,7 @@ class Decoder(nnx.Module):
         meta = ja.plan(
             cache, meta, heads=config.heads, soft_cap=config.soft_cap, sinks=sinks, backend=backend
         )
-        x = self.embed_tokens(tokens)
+        x = embed(self.embed_tokens, tokens)
         if config.embedding_scale is not None:
             x *= jnp.asarray(config.embedding_scale, x.dtype)
         inputs = None if self.layer_inputs is None else self.layer_inputs(tokens, x)

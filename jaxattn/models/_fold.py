@@ -135,6 +135,14 @@ def _block_of(stack: Any, index: jax.Array) -> Any:
     return jax.tree.map(own, stack)
 
 
+def embed(table: nnx.Embed, tokens: jax.Array) -> jax.Array:
+    """Under Explicit axes, JAX must be told that the result is split as the tokens are."""
+    if not any(split := jax.typeof(tokens).sharding.spec):
+        return table(tokens)
+    where = jax.typeof(tokens).sharding.update(spec=jax.P(*split, None))
+    return table.embedding[...].at[tokens].get(mode="fill", out_sharding=where)
+
+
 def logits_of(x: jax.Array, head: nnx.Embed | Linear) -> jax.Array:
     """float32 logits, by an output layer or by the embedding that stands for one."""
     return jnp.einsum(

@@ -29,14 +29,17 @@ from pallas_kernels.common._inline import gather, scatter
 from pallas_kernels.common._launch import run_kernel
 from pallas_kernels.common._rules import check_registers, nth_slice
 from pallas_kernels.common._tiles import (
+    STRIP,
     Ref,
     by_element,
+    by_row,
     changing_zero,
     copy_layout,
     div,
     full,
     iota,
     rem,
+    strips,
 )
 from pallas_kernels.config import ROWS
 from pallas_kernels.target import on_a_card
@@ -55,7 +58,11 @@ class Operands(NamedTuple):
 
 
 def launch(config: Config, job: Job, operands: Operands, rows: int) -> list[jax.Array]:
-    """The gradients in `job.outputs`, each with this many rows."""
+    """The gradients in `job.outputs`, each with this many rows.
+
+    If it renormalises, the queries' kernel also gives `[heads, tokens]`: the sum of each row's
+    weights and of the third of `Tiles.rows`, which is then its sink's weight.
+    """
     target, heads = config.target, _heads(config, job)
     stream_type = TmaStream if target.has_tma else AsyncCopyStream
     matmul_type: type[Matmul] = Wgmma if target.has_wgmma else Mma
@@ -83,10 +90,13 @@ def launch(config: Config, job: Job, operands: Operands, rows: int) -> list[jax.
     if job.consumers > 1:
         check_registers(job.consumers, _COMPUTING, _LOADING)
     dims = (config.v_dim if name == "v" else config.head_dim for name in job.outputs)
+    outputs = [jax.ShapeDtypeStruct((rows, heads, dim), config.dtype) for dim in dims]
+    if config.renormalises and not job.holds_keys:
+        outputs.append(jax.ShapeDtypeStruct((heads, operands.places.size), jnp.float32))
     return run_kernel(
         body,
         operands,
-        [jax.ShapeDtypeStruct((rows, heads, dim), config.dtype) for dim in dims],
+        outputs,
         name=f"backward_{job.outputs}",
         target=target,
         blocks=len(operands.work) * heads,
@@ -153,8 +163,8 @@ def _compute(
     own = None if job.holds_keys else [weigher.read(source.rows, i) for i in range(2)]
     held = stream.hold(me, source)
 
-    def step(block: _Block, masked: bool, i: jax.Array, totals: list[jax.Array]) -> Any:
-        (other, head), index = block.other_side(i), block.index(me)
+    def step(block: _Block, masked: bool, i: jax.Array, state: Any) -> Any:
+        (totals, sums), (other, head), index = state, block.other_side(i), block.index(me)
         if own is None:
             place = Place(other * job.step, index * ROWS, head)
         else:
@@ -162,28 +172,41 @@ def _compute(
         mask, tiles = weigher.mask(place) if masked else None, stream.acquire(i)
         by_query = functools.partial(weigher.read, tiles.rows) if own is None else own.__getitem__
 
-        def use(results: Any) -> list[jax.Array]:
+        def use(results: Any) -> tuple[list[jax.Array], list[jax.Array]]:
             weights, gradient = weigher.of(results, by_query, place, mask)
-            return [(weights if n == "v" else gradient).astype(config.dtype) for n in job.outputs]
+            own = [(weights if n == "v" else gradient).astype(config.dtype) for n in job.outputs]
+            return own, [sum(strips(weights).values(), so_far) for so_far in sums]
 
         # Or the compiler would keep every descriptor of the held tiles in registers.
         slot = me + changing_zero(i) if config.target.has_wgmma else 0
         lefts = [x.at[slot] for x in stream.scratch["held"]]
         pairs = [*zip(lefts, tiles, strict=False)][: 1 if job.outputs == "v" else 2]
         rights = (tiles.second if name == "v" else tiles.first for name in job.outputs)
-        totals = matmul.add(totals, [*zip(matmul.scores(pairs, use), rights, strict=True)])
+        factors, sums = matmul.scores(pairs, use)
+        totals = matmul.add(totals, [*zip(factors, rights, strict=True)])
         stream.release(i, by_threads=job.holds_keys or not config.target.has_wgmma)
-        return totals
+        return totals, sums
 
+    results, sums_at = results[: len(job.outputs)], results[len(job.outputs) :]
     totals = [full((ROWS, result.shape[2]), 0.0, matmul.layout) for result in results]
-    first = jnp.int32(0)
+    state, first = (
+        (totals, [full((ROWS, STRIP), 0.0, matmul.layout) for _ in sums_at]),
+        jnp.int32(0),
+    )
     if config.has_unmasked_loop:
         clear = functools.partial(step, block, False)
-        totals, block = lax.fori_loop(first, block.clear_steps, clear, totals), block.again()
+        state, block = lax.fori_loop(first, block.clear_steps, clear, state), block.again()
         first = block.clear_steps
-    totals = lax.fori_loop(first, block.steps, functools.partial(step, block, True), totals)
+    totals, sums = lax.fori_loop(first, block.steps, functools.partial(step, block, True), state)
 
     block = block.again()
+    for ref, parts in zip(sums_at, sums, strict=True):
+        by_query = matmul.layout.reduce(1)
+        whole = parts.sum(axis=1) + weigher.read(block.held(block.index(me)).rows, 2)
+        whole = jnp.where(whole == 0.0, 1.0, whole)
+        token = block.index(me) * ROWS + iota((ROWS,), 0, by_query)
+        scatter(ref, (block.head, token), whole, token >= 0, layout=by_query)
+        totals = [total * by_row(1 / whole, total) for total in totals]
     for name, total, result in zip(job.outputs, totals, results, strict=True):
         total = total if name == "v" else total * block.refs.rules.scale[1]
         _store(block, block.index(me), total, held.second if name == "v" else held.first, result)

@@ -20,7 +20,7 @@ class Tiles(NamedTuple):
 
     first: Ref
     second: Ref
-    rows: Ref = None  # With streamed queries: float32 `[2, step]`, their `lse` and `delta`.
+    rows: Ref = None  # Of queries, in float32: `lse`, `delta`, and any correction to `lse`.
 
 
 class Stream(abc.ABC):
@@ -60,7 +60,9 @@ class TmaStream(Stream):
     def scratch_types(cls, config: Config, job: Job) -> dict[str, Any]:
         types = super().scratch_types(config, job)
         if job.holds_keys:
-            types["ring"].append(plgpu.SMEM((job.stages, 2, job.step), jnp.float32))
+            types["ring"].append(
+                plgpu.SMEM((job.stages, 2 + config.renormalises, job.step), jnp.float32)
+            )
         return types | {
             "landed": plgpu.Barrier(num_arrivals=2, num_barriers=job.consumers),
             "full": plgpu.Barrier(num_arrivals=len(types["ring"]), num_barriers=job.stages),

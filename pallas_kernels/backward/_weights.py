@@ -43,7 +43,7 @@ class Weights:
         self._scale, self._step = rules.scale[0], job.step
 
     def read(self, rows: Ref, index: int) -> jax.Array:
-        """One of `lse` and `delta`."""
+        """One of `Tiles.rows`."""
         layout = self._layout.reduce(1 - self._axis)
         return plgpu.load(rows.at[index], layout=layout, optimized=False)
 
@@ -96,15 +96,18 @@ class Weights:
 
         # A strip is finished before the next, so that its slopes need not stay in registers.
         lse, rest = strips(spread(0)), strips(results[1]() - spread(1)) if results[1:] else None
+        correction = strips(spread(2)) if self._config.renormalises and self._axis else None
         parts, gradients = [], []
         for at, strip in strips(raw).items():
             _, distance, key, scores = self._look(place, at, masked=mask is not None)
             logits, back = scores.logits(strip, key, distance)
-            parts.append(masked(jnp.exp2(logits - lse[at]), at, 0.0))
+            logits = masked(logits, at, -jnp.inf)
+            above = logits - lse[at]
+            parts.append(jnp.exp2(above if correction is None else above - correction[at]))
             if rest is not None:
                 gradient = back(parts[-1] * rest[at])
                 if mask is not None and self._config.custom_score:  # A hidden slope may be NaN.
-                    gradient = jnp.where(parts[-1] == 0, 0.0, gradient)
+                    gradient = jnp.where(logits == -jnp.inf, 0.0, gradient)
                 gradients.append(gradient)
         whole = jnp.concatenate(gradients, axis=1) if gradients else None
         return jnp.concatenate(parts, axis=1), whole

@@ -57,6 +57,14 @@ class Config:
         return self.soft_cap is None and self.bias is None and not self.custom_score
 
     @property
+    def renormalises(self) -> bool:
+        """Whether the logits may be so large that their log-sum-exp is too coarse to rely on.
+
+        The queries' kernel then sums each row's weights, and every kernel divides by that.
+        """
+        return self.custom_score or self.bias is BiasKind.DENSE
+
+    @property
     def has_unmasked_loop(self) -> bool:
         """A score function's slope may be NaN where a bias hides a key, as under a mask."""
         return not (self.custom_mask or (self.custom_score and self.bias))

@@ -17,10 +17,9 @@ from pallas_kernels.backward.operands import (
 )
 from pallas_kernels.common._scores import for_kernel
 from pallas_kernels.evaluate import LOG2_E
-from pallas_kernels.scoring import BiasKind
 from pallas_kernels.sight import Sight
 
-_DROWNED = 2.0**15  # Past this, a log-sum-exp has too few bits left to give the weights again.
+_DROWNED = 2.0**24  # Past this, the rounding of a log-sum-exp could make a weight overflow.
 
 
 def backward(config: Config, x: Backward) -> Gradients:
@@ -35,8 +34,11 @@ def backward(config: Config, x: Backward) -> Gradients:
         return y if given[0] is None and len(y) == rows.size else take(y, rows, fill)
 
     lse, delta = _normalisers(config, x)
-    by_query = jnp.stack([packed(lse, q_rows, float("inf")).T, packed(delta, q_rows).T], axis=1)
-    queries = Tiles(packed(x.q, q_rows), packed(x.d_out, q_rows), by_query)
+    by_query = [packed(lse, q_rows, float("inf")).T, packed(delta, q_rows).T]
+    if config.renormalises:
+        sinks = -jnp.inf if x.scoring.sinks is None else x.scoring.sinks[:, None] * LOG2_E
+        by_query.append(jnp.exp2(sinks - by_query[0]))
+    queries = Tiles(packed(x.q, q_rows), packed(x.d_out, q_rows))
     keys = Tiles(packed(x.k, k_rows), packed(x.v, k_rows))
     token = jnp.arange(q_rows.size, dtype=jnp.int32)
     bias = x.scoring.bias and x.scoring.bias.of_rows(jnp.minimum(token, len(x.q) - 1))
@@ -49,8 +51,11 @@ def backward(config: Config, x: Backward) -> Gradients:
     for job in config.jobs:
         rows, count = (k_rows, len(x.k)) if job.holds_keys else (q_rows, len(x.q))
         places = jnp.where(rows < count, rows, rows - count)
-        operands = Operands(queries, keys, rules, _work(job, sight, k_rows.size), places)
+        own = queries._replace(rows=jnp.stack(by_query, axis=1))
+        operands = Operands(own, keys, rules, _work(job, sight, k_rows.size), places)
         results += launch(config, job, operands, count)
+        if config.renormalises and not job.holds_keys:
+            by_query[2] = jnp.log2(results.pop())
     return Gradients(*results)
 
 
@@ -60,7 +65,7 @@ def _normalisers(config: Config, x: Backward) -> tuple[jax.Array, jax.Array]:
     So does one whose keys all have a bias such as -1e9. If it has a gradient, that becomes NaN.
     """
     lost, delta = x.lse == -jnp.inf, x.delta
-    if config.bias is BiasKind.DENSE or config.custom_score:
+    if config.renormalises:
         drowned = ~lost & (jnp.abs(x.lse) > _DROWNED)
         delta = jnp.where(drowned & ((x.d_out != 0).any(axis=2) | (delta != 0)), jnp.nan, delta)
         lost |= drowned

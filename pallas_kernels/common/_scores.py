@@ -1,5 +1,6 @@
 """From a strip of scores to logits in base 2: the cap, a user's functions, and the bias."""
 
+import dataclasses
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -113,7 +114,8 @@ class Scores:
         if self._functions.score is None:
             logits = number.get()
         else:
-            number, *slope = self._run(self._functions.score, distance, number.times(math.log(2)))
+            score = dataclasses.replace(number.times(math.log(2)), gain=1.0)
+            number, *slope = self._run(self._functions.score, distance, score)
             slopes += [each.get for each in slope]
             logits = (
                 in_base_2(number.value) if number.factor is None else number.times(LOG2_E).get()

@@ -46,8 +46,18 @@ def tables(s, seq, head, q, k, x):
     return jnp.where(x["flags"][q, k] | (ids[q] == ids[k]), s + total / 4, s)
 
 
+def small(s, seq, head, q, k, x):
+    """Each is `s` again, after an argument that is far below a rounding of 1."""
+    huge = 1e9 * x["gain"]
+    return (
+        huge * jnp.tanh(s / huge)
+        + 1e6 * jnp.tanh(s / 1e6)
+        - 1e8 * (jnp.log1p(s / 1e8) + jnp.expm1(s / 1e8)) / 2
+    )
+
+
 def constant(s, seq, head, q, k, x):
     return x["gain"]
 
 
-SCORES = {fn.__name__: fn for fn in (soft_cap, floats, integers, tables, constant)}
+SCORES = {fn.__name__: fn for fn in (soft_cap, floats, integers, tables, small, constant)}

@@ -31,7 +31,7 @@ def test_a_kernels_steps_give_what_the_function_gives(name):
 
     @jax.jit
     def both(function):
-        inputs = [Number(score * 2, 0.5), *(Number(jnp.asarray(x)) for x in place)]
+        inputs = [Number(score * 2, 0.5, gain=1.0), *(Number(jnp.asarray(x)) for x in place)]
         program = Program.of_score(function, with_slope=True)
         got = [x.get() for x in evaluate(program, inputs, lambda table, index: table[index])]
         return got, jax.vmap(jax.value_and_grad(function))(jnp.asarray(score), *place)
@@ -79,6 +79,23 @@ def test_a_function_may_be_nan_where_the_mask_hides_it(backend):
         got = pull(ours, (*qkv, gains), d_out)
     assert_close(got[:4], lambda *qkv: plain(*qkv, gains), qkv, d_out)
     np.testing.assert_allclose(got[4], pull(plain, (*qkv, gains), d_out)[4], rtol=0.03)
+
+
+def far_along(score, seq, head, q_pos, k_pos):
+    """ALiBi as BLOOM writes it, a million tokens in. The offset changes no weight."""
+    return score + 0.25 * (k_pos + 2**20)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_logits_so_large_that_their_log_sum_exp_is_coarse(backend):
+    *qkv, d_out = randoms("bfloat16", *[(1, 200, 1, 64)] * 4)
+    options = {"bias": ja.CustomScore(far_along), "is_causal": True, "backend": backend}
+    with able_to_run(backend):
+        got = pull(functools.partial(ja.dot_product_attention, **options), qkv, d_out)
+    bias, visible = far_along(0, 0, 0, 0, np.arange(200.0)), np.tri(200, dtype=bool)
+    assert_close(
+        got, lambda *x: plain_attention(*x, bias.astype("f4"), visible=visible), qkv, d_out
+    )
 
 
 def stripes(seq, head, q_pos, k_pos, periods):
@@ -132,6 +149,8 @@ def test_sequences_keep_their_numbers_when_the_phases_are_split():
     ("fn", "named"),
     [
         (lambda s, *_: jnp.sin(s), "sin"),
+        (lambda s, _, __, q, *___: s + jax.random.uniform(jax.random.key(q)), "jax.random"),
+        (lambda s, seq, head, q, k, table: s + (table[:0] == k).any(), "an empty array"),
         (lambda s, *_: lax.cond(s > 0, lambda: s, lambda: -s), "cond"),
         (lambda s, seq, head, q, k, table: jnp.sort(table + s)[0], "add on an array of shape"),
     ],

@@ -68,6 +68,19 @@ def test_inside_jit_a_row_that_does_not_exist_is_nan(kv_dtype):
     assert np.isnan(out[0]).all(axis=(1, 2)).tolist() == [True, False, True]
 
 
+@pytest.mark.parametrize("batch", [3, 4])
+def test_inside_a_shard_map_rows_are_the_devices_own(batch):
+    with jax.set_mesh(mesh_of((2,), ("a",))):
+        cache = ja.KVCache.create(
+            toy.spec_of(("attention",), max_seqs=8), batch=batch, batch_axis="a"
+        )
+        take = jax.shard_map(
+            lambda x: ja.take_rows(x, [0, 1, 1]), in_specs=jax.P("a"), out_specs=jax.P("a")
+        )
+        taken = jax.eval_shape(take, cache)
+    assert taken.batch == len(taken.tables[0]) == 6
+
+
 def test_mistakes():
     spec = toy.spec_of(("attention",), max_seq_len=64)
     cache = ja.KVCache.create(spec, batch=3)

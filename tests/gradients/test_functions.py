@@ -97,6 +97,17 @@ def test_under_vmap_scan_and_checkpoint(backend):
     assert_close(got, functools.partial(through, plain), (q, k, v), d_out)
 
 
+def test_a_hidden_rows_cotangent_goes_nowhere():
+    """A norm of its zeros sends NaN back."""
+    (q, k, v), d_out = arrays()
+    mask = np.arange(T)[:, None] != 3
+    attend, spoiled = jax.jit(functools.partial(ja.dot_product_attention, mask=mask)), d_out.copy()
+    spoiled[:, 3] = np.nan
+    np.testing.assert_equal(
+        *([x.tobytes() for x in pull(attend, (q, k, v), d)] for d in (d_out, spoiled))
+    )
+
+
 def test_a_gradient_for_each_example_with_no_jit():
     (q, k, v), _ = arrays("float32", keys=T)
 

@@ -146,7 +146,9 @@ def test_no_spills(gpu, own):
 @pytest.mark.exhaustive
 def test_the_kernels_compile_with_64_bit_types():
     mask = ja.CustomMask(lambda seq, head, q, k, ids: ids[q] == ids[k - 1], (np.arange(256) // 9,))
-    attend = backward.ours(mask=mask, bias=ja.CustomScore(lambda s, *place: s + place[3].astype("float32")))
+    attend = backward.ours(
+        mask=mask, bias=ja.CustomScore(lambda s, *place: s + place[3].astype("float32"))
+    )
     with jax.enable_x64():
         assert len(backward.compile_both("h100", attend, tokens=256, head_dim=64).kernels) == 4
 

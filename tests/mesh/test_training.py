@@ -6,10 +6,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
 from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
 import jaxattn as ja
+from jaxattn import models
 from tests.attention.test_custom import stripes, tilted
 from tests.gradients.dense import pull, randoms
 from tests.mesh.test_devices import COLLECTIVE
@@ -67,6 +69,28 @@ def test_a_split_batch_and_heads_need_no_communication(style):
         compiled = jax.jit(lambda x, d: jax.vjp(fn, *x)[1](d)).lower(*arrays).compile()
         assert_same(compiled(*arrays), wanted[1:])
     assert not COLLECTIVE.search(compiled.as_text())
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("split", [P("a", None, "b"), P(("a", "b"))], ids=str)
+def test_vmap_over_an_explicit_axis(split):
+    [q] = randoms("float32", (4, T, HEADS, 8))
+    each = jax.jit(jax.vmap(jax.grad(lambda q: (ja.dot_product_attention(q, q, q) ** 2).sum())))
+    wanted = np.asarray(each(q))
+    with jax.set_mesh(mesh_of((2, 2), ("a", "b"))):
+        assert_same(each(jax.device_put(q, split)), wanted)
+
+
+@pytest.mark.exhaustive
+def test_a_decoder_with_its_rows_on_an_explicit_axis():
+    sizes = {"vocab_size": 16, "features": 8, "mlp_features": 8, "max_positions": T, "layers": 2}
+    config = models.DecoderConfig(**sizes, heads=2, kv_heads=1, head_dim=4)
+    model, tokens = models.Decoder(config, rngs=nnx.Rngs(0)), np.arange(4 * T).reshape(4, T) % 16
+    spec = ja.CacheSpec(config.layer_specs, max_seq_len=T, dtype="float32")
+    gradient = jax.jit(jax.grad(lambda m, x: m(x, None, ja.uncached(spec, x > 0))[0].std()))
+    wanted = jax.device_get(gradient(model, tokens))
+    with jax.set_mesh(mesh_of((4,), ("a",))):
+        assert_same(gradient(jax.device_put(model, P()), jax.device_put(tokens, P("a"))), wanted)
 
 
 @pytest.mark.exhaustive
