@@ -35,6 +35,8 @@ def cases(prefill: Workload, decode: Workload) -> Iterator[tuple[str, Case]]:
         ("sparse, streaming", decode, _with(sparse=streaming)),
         ("cascade", decode, _shared_prefix),
         ("int8", decode, functools.partial(_in_8_bits, jnp.int8)),
+        ("NVFP4", decode, _in_4_bits),
+        ("NVFP4", prefill, _in_4_bits),
         ("fp8", prefill, functools.partial(_in_8_bits, jnp.float8_e4m3fn)),
         ("batch-invariant", decode, _with(batch_invariant=True)),
         ("soft cap", prefill, _with(soft_cap=50.0)),
@@ -123,6 +125,19 @@ def _in_8_bits(dtype: Any, given: Inputs) -> tuple[Inputs, dict[str, Any]]:
             values = jnp.clip(jnp.round(pages * 32), -127, 127).astype(dtype)
             return ja.Quantized(values, jnp.full((*pages.shape[:3], 1), 1 / 32, jnp.float32))
         return ja.Quantized(pages.astype(dtype), jnp.ones(pages.shape[1], jnp.float32))
+
+    return given._replace(k_pages=narrow(given.k_pages), v_pages=narrow(given.v_pages)), {}
+
+
+def _in_4_bits(given: Inputs) -> tuple[Inputs, dict[str, Any]]:
+    @jax.jit
+    def narrow(pages: jax.Array) -> ja.Quantized:
+        count, heads, size, dim = pages.shape
+        empty = ja.Quantized.zeros((1, heads, size, dim), jnp.float4_e2m1fn)
+        rows = empty.encode(pages.swapaxes(1, 2).reshape(-1, heads, dim))
+        return jax.tree.map(
+            lambda x: x.reshape(count, size, heads, -1).swapaxes(1, 2) if x.ndim > 1 else x, rows
+        )
 
     return given._replace(k_pages=narrow(given.k_pages), v_pages=narrow(given.v_pages)), {}
 

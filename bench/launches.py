@@ -34,8 +34,11 @@ STEPS = {
     "decode, fp8": Step(64, prefill=False, kv_dtype="float8_e4m3fn"),
     "decode, RocketKV": Step(64, prefill=False, sparse=ja.sparse.RocketConfig()),
     "decode, MLA": Step(64, prefill=False, layer=_DEEPSEEK),
+    "decode, NVFP4": Step(64, prefill=False, kv_dtype="float4_e2m1fn"),
+    "decode, DSA": Step(64, prefill=False, layer=_DEEPSEEK, sparse=ja.sparse.DSAConfig()),
     "mixed": Step(2048, prefill=True),
     "mixed, MLA": Step(2048, prefill=True, layer=_DEEPSEEK),
+    "mixed, DSA": Step(2048, prefill=True, layer=_DEEPSEEK, sparse=ja.sparse.DSAConfig()),
 }
 
 
@@ -88,15 +91,26 @@ def compile_layers(step: Step, layers: int, gpu: str, backend: str) -> CompileRe
         for index, own in enumerate(inputs):
             # The barrier stands for the model's matmuls, across which XLA would fuse nothing.
             own, outs[-1:] = jax.lax.optimization_barrier((own, outs[-1:]))
-            out, cache = ja.attend(cache, meta, *own, layer=index, backend=backend)
+            options = {"layer": index, "backend": backend, "sparse_inputs": own[3]}
+            out, cache = ja.attend(cache, meta, *own[:3], **options)
             outs.append(out)
         return outs, cache
 
     cache = jax.eval_shape(lambda: ja.KVCache.create(spec))
-    inputs = [(q, k, None if layer.latent else k)] * layers
+    inputs = [(q, k, None if layer.latent else k, _index_inputs(step))] * layers
     return compile_for(
         gpu, run, cache, dataclasses.replace(meta, spec=spec), inputs, donate_argnums=0
     )
+
+
+def _index_inputs(step: Step) -> dict[str, jax.ShapeDtypeStruct] | None:
+    if not isinstance(step.sparse, ja.sparse.DSAConfig):
+        return None
+    shapes = {"index_q": (64, 128), "index_k": (128,), "index_weights": (64,)}
+    return {
+        name: jax.ShapeDtypeStruct((step.tokens, *shape), jnp.bfloat16)
+        for name, shape in shapes.items()
+    }
 
 
 def _written(hlo: str) -> Iterator[int]:

@@ -12,6 +12,7 @@ import numpy as np
 
 import jaxattn as ja
 from bench import backward, launches, recurrent
+from bench.rows import dsa_traffic, widening
 from jaxattn.testing import GPUS, KernelReport, compile_for, conformance, interpret_gpu
 from jaxattn.testing.timing import Call
 from pallas_kernels import assume_arch, schedule
@@ -76,7 +77,12 @@ def large_call(
 
 
 def decode_traffic(
-    kv_lens: list[int], *, sms: int = 132, page_size: int = 16, kv_heads: int = 8
+    kv_lens: list[int],
+    *,
+    sms: int = 132,
+    page_size: int = 16,
+    kv_heads: int = 8,
+    kv_dtype: str | None = None,
 ) -> tuple[float, float]:
     """Runs Hopper's decode and merge in the interpreter, and counts every byte that they read.
 
@@ -84,13 +90,15 @@ def decode_traffic(
     """
     seqs, dim = len(kv_lens), 128
     q = np.zeros((seqs, 4 * kv_heads, dim), jnp.bfloat16)
-    pages = np.zeros((2, kv_heads, page_size, dim), jnp.bfloat16)
-    table = np.zeros((seqs, max(kv_lens) // page_size + 1), np.int32)
+    shape = 32, kv_heads, page_size, dim  # A step's pages differ, or a gather would count once.
+    pages = ja.Quantized.zeros(shape, kv_dtype) if kv_dtype else np.zeros(shape, jnp.bfloat16)
+    table = np.resize(np.arange(32, dtype=np.int32), (seqs, max(kv_lens) // page_size + 1))
     arrays: Any = q, pages, pages, table, np.array(kv_lens), np.arange(seqs + 1)
     with interpret_gpu(timeout=900) as recording, assume_arch("sm_90a", sms=sms):
         ja.paged_attention(*arrays, max_q_len=1, backend="mosaic")
     by_sm, merged = ((x.copied_bytes + x.loaded_bytes).sum(axis=1) for x in recording.launches)
-    live = sum(kv_lens) * kv_heads * 2 * dim * pages.itemsize
+    pool = sum(x.nbytes for x in jax.tree.leaves(pages) if x.ndim == 4)
+    live = 2 * pool * sum(kv_lens) / (32 * page_size)
     return float((by_sm.sum() + merged.sum()) / live), float(by_sm.max() / by_sm.mean())
 
 
@@ -142,6 +150,23 @@ def _traffic(name: str) -> list[dict[str, Any]]:
     return [
         _row("decode, bytes read", name, fetched, "x live KV"),
         _row("decode, busiest SM", name, busiest, "x mean"),
+    ]
+
+
+def _nvfp4_traffic() -> list[dict[str, Any]]:
+    fetched, _ = decode_traffic([4096] * 16, kv_dtype="float4_e2m1fn")
+    return [_row("decode, bytes read", "16 x 4k, NVFP4", fetched, "x live KV")]
+
+
+def _widening(feature: str) -> list[dict[str, Any]]:
+    decode = compile_kernels("h100", feature, seqs=32, max_q_len=1)["decode"]
+    return [_row("decode, widening 8 values", feature, widening(decode), "instructions")]
+
+
+def _dsa_traffic(heads: int) -> list[dict[str, Any]]:
+    return [
+        _row(f"DSA decode of 2 x 32k, {name}", f"{heads} heads", value, "")
+        for name, value in dsa_traffic(2, 32768, heads).items()
     ]
 
 
@@ -240,4 +265,7 @@ CASES: dict[str, Callable[[], list[dict[str, Any]]]] = {
     **{f"prefill balance {new}": functools.partial(_balance, new) for new in (32, 64, 256)},
     **{f"resources {gpu}": functools.partial(_resources, gpu) for gpu in GPUS},
     **{f"decode traffic {name}": functools.partial(_traffic, name) for name in DECODE_BATCHES},
+    "decode traffic NVFP4": _nvfp4_traffic,
+    **{f"DSA traffic {heads}": functools.partial(_dsa_traffic, heads) for heads in (64, 128)},
+    **{f"widening {name}": functools.partial(_widening, name) for name in ("fp8", "nvfp4")},
 }

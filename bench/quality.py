@@ -1,4 +1,4 @@
-"""What the training-free sparse algorithms cost in quality: `python -m bench.quality`.
+"""What sparse attention and narrow pages cost in quality: `python -m bench.quality`.
 
 Each prompt hides a five-digit key in filler text, and ends by asking for it. Every run is then fed
 the same tokens: the key, followed by what the dense model says next. The key is *retrieved* if each
@@ -7,6 +7,7 @@ the share of all those places at which the top choice was the dense model's.
 """
 
 import argparse
+import dataclasses
 import importlib
 import json
 import pathlib
@@ -19,10 +20,12 @@ import numpy as np
 
 import jaxattn as ja
 from bench.results import write_atomically
+from jaxattn.engine import calibrate
 from jaxattn.models import Checkpoint
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ALGORITHMS = "rocket", "streaming", "skip_softmax"
+PAGES = {"fp8": "float8_e4m3fn", "int8": "int8", "nvfp4": "float4_e2m1fn"}
 FED = 24  # Tokens after each prompt.
 _WORDS = (
     ("The miller", "A sailor", "Our neighbour", "The old teacher", "A child", "The baker"),
@@ -66,19 +69,20 @@ def settings(algorithm: str, context: int) -> Iterator[tuple[int, ja.sparse.Conf
             yield factor, ja.sparse.SkipSoftmaxConfig(threshold_scale_factor=factor)
 
 
+def page_formats(model: Any, plain: ja.CacheSpec, samples: list[Tokens]) -> dict[str, ja.CacheSpec]:
+    specs = {}
+    for name, kv_dtype in PAGES.items():
+        specs[name] = dataclasses.replace(plain, kv_dtype=kv_dtype)
+        if name != "int8":
+            specs[f"{name}, calibrated"] = calibrate(model, specs[name], samples)
+    return specs
+
+
 def top_choices(
-    model: Any, sparse: ja.sparse.Config | None, prompts: list[Tokens], fed: list[Tokens]
+    model: Any, spec: ja.CacheSpec, prompts: list[Tokens], fed: list[Tokens]
 ) -> np.ndarray:
     """`[prompts, FED]`. Where `fed` runs out, the model is fed its own choice."""
-    context, count = len(prompts[0]), len(prompts)
-    spec = ja.CacheSpec(
-        model.config.layer_specs,
-        max_seq_len=context + FED,
-        max_seqs=count,
-        max_step_tokens=context,
-        dtype=model.dtype,
-        sparse=sparse,
-    )
+    count = len(prompts)
     cache, manager = ja.KVCache.create(spec), ja.CacheManager(spec)
 
     def step(new: dict[int, Tokens]) -> Tokens:
@@ -117,18 +121,25 @@ def measure(results: dict[str, Any], algorithms: list[str], path: pathlib.Path) 
     model, tokenizer = checkpoint.load_model(), checkpoint.load_tokenizer()
     pairs = [passkey(tokenizer, results["context"], depth, rng) for depth in results["depths"]]
     prompts, answers = ([pair[i] for pair in pairs] for i in (0, 1))
+    context = results["context"]
+    sizes = {"max_seq_len": context + FED, "max_seqs": len(prompts), "max_step_tokens": context}
+    plain = ja.CacheSpec(model.config.layer_specs, **sizes, dtype=model.dtype)
     if "dense" not in results:
-        dense = top_choices(model, None, prompts, answers)
+        dense = top_choices(model, plain, prompts, answers)
         results["dense"] = score(dense, dense, answers) | {"choices": dense.tolist()}
         print("dense", results["dense"]["retrieved"], flush=True)
     dense = np.array(results["dense"]["choices"])
     fed = [key + row[len(key) :] for key, row in zip(answers, dense.tolist(), strict=True)]
     for algorithm in algorithms:
+        specs: dict[Any, ja.CacheSpec]
+        if algorithm == "pages":  # Calibrated on other prompts than it is scored on.
+            specs = page_formats(model, plain, [passkey(tokenizer, context, 0.5, rng)[0]])
+        else:
+            configs = settings(algorithm, context)
+            specs = {x: dataclasses.replace(plain, sparse=config) for x, config in configs}
         points = []
-        for x, config in settings(algorithm, results["context"]):
-            points.append(
-                {"x": x} | score(top_choices(model, config, prompts, fed), dense, answers)
-            )
+        for x, spec in specs.items():
+            points.append({"x": x} | score(top_choices(model, spec, prompts, fed), dense, answers))
             print(algorithm, points[-1], flush=True)
         results[algorithm] = points
         write_atomically(path, json.dumps(results))
@@ -167,7 +178,8 @@ def main() -> None:
     parser.add_argument("--model", default=MODEL)
     parser.add_argument("--context", type=int, default=1024, help="tokens in a prompt")
     parser.add_argument("--prompts", type=int, default=6, help="at evenly spaced depths")
-    parser.add_argument("--only", nargs="+", choices=ALGORITHMS, default=ALGORITHMS)
+    everything = *ALGORITHMS, "pages"
+    parser.add_argument("--only", nargs="+", choices=everything, default=everything)
     parser.add_argument("--resume", action="store_true", help="keep the results already in --out")
     parser.add_argument("--out", type=pathlib.Path, default=pathlib.Path("bench/out"))
     args = parser.parse_args()

@@ -59,11 +59,13 @@ def attend(
     pages: Paged,
     scoring: Scoring,
     sight: Sight | None = None,
+    listed: tuple[jax.Array, jax.Array] | None = None,
 ) -> Partial:
     """The output `[tokens, heads, v_dim]` and the log-sum-exp `[tokens, heads]`, sinks included.
 
     It is one launch for each phase and one to merge, which all write into the same result. A token
-    that no phase has planned is left unwritten. Only the last phase reads `pages.chosen`.
+    that no phase has planned is left unwritten. Only the last phase reads `pages.chosen`. One that
+    is `indexed` reads `listed`: each token's row of the table, and its keys.
     """
     config, scale = phases[0][0], scoring.scale
     if not isinstance(scale, float) or scale < 1e-30:
@@ -90,8 +92,12 @@ def attend(
         slots = _types((config.slots, config.slot_rows), config.v_dim, config.slot_dtype)
         outputs = [*outputs, *slots] if config.slots else outputs
         own = operands.pages if config is phases[-1][0] else operands.pages._replace(chosen=None)
+        if config.indexed:
+            assert listed is not None
+            own = own._replace(rows=listed[0], listed=listed[1])
+        seen = None if config.visibility else sight
         out, lse, *left = launch(
-            config, operands._replace(pages=own, tiles=tiles, runs=runs), outputs
+            config, operands._replace(pages=own, tiles=tiles, runs=runs, sight=seen), outputs
         )
         outputs = out, lse
         pieces += [Pieces(joins, *left)] if left else []
@@ -109,7 +115,7 @@ def _heads_together(config: Config, spans: Spans) -> jax.Array:
     if reach := config.visibility and config.visibility.reach:
         seen = jnp.minimum(seen, spans.tokens + reach)
     keys = jnp.sum(jnp.where(spans.tokens > 0, seen, 0), dtype=jnp.float32)
-    fit = _L2_BYTES / (sum(config.plane_dims) * config.stored_dtype.itemsize)
+    fit = _L2_BYTES / (sum(config.plane_dims) * config.stored_dtype.itemsize) * (1 + config.fp4)
     heads = config.kv_heads
     divisors = jnp.array([n for n in range(1, heads + 1) if heads % n == 0], jnp.int32)
     return jnp.max(jnp.where(divisors.astype(jnp.float32) * keys <= fit, divisors, 1))

@@ -55,7 +55,8 @@ class Config:
     Attributes:
         visibility: `None` if a `Sight` says what each token sees; with drafts if `tree`.
         reads_tables: A custom mask or score indexes an array.
-        kv_dtype: float8_e4m3fn or int8, if the pages are not of `dtype`.
+        kv_dtype: float8_e4m3fn, int8 or float4_e2m1fn, if the pages are not of `dtype`.
+        indexed: Each token is a sequence, whose keys are those that `Paged.listed` has for it.
         latent: A value is the first `v_dim` channels of its key.
         batch_invariant: Every step runs the same instructions, so that a row's bits do not depend
             on which tile it is in.
@@ -80,6 +81,7 @@ class Config:
     skip_softmax: bool = False
     kv_dtype: np.dtype | None = None
     latent: bool = False
+    indexed: bool = False
     batch_invariant: bool = False
     tuning: Tuning
 
@@ -88,11 +90,30 @@ class Config:
         return self.kv_dtype == jnp.float8_e4m3fn
 
     @property
+    def fp4(self) -> bool:
+        return self.kv_dtype == jnp.float4_e2m1fn
+
+    @property
+    def head_scaled(self) -> bool:
+        """Whether each KV head has scales, which go into the scores and the output."""
+        return self.fp8 or self.fp4
+
+    @property
+    def fetches(self) -> bool:
+        """Whether rows are loaded one by one, and not as whole pages."""
+        return self.indexed or self.fp4
+
+    @property
+    def widens(self) -> bool:
+        """Whether narrow pages are copied as they are, and then converted."""
+        return self.kv_dtype is not None and not self.fetches
+
+    @property
     def stored_dtype(self) -> np.dtype:
-        """Of the pages as the kernel takes them: fp8 comes as its bits."""
+        """Of the pages as the kernel takes them: fp8 and fp4 come as their bits."""
         if self.kv_dtype is None:
             return self.dtype
-        return jnp.dtype(jnp.uint8) if self.fp8 else self.kv_dtype
+        return jnp.dtype(jnp.uint8) if self.head_scaled else self.kv_dtype
 
     @property
     def plane_dims(self) -> tuple[int, ...]:
@@ -190,7 +211,9 @@ class Config:
             return None
         if self.kv_dtype is None:
             return Registers(224, 56) if self.split else Registers(232, 40)
-        return Registers(216, 40, 40) if self.tuning.consumers > 1 else Registers(256, 80, 168)
+        if self.tuning.consumers > 1:
+            return Registers(216, 40, 40)
+        return Registers(256, 120, 120) if self.fetches else Registers(256, 80, 168)
 
     def refusal(self) -> str | None:
         """Why no kernel can be built for this, if none can."""
@@ -202,6 +225,8 @@ class Config:
         # `cp.async` spreads a copy over all 128 threads, which needs at least 16 rows of 64.
         columns, rows = (16, 8) if self.target.has_tma else (64, 16)
         columns = 64 if self.latent else columns * 2 // self.stored_dtype.itemsize
+        if self.fetches:
+            columns, rows = 64 if self.latent or self.kv_dtype is None else 32, 1
         for size, most in zip((self.head_dim, self.v_dim), _MAX_LATENT, strict=True):
             most = most if self.latent else MAX_HEAD_DIM
             if size % columns or (size > most and not (self.wide and self.target.has_wgmma)):
@@ -217,7 +242,11 @@ class Config:
 
     def _tuning_refusal(self) -> str | None:
         tuning = self.tuning
-        sizes = [64, 128, 256] if self.target.has_wgmma and not self.wide else [32, 64, 128]
+        sizes = (
+            [64, 128, 256]
+            if self.target.has_wgmma and not (self.wide and self.widens)
+            else [32, 64, 128]
+        )
         sizes = [size for size in sizes if size <= 128 or self.kv_dtype is None]
         if tuning.keys not in sizes or tuning.stages < 1 + tuning.overlap:
             return f"{tuning} needs keys in {sizes}, and a stage for each step in flight"
@@ -239,7 +268,8 @@ class Config:
         tuning, step = self.tuning, self.tuning.keys * sum(self.plane_dims)
         weights = self.relays if self.target.has_wgmma else tuning.consumers
         elements = ROWS * (weights * tuning.keys + self.query_tiles * self.head_dim)
-        elements += 0 if self.kv_dtype is None else tuning.consumers * step
-        other = tuning.stages * step * self.stored_dtype.itemsize + 1024 * self.relays
+        elements += tuning.consumers * step * self.widens
+        in_ring = self.stored_dtype if self.widens else self.dtype
+        other = tuning.stages * step * in_ring.itemsize + 1024 * self.relays
         other += 1024 * (self.kv_dtype == jnp.int8)  # One step's scales, padded as Pallas pads.
         return elements * self.dtype.itemsize + other + RESERVED_SMEM

@@ -31,7 +31,9 @@ def tuned(**fields: Any) -> Config:
             config = _with(
                 config, **{k: min(v, getattr(config.tuning, k)) for k, v in most.items()}
             )
-    if config.kv_dtype is None:
+    if config.fetches and not config.target.has_tma:  # Nothing is loaded ahead.
+        return _with(config, stages=1)
+    if not config.widens:
         return config
     # As many 8-bit stages as fit beside the converted ones.
     choices = (_with(config, stages=n) for n in range(2 * config.tuning.stages, 0, -1))
@@ -55,7 +57,7 @@ def _limits(config: Config) -> list[tuple[bool, dict[str, Any]]]:
     needs_registers = looks_up or narrow or skips or config.latent or computes
     return [
         # The loader has registers for the ids of eight copies.
-        (True, {"keys": max(8 * math.gcd(config.page_size, config.tuning.keys), 64)}),
+        (not config.fetches, {"keys": max(8 * math.gcd(config.page_size, config.tuning.keys), 64)}),
         (needs_registers, {"overlap": False, "q_in_registers": False}),
         # Each score has an address beside it.
         (looks_up, {"keys": 64}),
@@ -68,7 +70,7 @@ def _limits(config: Config) -> list[tuple[bool, dict[str, Any]]]:
         # The queries, and 64 keys with their values, fill shared memory. Keys and values have a
         # ring each, so one still loads while the other is multiplied.
         (config.wide, {"stages": 1}),
-        (config.wide and narrow, {"keys": 32}),
+        (config.wide and config.widens, {"keys": 32}),
     ]
 
 

@@ -1,4 +1,4 @@
-"""How keys and values are stored in pages: plain, fp8 or int8."""
+"""How keys and values are stored in pages: plain, fp8, int8 or NVFP4."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -10,10 +10,12 @@ import numpy as np
 from jax import lax
 from jax.typing import DTypeLike
 
-from jaxattn._core import checks
+from jaxattn._core import checks, nvfp4
 
 FP8, INT8 = jnp.dtype(jnp.float8_e4m3fn), jnp.dtype(jnp.int8)
+FP4 = jnp.dtype(jnp.float4_e2m1fn)
 _BITS, _SCALE = jnp.dtype(jnp.uint8), jnp.dtype(jnp.float32)
+NARROW = "float8_e4m3fn or int8, or float4_e2m1fn"
 _AXES = "pages, kv_heads, page_size, dim"
 
 
@@ -38,47 +40,57 @@ class PlaneSpec(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Quantized:
-    """8-bit pages, to pass as `k_pages` and `v_pages`. They stand for `values * scale`.
+    """8-bit or 4-bit pages, to pass as `k_pages` and `v_pages`. They stand for `values * scale`.
 
     Attributes:
         values: `[pages, kv_heads, page_size, dim]` of float8_e4m3fn or int8. uint8 means the bits
             of float8_e4m3fn, which XLA updates in place on the CPU too.
         scale: float32. For fp8 it is given, and positive: `[kv_heads]`, or one number. For int8,
             `append_pages` computes one per token: `[pages, kv_heads, page_size, 1]`.
+        block_scales: Makes the pages NVFP4. uint8 `[pages, kv_heads, page_size, dim / 16]`: the
+            bits of one more factor, in float8_e4m3fn, for each 16 channels. `values` is then uint8
+            with `dim / 2` columns, each two float4_e2m1fn, the earlier in the low bits. `scale` is
+            as for fp8.
     """
 
     values: jax.Array
     scale: Any = 1.0
+    block_scales: jax.Array | None = None
 
     @classmethod
     def zeros(
         cls, shape: tuple[int, int, int, int], dtype: DTypeLike, scale: Any = None
     ) -> "Quantized":
-        """Empty pages of float8_e4m3fn, with a `scale` of 1 unless one is given, or of int8."""
-        if jnp.dtype(dtype) == FP8:
-            pages = cls(jnp.zeros(shape, _BITS), 1.0 if scale is None else scale)
-            return cast(Quantized, checked_pages("pages", pages))
+        """Empty pages of int8, or of float8_e4m3fn or float4_e2m1fn with a `scale`, or 1."""
+        if jnp.dtype(dtype) in (FP8, FP4):
+            form, plain = FORMATS[jnp.dtype(dtype)], PlaneSpec("pages", shape[1], shape[3])
+            parts = [jnp.zeros((*shape[:3], part.dim), _BITS) for part in form.planes(plain)]
+            return cast(
+                Quantized, checked_pages("pages", form.join(parts, 1.0 if scale is None else scale))
+            )
         if jnp.dtype(dtype) != INT8:
-            raise TypeError(f"dtype must be float8_e4m3fn or int8, got {jnp.dtype(dtype)}.")
+            raise TypeError(f"dtype must be {NARROW}, got {jnp.dtype(dtype)}.")
         if scale is not None:
             raise ValueError("int8 pages compute their own scales. Leave scale out.")
         return cls(jnp.zeros(shape, INT8), jnp.zeros((*shape[:3], 1), _SCALE))
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self.values.shape
+        """With the full head size."""
+        *lead, columns = self.values.shape
+        return *lead, columns * (1 if self.block_scales is None else 2)
 
     @property
     def dtype(self) -> np.dtype:
-        """float8_e4m3fn or int8."""
-        return _stood_for("values", self.values.dtype)
+        """float8_e4m3fn, int8 or float4_e2m1fn."""
+        return _stood_for("values", self.values.dtype) if self.block_scales is None else FP4
 
     def encode(self, x: jax.Array) -> "Quantized":
         """Rows `[tokens, kv_heads, dim]` as these pages store them. Large values saturate."""
         return format_of(self).encode(self, x)
 
     def decode(self) -> jax.Array:
-        """float32, in the shape of `values`."""
+        """float32, of this `shape`."""
         return format_of(self).decode(self)
 
 
@@ -93,14 +105,16 @@ class PageFormat(Protocol[P]):
     feature: str | None = None  # What a backend must list to be given such pages.
     suffixes: tuple[str, ...] = ("",)  # The role of each part is the plane's, with this after it.
     head_scaled: bool = False  # There is also a `scale` for each KV head, which the user gives.
-    nan: int | None = None  # The bits of NaN in the first part, if no part is of a float type.
+    largest: float | None = None  # The largest magnitude that it then holds, at a scale of 1.
+    nan_in: str | None = None  # If no part is of a float type, the suffix of one with fp8's bits.
+    for_cross: bool = True  # Whether a cache stores its cross layers so too.
 
     def planes(self, plain: PlaneSpec) -> tuple[PlaneSpec, ...]:
         """Its parts, for a plane that would be `plain` if it were stored as it comes."""
 
     def parts(self, plane: P) -> tuple[jax.Array, ...]: ...
 
-    def join(self, parts: Sequence[jax.Array], head_scale: jax.Array | None) -> P: ...
+    def join(self, parts: Sequence[jax.Array], head_scale: Any) -> P: ...
 
     def encode(self, plane: P, rows: jax.Array) -> P:
         """`[tokens, kv_heads, dim]` as `plane` would store them."""
@@ -139,7 +153,7 @@ class _Plain(PageFormat[jax.Array]):
 
 
 class _Fp8(PageFormat[Quantized]):
-    feature, head_scaled, nan = "fp8", True, 0x7F
+    feature, head_scaled, largest, nan_in = "fp8", True, 448.0, ""
 
     def planes(self, plain: PlaneSpec) -> tuple[PlaneSpec, ...]:
         # On the CPU, a donated scatter into an fp8 array would copy it.
@@ -165,7 +179,7 @@ class _Fp8(PageFormat[Quantized]):
         if checks.known(scale) and not (np.isfinite(scale) & (np.asarray(scale) > 0)).all():
             raise ValueError(f"{name} must be positive and finite, got {scale}.")
         scale = scale if np.ndim(scale) else jnp.full(heads, scale, _SCALE)
-        return Quantized(plane.values, checks.per_head(name, scale, heads, "kv_heads"))
+        return dataclasses.replace(plane, scale=checks.per_head(name, scale, heads, "kv_heads"))
 
 
 class _Int8(PageFormat[Quantized]):
@@ -196,7 +210,58 @@ class _Int8(PageFormat[Quantized]):
         return plane
 
 
-FORMATS: dict[np.dtype | None, PageFormat[Any]] = {None: _Plain(), FP8: _Fp8(), INT8: _Int8()}
+class _Nvfp4(_Fp8):
+    feature, suffixes, nan_in, for_cross = "nvfp4", ("", "_scale"), "_scale", False
+    largest = nvfp4.LARGEST * nvfp4.LARGEST_SCALE
+
+    def planes(self, plain: PlaneSpec) -> tuple[PlaneSpec, ...]:
+        role, heads, dim = plain[:3]
+        if dim % nvfp4.BLOCK:
+            raise ValueError(
+                f"float4_e2m1fn needs a head size that is a multiple of {nvfp4.BLOCK}, not {dim}. "
+                "Use float8_e4m3fn or int8."
+            )
+        scales = PlaneSpec(f"{role}_scale", heads, dim // nvfp4.BLOCK, _BITS)
+        return PlaneSpec(role, heads, dim // 2, _BITS), scales
+
+    def parts(self, plane: Quantized) -> tuple[jax.Array, ...]:
+        assert plane.block_scales is not None
+        return plane.values, plane.block_scales
+
+    def join(self, parts: Sequence[jax.Array], head_scale: jax.Array | None) -> Quantized:
+        return Quantized(parts[0], head_scale, parts[1])
+
+    def encode(self, plane: Quantized, rows: jax.Array) -> Quantized:
+        return self.join(nvfp4.encode(rows, plane.scale[None, :, None]), plane.scale)
+
+    def decode(self, plane: Quantized) -> jax.Array:
+        return nvfp4.decode(*map(jnp.asarray, self.parts(plane))) * plane.scale[None, :, None, None]
+
+    def checked(self, name: str, plane: Quantized) -> Quantized:
+        specs = self.planes(PlaneSpec(name, plane.shape[1], plane.shape[3]))
+        for field, part, spec in zip(
+            ("values", "block_scales"), self.parts(plane), specs, strict=True
+        ):
+            checks.array(f"{name}.{field}", part, _AXES)
+            checks.same_shape(
+                f"{name}.{field}", part, (*plane.shape[:3], spec.dim), "one for 16 channels"
+            )
+            checks.same_dtype(f"{name}.{field}", part, "NVFP4's bits", _BITS)
+        return super().checked(name, plane)
+
+
+FORMATS: dict[np.dtype | None, PageFormat[Any]] = {
+    None: _Plain(),
+    FP8: _Fp8(),
+    INT8: _Int8(),
+    FP4: _Nvfp4(),
+}
+
+
+def nan_bits(kv_dtype: np.dtype | None) -> dict[str, int]:
+    """By role, what makes a key NaN where NaN in every plane of floats would not."""
+    suffix = FORMATS[kv_dtype].nan_in
+    return {} if suffix is None else {f"key{suffix}": 0x7F}
 
 
 def kv_dtype_of(plane: Plane) -> np.dtype | None:
@@ -237,5 +302,8 @@ def read(plane: Plane, take: Callable[[jax.Array], jax.Array], dtype: DTypeLike)
 
 def _stood_for(name: str, stored: np.dtype) -> np.dtype:
     if stored not in (FP8, _BITS, INT8):
-        raise TypeError(f"{name} must be float8_e4m3fn or int8, got {stored}.")
+        raise TypeError(
+            f"{name} must be float8_e4m3fn or int8, got {stored}. For NVFP4, pass uint8 and "
+            "block_scales."
+        )
     return FP8 if stored == _BITS else stored

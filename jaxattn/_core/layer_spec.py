@@ -25,7 +25,8 @@ class LayerSpec:
         chunk: Each query sees only the keys of its own chunk of this many positions (Llama 4).
         latent: Only keys are stored, and a value is its key's first `v_dim` channels (MLA).
         cross: The keys and values are an encoder's: written once, and all seen by every query.
-        k_scale, v_scale: An fp8 cache stores `x / scale`. One number, or one for each KV head.
+        k_scale, v_scale: An fp8 or NVFP4 cache stores `x / scale`. One number, or one for each KV
+            head; see `ja.calibrated`.
         heads: The number of query heads, for a sparse algorithm that stores queries.
     """
 

@@ -63,7 +63,7 @@ def check_new(cache: KVCache, meta: AttentionMetadata, new: New, index: int) -> 
         distinct = min(stored, next(plane.heads for plane in stack.planes if plane.role == role))
         return stored if x.shape[-2] == stored else distinct
 
-    kv_heads, dim = heads_of("key", new.k), planes["key"].shape[3]
+    kv_heads, dim = heads_of("key", new.k), stack.head_dim
     checks.same_shape("k", new.k, (*lead, kv_heads, dim), f"{why} kv_heads and head_dim")
     if new.v is not None:
         checks.same_shape("v", new.v, (*lead, kv_heads, stack.v_dim), f"{why} kv_heads and v_dim")

@@ -170,7 +170,7 @@ def attend(
 
     def check_stack(index: int) -> None:
         stack = cache.spec.stacks[index]
-        _, kv_heads, _, head_dim = cache.planes[index]["key"].shape
+        kv_heads, head_dim = cache.planes[index]["key"].shape[1], stack.head_dim
         why = "meta's tokens, and the LayerSpec's head_dim"
         checks.same_shape("q", q, (*meta.positions.shape, heads, head_dim), why)
         checks.heads_divide(heads, kv_heads)
@@ -282,11 +282,11 @@ def _dispatch(
         heads=heads,
         # Inside a caller's `shard_map` the arrays are smaller than the spec says.
         kv_heads=cache.planes[index]["key"].shape[1],
-        head_dim=stack.planes[0].dim,
+        head_dim=stack.head_dim,
         v_dim=stack.v_dim,
         page_size=spec.page_size,
         dtype=spec.dtype,
-        kv_dtype=spec.kv_dtype,
+        kv_dtype=stack.kv_dtype,
         latent=stack.latent,
         pools=tuple(pool for pool in spec.pools if not pool.recurrent),
         extra=stack.extra,

@@ -1,11 +1,12 @@
 """The traced side of a `Dispatch`. Every attention function ends in it, and algorithms get it.
 
 Attention over some of the keys is put to a backend as ordinary attention over fewer. Chosen pages
-become a shorter table for each KV head, and are read in place. Chosen keys are gathered into pages
-of their own, a block of tokens at a time.
+become a shorter table for each KV head, and are read in place. Unless the backend reads chosen keys
+in place too, they are gathered into pages of their own, a block of tokens at a time.
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -142,14 +143,18 @@ class BackendCall(Call):
         return out.astype(q.dtype), count_sinks(lse, self.scoring.sinks, batch)
 
     def over_keys(self, indices: jax.Array) -> Partial:
-        """Each token becomes a sequence of one query, with its keys copied into new pages."""
-        problem, batch, pages = self.dispatch.problem, self.batch, self.pages
         _check_list("indices", indices, (len(self.q),), "[tokens, n]")
         self._refuse_positions("chosen keys", tree=False)
         indices = _distinct(indices, self.sight.look(indices)[0])
+        counts = (indices != _NONE).sum(axis=1, dtype=jnp.int32)
+        copying = functools.partial(self._over_copies, indices, counts)
+        return self.dispatch.attend_to_keys(self, self.scoring, indices, counts, copying)
+
+    def _over_copies(self, indices: jax.Array, counts: jax.Array) -> Partial:
+        """Each token becomes a sequence of one query, with its keys copied into new pages."""
+        problem, batch, pages = self.dispatch.problem, self.batch, self.pages
         spare = -indices.shape[1] % _GATHERED_PAGE
         indices = jnp.pad(indices, ((0, 0), (0, spare)), constant_values=_NONE)
-        counts = (indices != _NONE).sum(axis=1, dtype=jnp.int32)
         seqs = batch.locate(problem.tokens)[0]
         wanted = jnp.argsort(counts == 0, stable=True).astype(jnp.int32)  # Those with keys first.
 

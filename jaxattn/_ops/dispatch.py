@@ -155,6 +155,21 @@ class Dispatch(NamedTuple):
             return plainly()
         return self._either(lambda: choice.checked(self.problem, own(call, scoring)), plainly)
 
+    def attend_to_keys(
+        self,
+        call: Call,
+        scoring: Scoring,
+        indices: jax.Array,
+        counts: jax.Array,
+        plainly: Callable[[], Partial],
+    ) -> Partial:
+        """The same for lists of keys."""
+        choice = self.choice
+        if choice is None or (own := choice.backend.own_keys(self.problem)) is None:
+            return plainly()
+        arrays = call, scoring, indices, counts
+        return self._either(lambda: choice.checked(self.problem, own(*arrays)), plainly)
+
     def run(self, plan: object, operands: Operands) -> Partial:
         """One pass, on the default device."""
         if self.choice is None:

@@ -143,7 +143,7 @@ def _without_limits(spec: CacheSpec, width: int) -> CacheSpec:
 
 
 def _check(stack: Stack, arrays: Any, v_dim: int | None, stored: Mapping[str, Any]) -> None:
-    (q, k, v), (_, kv_heads, dim, *_) = arrays, stack.planes[0]
+    (q, k, v), kv_heads, dim = arrays, stack.planes[0].heads, stack.head_dim
     if stack.cross:
         raise Unsupported("A cross layer needs a cache. Without, use ja.dot_product_attention.")
     if stack.sparse and (stack.sparse_planes or stack.state or stack.sparse.input_names):

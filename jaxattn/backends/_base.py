@@ -28,6 +28,7 @@ FEATURES = frozenset(
     | {each.feature for each in FORMATS.values() if each.feature}
 )
 SparseRun = Callable[[Call, Scoring], tuple[jax.Array, jax.Array]]
+KeysRun = Callable[[Call, Scoring, jax.Array, jax.Array], tuple[jax.Array, jax.Array]]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -40,7 +41,7 @@ class Problem:
         mask: `None` if the batch's `sight` says what each row sees.
         tree: Whether that sight has drafts.
         sinks, bias, skip_softmax: What `run` finds in its `scoring`.
-        kv_dtype: float8_e4m3fn or int8, if the pages are `Quantized`.
+        kv_dtype: float8_e4m3fn, int8 or float4_e2m1fn, if the pages are `Quantized`.
         latent: There are no value pages: a value is the first `v_dim` channels of its key.
         batch_invariant: A row's bits must depend on nothing but its query and the keys it sees.
         few_tiles: A hint that the queries, however grouped, are too few to fill a GPU.
@@ -128,6 +129,14 @@ class Backend(abc.ABC):
 
     def own_sparse(self, problem: Problem, params: Params) -> SparseRun | None:
         """A function of `(call, scoring)` that is a faster way to `params.attend(call)`, if any."""
+        return None
+
+    def own_keys(self, problem: Problem) -> KeysRun | None:
+        """A way to attend to each token's own list of keys where they lie, if there is one.
+
+        It takes the call, its scoring, int32 `[tokens, n]` of distinct visible keys, and how many
+        of each token's count. Without one, the keys are copied into new pages for `run`.
+        """
         return None
 
     def supports_backward(self, problem: Problem) -> str | None:

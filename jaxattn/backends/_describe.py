@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.extend.backend import get_default_device
 
 from jaxattn._core import checks
-from jaxattn._core.formats import FP8, INT8
+from jaxattn._core.formats import FP4, FP8, INT8
 from jaxattn._core.masks import Causal, Full
 from jaxattn.backends import _registry
 from jaxattn.backends._base import Problem
@@ -116,6 +116,7 @@ def _variations() -> Iterator[tuple[str, dict[str, Any]]]:
     yield "CustomScore", {"custom_score": Function((), lambda score, *_: -score).signature}
     yield "fp8 pages", {"kv_dtype": FP8}
     yield "int8 pages", {"kv_dtype": INT8}
+    yield "NVFP4 pages", {"kv_dtype": FP4}
     yield "MLA, 512 + 64", {"latent": True, "kv_heads": 1, "head_dim": 576, "v_dim": 512}
     yield "batch-invariant mode", {"batch_invariant": True}
     yield "skip-softmax", {"skip_softmax": True}

@@ -1,6 +1,7 @@
 """The Pallas Mosaic GPU kernels, as a backend."""
 
 import dataclasses
+import functools
 from typing import Any
 
 import jax
@@ -8,8 +9,9 @@ import jax.numpy as jnp
 
 from jaxattn._core.batch import Batch, New, Pages
 from jaxattn._core.formats import Quantized, by_page, format_of
-from jaxattn.backends import _mosaic_recurrent, _mosaic_rocket, _xla_backward
-from jaxattn.backends._base import Backend, Problem, SparseRun
+from jaxattn._core.masks import Full
+from jaxattn.backends import _mosaic_dsa, _mosaic_recurrent, _mosaic_rocket, _xla_backward
+from jaxattn.backends._base import Backend, KeysRun, Problem, SparseRun
 from jaxattn.backends._phases import Phases
 from jaxattn.backends._recurrence import Inputs, Recurrence
 from jaxattn.sparse import Call, Params
@@ -17,9 +19,11 @@ from pallas_kernels.backward import config as backward_config
 from pallas_kernels.backward.operands import Backward, Gradients, Wanted
 from pallas_kernels.config import ROWS, Config
 from pallas_kernels.evaluate import examine
+from pallas_kernels.merge import Partial
 from pallas_kernels.recurrent.operands import States
 from pallas_kernels.schedule import Spans
 from pallas_kernels.scoring import Scoring
+from pallas_kernels.sight import Visibility
 from pallas_kernels.target import H100, SMEM_BYTES, Target
 from pallas_kernels.tuning import tuned
 
@@ -30,7 +34,7 @@ _LATENT_DRAFTS = 4
 class MosaicBackend(Backend):
     features = frozenset(
         {"alibi", "dense_bias", "relative_bias", "sinks", "soft_cap"}
-        | {"custom_mask", "custom_score"}
+        | {"custom_mask", "custom_score", "nvfp4"}
         | {"chunk", "sight", "tree", "skip_softmax", "batch_invariant", "fp8", "int8", "latent"}
     )
 
@@ -63,16 +67,9 @@ class MosaicBackend(Backend):
         return _mosaic_recurrent.recur(problem, batch, inputs, states)
 
     def plan(self, problem: Problem, batch: Batch) -> dict[str, Any]:
-        from pallas_kernels import attention  # Loads Pallas, which takes a while.
-
-        phases, tokens, sight = _phases(problem), problem.tokens, problem.rule_or_sight(batch)
-        seq, position, real = batch.locate(tokens)
-        plan: dict[str, Any] = {"places": jnp.stack([seq, jnp.where(real, position, -1)], axis=1)}
-        for index, (phase, config) in enumerate(_configs(problem).items()):
-            spans = phases.decode_spans(batch) if config.split else phases.prefill_spans(batch)
-            spans = spans if index else _with_padding(spans, batch, tokens)
-            plan[phase] = attention.plan(config, spans, sight, tokens=tokens)
-        return plan
+        seq, position, real = batch.locate(problem.tokens)
+        places = jnp.stack([seq, jnp.where(real, position, -1)], axis=1)
+        return {"places": places} | _dense_plans(problem, batch, True)
 
     def append_step(
         self, problem: Problem, plan: dict[str, Any], batch: Batch, pages: Pages, new: New
@@ -102,24 +99,92 @@ class MosaicBackend(Backend):
     ) -> tuple[jax.Array, jax.Array]:
         from pallas_kernels import attention
 
-        planes = [plane for plane in (pages.k, pages.v) if plane is not None]
-        narrow = [plane for plane in planes if isinstance(plane, Quantized)]
-        scales = tuple(plane.scale.reshape(plane.scale.shape[:3]) for plane in narrow)
-        values = tuple(format_of(plane).parts(plane)[0] for plane in planes)
-        paged = attention.Paged(values, pages.table, pages.rows, pages.offset, scales, chosen)
         phases = [(config, plan[phase]) for phase, config in _configs(problem).items()]
-        out, lse = attention.attend(phases, q, paged, scoring, batch.sight)
-        if scoring.sinks is not None:  # To the kernel, padding is rows that see only their sink.
-            lse = jnp.where(batch.locate(len(q))[2][:, None], lse, -jnp.inf)
-        return out, lse
+        result = attention.attend(phases, q, _paged(pages, chosen), scoring, batch.sight)
+        return _without_padding(result, batch, scoring)
+
+    def own_keys(self, problem: Problem) -> KeysRun | None:
+        return (
+            None if _indexed_config(problem).refusal() else functools.partial(_over_keys, problem)
+        )
 
     def own_sparse(self, problem: Problem, params: Params) -> SparseRun | None:
-        def run(call: Call, scoring: Scoring) -> tuple[jax.Array, jax.Array]:
+        def rocket(call: Call, scoring: Scoring) -> Partial:
             batch, chosen = _mosaic_rocket.choose(problem, params, call)
             plan = self.plan(problem, batch)  # XLA keeps one for all layers.
             return self.run(problem, plan, batch, call.q, call.pages, scoring, chosen)
 
-        return run if _mosaic_rocket.has_kernel(problem, params) else None
+        def dsa(call: Call, scoring: Scoring) -> Partial:
+            return _over_keys(problem, call, scoring, *_mosaic_dsa.choose(problem, params, call))
+
+        if _mosaic_dsa.has_kernel(problem, params) and self.own_keys(problem):
+            return dsa
+        return rocket if _mosaic_rocket.has_kernel(problem, params) else None
+
+
+def _dense_plans(problem: Problem, batch: Batch, seqs: jax.Array | bool) -> dict[str, Any]:
+    """By phase, for these sequences and the padding."""
+    from pallas_kernels import attention  # Loads Pallas, which takes a while.
+
+    phases, tokens, sight = _phases(problem), problem.tokens, problem.rule_or_sight(batch)
+    plans = {}
+    for index, (phase, config) in enumerate(_configs(problem).items()):
+        spans = phases.decode_spans(batch) if config.split else phases.prefill_spans(batch)
+        spans = spans if seqs is True else spans._replace(tokens=jnp.where(seqs, spans.tokens, 0))
+        spans = spans if index else _with_padding(spans, batch, tokens)
+        plans[phase] = attention.plan(config, spans, sight, tokens=tokens)
+    return plans
+
+
+def _over_keys(
+    problem: Problem,
+    call: Call,
+    scoring: Scoring,
+    listed: jax.Array,
+    counts: jax.Array,
+    dense: jax.Array | None = None,
+) -> Partial:
+    """Each token attends to its list, unless its sequence is among the `dense` ones."""
+    from pallas_kernels import attention
+
+    batch, config, phases = call.batch, _indexed_config(problem), []
+    seq, _, real = batch.locate(problem.tokens)
+    token = jnp.arange(problem.tokens, dtype=jnp.int32)
+    by_list = jnp.ones_like(real)
+    if dense is not None and not problem.batch_invariant:
+        plans, by_list = _dense_plans(problem, batch, dense), real & ~dense[seq]
+        phases = [(each, plans[phase]) for phase, each in _configs(problem).items()]
+    spans = Spans(token, token, by_list.astype(jnp.int32), counts)
+    phases.append((config, attention.plan(config, spans, Visibility(False), tokens=problem.tokens)))
+    lists = call.pages.rows[seq], listed
+    result = attention.attend(phases, call.q, _paged(call.pages), scoring, batch.sight, lists)
+    return _without_padding(result, batch, scoring)
+
+
+def _paged(pages: Pages, chosen: jax.Array | None = None) -> Any:
+    from pallas_kernels import attention
+
+    planes = [plane for plane in (pages.k, pages.v) if plane is not None]
+    narrow = [plane for plane in planes if isinstance(plane, Quantized)]
+    scales = tuple(plane.scale.reshape(plane.scale.shape[:3]) for plane in narrow)
+    blocks = tuple(plane.block_scales for plane in narrow if plane.block_scales is not None)
+    values = tuple(format_of(plane).parts(plane)[0] for plane in planes)
+    return attention.Paged(values, pages.table, pages.rows, pages.offset, scales, chosen, blocks)
+
+
+def _without_padding(result: Partial, batch: Batch, scoring: Scoring) -> Partial:
+    """To the kernel, padding is rows that see only their sink."""
+    if scoring.sinks is None:
+        return result
+    return result[0], jnp.where(batch.locate(len(result[1]))[2][:, None], result[1], -jnp.inf)
+
+
+def _indexed_config(problem: Problem) -> Config:
+    one_each = dataclasses.replace(
+        problem, seqs=problem.tokens, max_q_len=1, mask=Full(), tree=False, skip_softmax=False
+    )
+    [config] = _configs(one_each, indexed=True).values()
+    return config
 
 
 def _cannot_build(gpu: Target | None) -> str | None:
@@ -159,7 +224,7 @@ def _shared(problem: Problem) -> dict[str, Any]:
     }
 
 
-def _configs(problem: Problem) -> dict[str, Config]:
+def _configs(problem: Problem, *, indexed: bool = False) -> dict[str, Config]:
     phases = _phases(problem)
     bounds = {"prefill": problem.max_q_len * phases.prefill, "decode": phases.short}
     return {
@@ -173,6 +238,7 @@ def _configs(problem: Problem) -> dict[str, Config]:
             skip_softmax=problem.skip_softmax,
             kv_dtype=problem.kv_dtype,
             latent=problem.latent,
+            indexed=indexed,
             batch_invariant=problem.batch_invariant,
         )
         for phase, max_q_len in bounds.items()

@@ -22,7 +22,7 @@ class ReferenceBackend(Backend):
     # Skip-softmax allows keys to be left out, and here none is.
     features = frozenset(
         {"alibi", "dense_bias", "relative_bias", "sinks", "soft_cap"}
-        | {"custom_mask", "custom_score"}
+        | {"custom_mask", "custom_score", "nvfp4"}
         | {"chunk", "sight", "tree", "skip_softmax", "batch_invariant", "fp8", "int8", "latent"}
     )
 

@@ -22,7 +22,7 @@ from pallas_kernels.scoring import Scoring
 class XlaBackend(Backend):
     features = frozenset(
         {"alibi", "dense_bias", "relative_bias", "sinks", "soft_cap"}
-        | {"custom_mask", "custom_score"}
+        | {"custom_mask", "custom_score", "nvfp4"}
         | {"chunk", "sight", "tree", "skip_softmax", "batch_invariant", "fp8", "int8", "latent"}
     )
 

@@ -4,6 +4,7 @@ from jaxattn._core.formats import PlaneSpec
 from jaxattn._core.layer_spec import LayerSpec
 from jaxattn._core.recurrent_spec import RecurrentSpec
 from jaxattn.cache._ahead import advance
+from jaxattn.cache._calibration import calibrated
 from jaxattn.cache._fixed import encoder_metadata, metadata
 from jaxattn.cache._kv_cache import KVCache
 from jaxattn.cache._manager.manager import CacheManager
@@ -29,6 +30,7 @@ __all__ = [
     "PoolStats",
     "RecurrentSpec",
     "advance",
+    "calibrated",
     "encoder_metadata",
     "keep_path",
     "metadata",

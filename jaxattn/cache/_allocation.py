@@ -13,7 +13,7 @@ from jaxattn._core import checks
 from jaxattn._core.formats import FORMATS
 from jaxattn._core.mesh import Placement
 from jaxattn._support.memory import check_fits
-from jaxattn.cache._pools import PoolSpec
+from jaxattn.cache._pools import PoolSpec, Stack
 from jaxattn.cache._spec import CacheSpec
 
 
@@ -45,10 +45,10 @@ def owned_table(spec: CacheSpec, pool: PoolSpec, rows: int) -> jax.Array:
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def _allocate(spec: CacheSpec, batch: int | None, placement: Placement) -> tuple[Any, ...]:
-    def own_scales(layers: tuple[int, ...]) -> jax.Array | None:
-        if not FORMATS[spec.kv_dtype].head_scaled:
+    def own_scales(stack: Stack) -> jax.Array | None:
+        if not FORMATS[stack.kv_dtype].head_scaled:
             return None
-        scales = jnp.asarray(np.stack([spec.layers[i].scales() for i in layers], axis=1))
+        scales = jnp.asarray(np.stack([spec.layers[i].scales() for i in stack.layers], axis=1))
         return placement.own_share(scales, axis=2)
 
     def shard() -> tuple[Any, ...]:
@@ -81,7 +81,7 @@ def _allocate(spec: CacheSpec, batch: int | None, placement: Placement) -> tuple
                     for role, ((lead, heads, *rest), dtype) in states.arrays(slots, rows).items()
                 }
             )
-        return tuple(planes), tuple(tables), tuple(own_scales(s.layers) for s in spec.stacks)
+        return tuple(planes), tuple(tables), tuple(map(own_scales, spec.stacks))
 
     _, heads, rows = placement
     out_specs = P(rows, heads), P(rows), P(None, None, heads)

@@ -13,7 +13,7 @@ from jax.sharding import PartitionSpec as P
 from jaxattn._core import checks
 from jaxattn._core.batch import Batch
 from jaxattn._core.errors import Unsupported
-from jaxattn._core.formats import FORMATS
+from jaxattn._core.formats import nan_bits
 from jaxattn._core.mesh import Placement
 from jaxattn.cache._kv_cache import KVCache
 from jaxattn.cache._metadata import AttentionMetadata, check_step
@@ -119,7 +119,7 @@ def _keep_shard(
         return plane.at[slots(place, moves)].set(entries, mode="drop", unique_indices=True)
 
     # `None` is NaN in a float plane, which for int8 is that of the scales.
-    nans = {"key": FORMATS[spec.kv_dtype].nan}
+    nans = nan_bits(spec.kv_dtype)
     return tuple(
         {
             role: x

@@ -12,7 +12,7 @@ def layer_pages(cache: KVCache, index: int, place: jax.Array, rows: jax.Array) -
     """The pages of a stack's layer number `place`, for the sequences in these table rows."""
     stack, own, scales = cache.spec.stacks[index], dict(cache.planes[index]), cache.scales[index]
     offset = place * (len(own["key"]) // len(stack.layers))
-    stored = FORMATS[cache.spec.kv_dtype]
+    stored = FORMATS[stack.kv_dtype]
 
     def take(i: int, role: str) -> Plane:
         scale = None if scales is None else lax.dynamic_index_in_dim(scales[i], place, 0, False)

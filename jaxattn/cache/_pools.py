@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxattn._core.checks import MAX_SEQ_LEN
-from jaxattn._core.formats import PlaneSpec
+from jaxattn._core.formats import FORMATS, PlaneSpec
 from jaxattn._core.layer_spec import LayerSpec
 from jaxattn.cache._state_pool import snapshots_for, states_per_seq
 from jaxattn.sparse import Keeps, Params, StateSpec
@@ -70,7 +70,9 @@ class Stack:
     planes: tuple[PlaneSpec, ...]
     window: int | None  # None if it never hides a key.
     chunk: int | None  # Likewise.
+    head_dim: int
     v_dim: int
+    kv_dtype: np.dtype | None
     extra: tuple[PlaneSpec, ...]  # Those of `planes` that the `LayerSpec` added.
     latent: bool
     cross: bool
@@ -155,7 +157,8 @@ def _stack_for(spec: CacheSpec, index: int, pool: int) -> Stack:
     window = _reach(spec, layer) if _reach(spec, layer) < (chunk or spec.max_seq_len) else None
     added = sparse.planes(layer) if sparse else ()
     stored = dataclasses.replace(layer, extra=(*layer.extra, *added))
-    planes = stored.planes(spec.dtype, spec.kv_dtype)
+    kv_dtype = spec.kv_dtype if FORMATS[spec.kv_dtype].for_cross or not layer.cross else None
+    planes = stored.planes(spec.dtype, kv_dtype)
     own = planes[: len(planes) - len(added)]
     for plane in planes:
         if spec.page_size % plane.tokens or (plane.tokens > 1 and plane in own):
@@ -171,7 +174,9 @@ def _stack_for(spec: CacheSpec, index: int, pool: int) -> Stack:
         planes=planes,
         window=window,
         chunk=chunk,
+        head_dim=layer.head_dim,
         v_dim=layer.v_dim or layer.head_dim,
+        kv_dtype=kv_dtype,
         extra=own[len(own) - len(layer.extra) :],
         latent=layer.latent,
         cross=layer.cross,

@@ -11,7 +11,7 @@ from jax import lax
 from jax.sharding import PartitionSpec as P
 
 from jaxattn._core import checks
-from jaxattn._core.formats import FORMATS
+from jaxattn._core.formats import nan_bits
 from jaxattn._core.mesh import Placement
 from jaxattn.cache._allocation import check_batch_fits, owned_table
 from jaxattn.cache._kv_cache import KVCache, check_cache
@@ -69,7 +69,7 @@ def _take(spec: CacheSpec, placement: Placement, batch: int, *arrays: Any) -> An
                 taken = jnp.where(here, held.at[:, place].get(mode="promise_in_bounds"), taken)
             return taken.reshape(-1, *plane.shape[1:])
 
-        nans = {"key": FORMATS[spec.kv_dtype].nan}
+        nans = nan_bits(spec.kv_dtype)
         stacks: Any = *spec.stacks, *spec.state_stacks
         taken = tuple(
             {role: take(x, len(stack.layers), nans.get(role)) for role, x in own.items()}

@@ -55,7 +55,7 @@ def _expected(cache: KVCache, heads: bool) -> Iterator[tuple[str, Any, Shape, An
             yield f"{plane.role} pages", arrays.get(plane.role), shape, plane.dtype
         for role, (count, *rest), dtype in stack.state:
             yield role, arrays.get(role), (layers * rows, stored(count), *rest), dtype
-        if FORMATS[spec.kv_dtype].head_scaled:
+        if FORMATS[stack.kv_dtype].head_scaled:
             yield "scales", scales, (2, layers, stored(stack.planes[0].heads)), np.float32
     for states, arrays in zip(spec.state_stacks, recurrent, strict=True):
         pool = next(pool for pool in spec.pools if pool.recurrent)

@@ -38,7 +38,8 @@ class CacheSpec:
         max_rollback: Tokens that a window pool keeps behind its window. Recurrent layers keep a
             state for each.
         dtype: Of `q`, `k` and `v`: float32, bfloat16 or float16.
-        kv_dtype: float8_e4m3fn or int8, to store keys and values in 8 bits.
+        kv_dtype: float8_e4m3fn or int8, to store keys and values in 8 bits; or float4_e2m1fn, for
+            NVFP4, which leaves cross layers as they are.
         max_encoder_len: The most tokens in one encoder input. Cross layers need it.
         cross_kv_cache_fraction: The cross pool's share of `max_bytes` (half by default), or of the
             bytes that `max_tokens` tokens take in every pool.
@@ -76,12 +77,16 @@ class CacheSpec:
         dtype, kv_dtype = _checked_dtypes(self.dtype, self.kv_dtype)
         object.__setattr__(self, "dtype", dtype)
         object.__setattr__(self, "kv_dtype", kv_dtype)
-        scaled = any((x.k_scale, x.v_scale) != (1, 1) for x in layers if isinstance(x, LayerSpec))
+        scaled = [
+            x for x in layers if isinstance(x, LayerSpec) and (x.k_scale, x.v_scale) != (1, 1)
+        ]
         if scaled and not FORMATS[kv_dtype].head_scaled:
             raise ValueError(
-                "k_scale and v_scale are for kv_dtype=jnp.float8_e4m3fn. Pass that, or leave them "
-                "out: int8 works out its own."
+                "k_scale and v_scale are for kv_dtype=jnp.float8_e4m3fn or jnp.float4_e2m1fn. Pass "
+                "one, or leave them out: int8 works out its own."
             )
+        if any(x.cross for x in scaled) and not FORMATS[kv_dtype].for_cross:
+            raise ValueError(f"A cross layer is not stored as {kv_dtype}. Leave out its scales.")
         sizes = "page_size", "max_seq_len", "max_seqs", "max_step_tokens", "snapshot_tokens"
         normalise_counts(self, *sizes, optional=("max_tokens", "max_bytes", "max_encoder_len"))
         normalise_counts(self, "max_rollback", optional=["max_snapshots"], least=0)
@@ -219,13 +224,16 @@ def _checked_dtypes(dtype: Any, kv_dtype: Any) -> tuple[np.dtype, np.dtype | Non
             f"dtype must be float32, bfloat16 or float16, as q, k and v are; got "
             f"{jnp.dtype(dtype)}. To store 8 bits, pass kv_dtype=jnp.float8_e4m3fn or jnp.int8."
         )
-    dtype = checks.float_dtype("dtype", dtype)
+    return checks.float_dtype("dtype", dtype), checked_kv_dtype(kv_dtype)
+
+
+def checked_kv_dtype(kv_dtype: Any) -> np.dtype | None:
     with contextlib.suppress(TypeError):  # It names no dtype.
         if (stored := None if kv_dtype is None else jnp.dtype(kv_dtype)) in FORMATS:
-            return dtype, stored
+            return stored
     raise TypeError(
-        f"kv_dtype must be jnp.float8_e4m3fn or jnp.int8, got {kv_dtype!r}. Leave it out to store "
-        "keys and values in dtype."
+        f"kv_dtype must be jnp.float8_e4m3fn or jnp.int8, or jnp.float4_e2m1fn; got {kv_dtype!r}. "
+        "Leave it out to store keys and values in dtype."
     )
 
 

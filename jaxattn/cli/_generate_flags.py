@@ -6,7 +6,7 @@ from typing import Any
 
 from jaxattn.cli._prompts import text_argument
 
-KV_DTYPES = {"fp8": "float8_e4m3fn", "int8": "int8"}
+KV_DTYPES = {"fp8": "float8_e4m3fn", "int8": "int8", "nvfp4": "float4_e2m1fn"}
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -21,7 +21,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("--model", required=True, metavar="NAME_OR_FOLDER", help="a model in safetensors")
     add("--adapter", metavar="NAME_OR_FOLDER", help="a LoRA adapter that PEFT saved")
     add("--dtype", choices=("float32", "bfloat16"), help="default: bfloat16 on a GPU, else float32")
-    add("--kv-dtype", choices=KV_DTYPES, help="store keys and values in 8 bits")
+    add("--kv-dtype", choices=KV_DTYPES, help="store keys and values in 8 or 4 bits")
     add("--sparse", metavar="FILE_OR_JSON", help="a sparse attention config, in YAML or JSON")
     add("--backend", default="auto", metavar="B", help="see `jaxattn backends` (default: auto)")
     add("--max-cache-tokens", **count, help="its capacity (default: what 64 samples at once need)")

@@ -4,6 +4,7 @@ from jaxattn._support import versions
 
 versions.check_flax()
 
+from jaxattn.engine._calibration import calibrate
 from jaxattn.engine._compilation import use_compilation_cache
 from jaxattn.engine._engine import Engine
 from jaxattn.engine._ledger import Stats
@@ -20,6 +21,7 @@ __all__ = [
     "Sampling",
     "Stats",
     "Token",
+    "calibrate",
     "size_cache",
     "use_compilation_cache",
 ]

@@ -63,7 +63,7 @@ class DSAParams(Params):
         return PlaneSpec("index_key", 1, self.dim, bits), PlaneSpec("index_scale", 1, 1, scale)
 
     def write(self, call: Call) -> Pages:
-        self._check_inputs(call)
+        self.check_inputs(call)
         key = call.inputs["index_k"][:, None]
         rows = {"index_key": key}
         if self.fp8:
@@ -74,7 +74,7 @@ class DSAParams(Params):
         return call.pages.append(call.batch, None, None, rows)
 
     def attend(self, call: Call) -> Partial:
-        self._check_inputs(call)
+        self.check_inputs(call)
         sight = call.sight
         if not self.skip_short:
             return call.over_keys(self.select(call, sight))
@@ -199,7 +199,7 @@ class DSAParams(Params):
         scores = jnp.sum(jnp.maximum(logits, 0) * weights[..., None], axis=2)
         return scores * take("index_scale").transpose(0, 2, 1) if self.fp8 else scores
 
-    def _check_inputs(self, call: Call) -> None:
+    def check_inputs(self, call: Call) -> None:
         shapes = (self.heads, self.dim), (self.dim,), (self.heads,)
         why = f"the config has index_n_heads={self.heads} and index_head_dim={self.dim}"
         for name, shape in zip(self.input_names, shapes, strict=True):

@@ -2,6 +2,7 @@
 
 import collections
 import re
+from collections.abc import Callable
 
 _LABEL = re.compile(r"\s*(\.L\w+):")
 _INSTRUCTION = re.compile(r"/\*[0-9a-f]{4,}\*/\s+(?:@!?\w+\s+)?([A-Z][A-Z0-9_]*)")
@@ -10,6 +11,10 @@ _BRANCH_TARGET = re.compile(r"\((\.L\w+)\)")
 
 def matrix_loops(sass: str) -> tuple[collections.Counter[str], ...]:
     """Counts the opcodes of each innermost loop that holds a matrix instruction, in code order."""
+    return loops_with(sass, lambda opcode: opcode.endswith("MMA"))
+
+
+def loops_with(sass: str, wanted: Callable[[str], bool]) -> tuple[collections.Counter[str], ...]:
     opcodes: list[str] = []
     labels: dict[str, int] = {}
     back_edges: list[tuple[int, int]] = []
@@ -28,7 +33,7 @@ def matrix_loops(sass: str) -> tuple[collections.Counter[str], ...]:
     loops = [
         range(start, end)
         for start, end in sorted(ends.items())
-        if any(opcode.endswith("MMA") for opcode in opcodes[start:end])
+        if any(map(wanted, opcodes[start:end]))
     ]
     return tuple(
         collections.Counter(opcodes[loop.start : loop.stop])

@@ -18,7 +18,7 @@ from jaxlib.mlir.dialects import arith, llvm, memref, vector
 
 from pallas_kernels.common._tiles import Layout, Ref
 
-_READ_ONLY = plgpu.RefType(write=False) if hasattr(plgpu.RefType, "write") else plgpu.RefType()
+READ_ONLY = plgpu.RefType(write=False) if hasattr(plgpu.RefType, "write") else plgpu.RefType()
 
 
 def gather(ref: Ref, *indices: jax.Array, layout: Layout, in_runs: bool = False) -> jax.Array:
@@ -40,7 +40,7 @@ def gather(ref: Ref, *indices: jax.Array, layout: Layout, in_runs: bool = False)
         def load_runs(length: int) -> Iterator[ir.Value]:
             kind = ir.VectorType.get((length,), source.type.element_type)
             for place in places[::length]:
-                run = llvm.load(kind, _address(source, place), alignment=utils.bytewidth(kind))
+                run = llvm.load(kind, address(source, place), alignment=utils.bytewidth(kind))
                 yield from (vector.extract(run, [], [i]) for i in range(length))
 
         values = (
@@ -48,12 +48,10 @@ def gather(ref: Ref, *indices: jax.Array, layout: Layout, in_runs: bool = False)
         )
         return arrays[0].foreach(lambda *_: next(values), create_array=True, is_signed=signed)
 
-    _in_numpy(gather_elements, lambda source, *arrays: source[arrays])
+    in_numpy(gather_elements, lambda source, *arrays: source[arrays])
     result = plgpu.ShapeDtypeStruct(shape, ref.dtype, layout=layout)
-    inlined = plgpu.inline_mgpu(
-        arg_types=(_READ_ONLY, *[layout] * len(indices)), return_type=result
-    )
-    return inlined(gather_elements)(ref, *_laid_out(indices, shape, layout))
+    inlined = plgpu.inline_mgpu(arg_types=(READ_ONLY, *[layout] * len(indices)), return_type=result)
+    return inlined(gather_elements)(ref, *laid_out(indices, shape, layout))
 
 
 def scatter(
@@ -87,13 +85,13 @@ def scatter(
         for part, (flag, *place) in zip(parts, places[:: len(places) // len(parts)], strict=True):
             packed = llvm.bitcast(ir.VectorType.get((count,), word), part)
             words = (vector.extract(packed, [], [i]) for i in range(count))
-            utils.inline_ptx(code, _address(target, place), *words, predicate=flag)
+            utils.inline_ptx(code, address(target, place), *words, predicate=flag)
 
     def assign(target: Any, own: np.ndarray, wanted: np.ndarray, *arrays: np.ndarray) -> None:
         target[tuple(index[wanted] for index in arrays)] = own[wanted]
 
-    _in_numpy(scatter_elements, assign)
-    arrays = _laid_out((values, mask, *indices), values.shape, layout)
+    in_numpy(scatter_elements, assign)
+    arrays = laid_out((values, mask, *indices), values.shape, layout)
     inlined = plgpu.inline_mgpu(arg_types=(plgpu.RefType(), *[layout] * len(arrays)))
     inlined(scatter_elements)(ref, *arrays)
 
@@ -142,21 +140,27 @@ def _in_order(array: Any) -> np.ndarray:
     return array.registers.ravel()
 
 
-def _in_numpy(inlined: Any, equivalent: Callable[..., Any]) -> None:
+def in_numpy(inlined: Any, equivalent: Callable[..., Any]) -> None:
     inlined.numpy_equivalent, inlined.by_element = equivalent, True
 
 
-def _laid_out(arrays: Sequence[jax.Array], shape: Sequence[int], layout: Layout) -> list[jax.Array]:
+def laid_out(arrays: Sequence[jax.Array], shape: Sequence[int], layout: Layout) -> list[jax.Array]:
     return [plgpu.layout_cast(jnp.broadcast_to(x, shape), layout) for x in arrays]
 
 
-def _address(ref: Any, place: Sequence[ir.Value]) -> ir.Value:
+def address(ref: Any, place: Sequence[ir.Value]) -> ir.Value:
     """In 64 bits, since a pool may have more than 2**31 elements."""
     i64, (strides, _) = ir.IntegerType.get_signless(64), ref.type.get_strides_and_offset()
     pairs = zip(place, strides, strict=True)
     terms = (arith.muli(arith.extui(i64, i), utils.c(stride, i64)) for i, stride in pairs)
     offset = functools.reduce(arith.addi, terms)
     return utils.getelementptr(utils.memref_ptr(ref), [offset], ref.type.element_type)
+
+
+def firsts(array: Any) -> list[Any]:
+    """The first scalar of each vector that a thread holds."""
+    every = _elements(array)
+    return every[:: len(every) // array.registers.size]
 
 
 def _elements(array: Any) -> list[Any]:

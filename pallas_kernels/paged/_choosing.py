@@ -9,7 +9,7 @@ span's logits stay in shared memory, so a summary is read twice only if it lies 
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -18,6 +18,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from pallas_kernels.common._cutoff import Cutoff, find_cutoff
 from pallas_kernels.common._inline import gather, scatter
 from pallas_kernels.common._launch import run_kernel
 from pallas_kernels.common._rules import nth_slice
@@ -98,16 +99,6 @@ def choose_pages(
     )[0]
 
 
-class _Cutoff(NamedTuple):
-    """The best are the summaries above this score, and those at it that come before `end`."""
-
-    score: jax.Array
-    end: jax.Array | int
-
-    def passes(self, scores: jax.Array, index: jax.Array) -> jax.Array:
-        return (scores > self.score) | ((scores == self.score) & (index < self.end))
-
-
 class _Head:
     """Scores are kept as their bits, which have the same order, and -1 is past the last."""
 
@@ -155,27 +146,11 @@ class _Head:
             bits = jnp.where(self._index(span) < self.length, jnp.maximum(bits, 0), -1)
             self.scores[self.block, nth_slice(span, _SPAN)] = bits
 
-    def cutoff(self, best: int) -> _Cutoff:
-        """Two bisections, so that `best` summaries pass, or all if there are fewer."""
+    def cutoff(self, best: int) -> Cutoff:
         room = self.scores.shape[1]
+        return find_cutoff(self._count, best, total=self.length, room=room, signed=False)
 
-        def tighten(cutoff_at: Callable[[Any], _Cutoff], top: int, count: jax.Array) -> Any:
-            """Finds a number, from bit `top` down, at which fewer pass but still enough."""
-
-            def one_bit(state: Any) -> Any:
-                bit, found, count = state
-                new = self._count(cutoff_at(found | bit))
-                found = jnp.where(new >= best, found | bit, found)
-                return bit >> 1, found, jnp.where(new >= best, new, count)
-
-            start = jnp.int32(top), jnp.int32(0), count
-            return lax.while_loop(lambda x: (x[0] > 0) & (x[2] > best), one_bit, start)[1:]
-
-        score, count = tighten(lambda score: _Cutoff(score, room), 2**30, self.length)
-        top = 1 << (room.bit_length() - 1)
-        return _Cutoff(score, room - tighten(lambda n: _Cutoff(score, room - n), top, count)[0])
-
-    def list_pages(self, cutoff: _Cutoff, chosen: Ref) -> jax.Array:
+    def list_pages(self, cutoff: Cutoff, chosen: Ref) -> jax.Array:
         """Writes the chosen pages' columns in order, and returns how many keys they hold."""
         layout, counts = plgpu.Layout.WG_STRIDED((THREADS,), vec_size=1), self.scratch["counts"]
         thread, newest = iota((THREADS,), 0, layout), div(self.keys - 1, self.page_size)
@@ -238,7 +213,7 @@ class _Head:
         logits = plgpu.load(self.scratch["logits"].at[member], layout=self.layout, optimized=False)
         return jnp.where(self._index(span) < self.length, logits, -jnp.inf)
 
-    def _count(self, cutoff: _Cutoff) -> jax.Array:
+    def _count(self, cutoff: Cutoff) -> jax.Array:
         def add(span: jax.Array, total: jax.Array) -> jax.Array:
             own = self.scores.at[self.block, nth_slice(span, _SPAN)]
             scores = plgpu.load(own, layout=self.layout, optimized=False)

@@ -89,7 +89,7 @@ class Consumer:
             sinks = gather(sinks, rows.head, layout=layout.reduce(1))
             sinks = jnp.where(item.slot < 0, sinks, -jnp.inf)
         factor, lse = softmax.finish(sinks)
-        if config.fp8:
+        if config.head_scaled:
             factor *= self.refs.pages.scales[-1][item.head]
         self.relay.send(factor)
         self.queries.store(item, acc * by_row(factor, acc), lse, layout)

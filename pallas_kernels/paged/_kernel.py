@@ -19,6 +19,7 @@ from pallas_kernels.common._rules import check_registers, nth_slice
 from pallas_kernels.common._tiles import Ref
 from pallas_kernels.config import Config
 from pallas_kernels.paged._consumer import Consumer, Turns
+from pallas_kernels.paged._fetching import Fetching
 from pallas_kernels.paged._matmul import Matmul, Mma, Wgmma
 from pallas_kernels.paged._operands import Operands
 from pallas_kernels.paged._pipeline import (
@@ -38,7 +39,8 @@ from pallas_kernels.target import on_a_card
 def launch(config: Config, operands: Operands, outputs: Sequence[Output]) -> list[jax.Array]:
     """Runs one worker for each of `operands.runs`. The outputs are those of `QueryRefs`."""
     target, consumers, registers = config.target, config.tuning.consumers, config.registers
-    pipeline_type = TmaPipeline if target.has_tma else AsyncCopyPipeline
+    copying = TmaPipeline if target.has_tma else AsyncCopyPipeline
+    pipeline_type = Fetching if config.fetches else copying
     matmul_type: type[Matmul] = Wgmma if target.has_wgmma else Mma
     if on_a_card():
         ptxas.warn_if_it_miscompiles()
@@ -61,7 +63,7 @@ def launch(config: Config, operands: Operands, outputs: Sequence[Output]) -> lis
             trade_registers("computing")
             me = warpgroup if consumers > 1 else jnp.int32(0)
             part, turns = Part.of(config, me), Turns(config, scratch, me)
-            source: Source = pipeline if config.kv_dtype is None else widening
+            source: Source = widening if config.widens else pipeline
             if config.latent or config.wide:
                 columns = nth_slice(part.columns, config.own_columns)
                 source = (Latent if config.latent else SomeValues)(source, columns)
@@ -81,6 +83,10 @@ def launch(config: Config, operands: Operands, outputs: Sequence[Output]) -> lis
             lax.cond(me == 0, lead, follow) if config.relays else lead()
 
         def help_out() -> None:
+            if isinstance(pipeline, Fetching):
+                return work(
+                    "loading", functools.partial(pipeline.load, helper=warpgroup - consumers)
+                )
             assert isinstance(pipeline, TmaPipeline)
             if config.kv_dtype is None:
                 return work("loading", pipeline.load)

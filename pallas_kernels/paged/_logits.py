@@ -26,7 +26,7 @@ class Logits:
         self._config, self._refs = config, refs
         self._queries = queries = Queries(rows.token, rows.head, 0, layout)
         scale = refs.scale[0]
-        if config.fp8:
+        if config.head_scaled:
             scale *= refs.pages.scales[0][item.head]
         self._plain = config.soft_cap is None and config.bias is None and not config.custom_score
         self.factor = scale if self._plain else None

@@ -14,7 +14,10 @@ class Paged(NamedTuple):
 
     Attributes:
         planes: Keys and, unless they begin with them, values.
-        scales: Of each 8-bit plane. fp8: `[kv_heads]`. int8: `[pages, kv_heads, page_size]`.
+        scales: Of each narrow plane: `[kv_heads]`, or for int8 `[pages, kv_heads, page_size]`.
+        blocks: Of each fp4 plane, the bits of its block scales.
+        listed: int32 `[tokens, n]`: each token's keys, for a kernel that is `indexed`. `rows` then
+            has an entry for each token.
         chosen: int32 `[seqs, kv_heads, 1 + n]`: a number of keys, and then the columns of the pages
             that hold them, which stand for all the sequence's. If the number is -1, nothing does.
     """
@@ -25,6 +28,8 @@ class Paged(NamedTuple):
     offset: Any
     scales: tuple[Any, ...] = ()
     chosen: Any = None
+    blocks: tuple[Any, ...] = ()
+    listed: Any = None
 
     def in_pool(self, listed: jax.Array) -> jax.Array:
         """The page that an entry of the table names, moved inside the pool if it is not there."""

@@ -279,7 +279,7 @@ class TmaPipeline(Pipeline):
         return self.tile(role, item, step)
 
     def release(self, role: int, item: Item, step: jax.Array) -> None:
-        if not self.config.target.has_wgmma or self.config.kv_dtype is not None:
+        if not self.config.target.has_wgmma or self.config.widens:
             plgpu.commit_smem()  # Orders ordinary loads of the tile before the copy over it.
         plgpu.barrier_arrive(self.scratch["free"][role].at[self._stage(item, step)])
 

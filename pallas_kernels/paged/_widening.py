@@ -10,11 +10,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.common._inline import gather
+from pallas_kernels.common._rows import from_fp8
 from pallas_kernels.common._tiles import (
     THREADS,
     Layout,
@@ -44,7 +44,7 @@ class Widening(Source):
 
     @classmethod
     def scratch_types(cls, config: Config) -> dict[str, Any]:
-        if config.kv_dtype is None:
+        if not config.widens:
             return {}
         ring = config.tuning.consumers, config.tuning.keys
         types: dict[str, Any] = {
@@ -108,7 +108,7 @@ class Widening(Source):
         def widen(patch: Any, row: jax.Array, layout: Layout) -> None:
             values = plgpu.load(narrow.at[patch], layout=layout, optimized=False)
             if config.fp8:
-                values = _from_fp8(config, values)
+                values = from_fp8(config.target, values, config.dtype)
             else:  # Through bfloat16 is faster, but Mosaic's way there needs Hopper or newer.
                 values = values.astype("bfloat16" if config.target.has_tma else "int32")
                 values = values.astype("float32")
@@ -141,13 +141,3 @@ def _swizzle(config: Config, role: int) -> int:
     """The width of a converted tile's swizzle. `wgmma` takes values in squares of that size."""
     width = swizzle_columns(config.plane_dims[role])
     return min(width, config.tuning.keys) if config.wide and role == VALUES else width
-
-
-def _from_fp8(config: Config, bits: jax.Array) -> jax.Array:
-    if config.target.has_fp8:  # The instruction gives only float16.
-        half = lax.bitcast_convert_type(bits, jnp.float8_e4m3fn).astype("float16")
-        return half if config.dtype == jnp.float16 else half.astype("float32")
-    # Moved to the same fields of a float32, the bits are off only by the exponents' biases.
-    word = bits.astype("int32")
-    moved = lax.bitcast_convert_type((word & 0x80) << 24 | (word & 0x7F) << 20, jnp.float32)
-    return jnp.where(word & 0x7F == 0x7F, jnp.nan, moved * 2.0 ** (127 - 7))

@@ -20,6 +20,7 @@ from jax.experimental import pallas as pl
 
 from pallas_kernels.common._inline import gather, scatter
 from pallas_kernels.common._launch import run_kernel
+from pallas_kernels.common._products import Products
 from pallas_kernels.common._tiles import (
     Ref,
     by_row,
@@ -30,7 +31,7 @@ from pallas_kernels.common._tiles import (
     rem,
     tiled_smem,
 )
-from pallas_kernels.recurrent._products import Products, padded, stage
+from pallas_kernels.recurrent._staging import padded, stage
 from pallas_kernels.recurrent._step import Step, finish
 from pallas_kernels.recurrent._within import Within
 from pallas_kernels.recurrent.chunks import CHUNK, Chunks

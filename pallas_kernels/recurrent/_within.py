@@ -18,6 +18,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.common._inline import gather, scatter
 from pallas_kernels.common._launch import run_kernel
+from pallas_kernels.common._products import Products
 from pallas_kernels.common._tiles import (
     Ref,
     by_row,
@@ -29,7 +30,7 @@ from pallas_kernels.common._tiles import (
     store_untiled,
     tiled_smem,
 )
-from pallas_kernels.recurrent._products import Products, padded, stage
+from pallas_kernels.recurrent._staging import padded, stage
 from pallas_kernels.recurrent._step import log_decay
 from pallas_kernels.recurrent.chunks import CHUNK, LEAST_LOG_DECAY, Chunks
 from pallas_kernels.recurrent.operands import Gated

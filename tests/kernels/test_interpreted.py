@@ -40,7 +40,7 @@ def generations():
 @pytest.mark.parametrize(("arch", "one"), list(generations()))
 def test_other_generations(arch, one):
     columns = 128 if one.kv_dtype and not one.latent else 64
-    needs_tma = one.head_dim % columns or one.page_size % 16
+    needs_tma = (one.head_dim % columns or one.page_size % 16) and one.kv_dtype != "float4_e2m1fn"
     too_large = one.head_dim == 512 or (one.head_dim == 576 and arch not in ("sm_80", "sm_100a"))
     if too_large or (needs_tma and not arch.endswith("a")):
         with assume_arch(arch), pytest.raises(ja.Unsupported, match=r"multiple|shared memory"):
@@ -72,6 +72,11 @@ def test_tuning_does_not_change_the_result(tuning):
 def test_decode_reads_each_byte_once_and_shares_the_work_evenly(kv_lens):
     fetched, busiest = decode_traffic(kv_lens, sms=5, kv_heads=2)
     assert 1 <= fetched <= 1.08 and busiest <= 1.1  # Queries weigh more at this small size.
+
+
+@pytest.mark.exhaustive
+def test_decode_reads_4_bit_pages_as_they_are_stored():
+    assert 1 <= decode_traffic([8192], sms=5, kv_heads=2, kv_dtype="float4_e2m1fn")[0] <= 1.05
 
 
 def test_a_window_costs_what_its_own_tokens_cost():

@@ -10,7 +10,13 @@ pytestmark = [needs_compiler, pytest.mark.exhaustive]
 
 @pytest.mark.parametrize(
     ("name", "launches", "megabytes"),
-    [("decode", 3, 0.3), ("mixed", 4, 5), ("mixed, MLA", 4, 100), ("decode, RocketKV", 12, 32)],
+    [
+        ("decode", 3, 0.3),
+        ("mixed", 4, 5),
+        ("mixed, MLA", 4, 100),
+        ("decode, RocketKV", 12, 32),
+        ("decode, DSA", 12, 128),
+    ],
 )
 def test_a_layer_stays_within_its_budget(name, launches, megabytes):
     cost = layer_cost(STEPS[name])

@@ -7,7 +7,7 @@ import jax
 import pytest
 
 import jaxattn as ja
-from bench.launches import Step, compile_layers
+from bench.launches import STEPS, Step, compile_layers
 from bench.offline import compile_calls, compile_kernels, large_call
 from jaxattn.testing import GPUS, conformance
 from pallas_kernels import assume_arch
@@ -97,6 +97,21 @@ def test_the_append_and_rocket(gpu, layer, options):
     assert len({kernel.name for kernel in kernels}) == 5
     assert_fits(gpu, kernels)
     assert not any("ATOM" in kernel.sass for kernel in kernels)
+
+
+@pytest.mark.parametrize(
+    ("gpu", "kv_dtype"),
+    [
+        pytest.param("h100", "float8_e4m3fn", marks=pytest.mark.exhaustive),
+        *(pytest.param(gpu, None, marks=MATRIX) for gpu in GPUS if gpu not in SMALL),
+    ],
+)
+def test_dsa(gpu, kv_dtype):
+    sparse = ja.sparse.DSAConfig(indexer_k_dtype=kv_dtype and "fp8")
+    step = STEPS["decode, DSA"]._replace(kv_dtype=kv_dtype, sparse=sparse)
+    kernels = compile_layers(step, 1, gpu, "mosaic").kernels
+    assert {"index_score", "index_select"} < {kernel.name for kernel in kernels}
+    assert_fits(gpu, kernels)
 
 
 def in_groups(calls, size=8):

@@ -28,7 +28,7 @@ from jaxattn.testing import (
 from jaxattn.testing.conformance import Case
 from tests.attention import functions
 from tests.gradients.dense import randoms
-from tests.kernels import backward_proofs, recurrent_proofs, scenes
+from tests.kernels import backward_proofs, indexed_proofs, recurrent_proofs, scenes
 from tests.support import (
     check_last_pages_of_a_huge_pool,
     fresh_trace,
@@ -70,6 +70,7 @@ def changed(case, name, **changes):
 
 INT8 = changed(DECODE.using("int8"), "short", seqs=((1, 600), (1, 17)), padding=(0, 0))
 FP8 = changed(PREFILL.using("fp8", "window"), "one-head", kv_heads=1)
+FP4 = changed(DECODE.using("nvfp4"), "short", seqs=((1, 600), (1, 17)), padding=(0, 0))
 MLA = changed(DECODE.using("latent"), "16-heads", group=16, seqs=((1, 1), (1, 470)))
 WIDE = changed(BOTH, "head-512", head_dim=512, seqs=((1, 400), (30, 200), (2, 0)))
 # Every use of `gather` outside the 8-bit path, and the branches of a mask that is given by rows.
@@ -87,6 +88,7 @@ EVERY_PATH = [
     (DECODE, "bfloat16"),
     (INT8, "bfloat16"),
     (FP8, "float16"),
+    (FP4, "bfloat16"),
     (MLA, "bfloat16"),
     (LOOK_UPS, "float16"),
     (CUSTOM, "bfloat16"),
@@ -96,6 +98,8 @@ PATHS = {
         *EVERY_PATH,
         (changed(MLA, "cut-prefill", seqs=((9, 600), (1, 70)), max_q_len=None), "bfloat16"),
         (changed(BOTH, "head-256", head_dim=256), "bfloat16"),
+        (changed(PREFILL.using("nvfp4", "window"), "one-head", kv_heads=1), "float16"),
+        (MLA.using("nvfp4"), "bfloat16"),
         (WIDE, "bfloat16"),
         (WIDE.using("fp8"), "float16"),
         # Rows that are narrower than a swizzle, and pages that are no power of two.
@@ -176,6 +180,8 @@ def check_path(gpu, case, dtype):
     assert {launch.name for launch in recording.launches} == {f"paged_{each}" for each in phases}
     if case.sinks or case.kv_dtype == "int8":
         assert_reached(recording, "gather")
+    if case.kv_dtype == "float4_e2m1fn":
+        assert_reached(recording, "widen_fp4")
 
 
 def check_cut(gpu):
@@ -246,6 +252,26 @@ def check_every_code(gpu, kv_dtype):
         np.testing.assert_array_equal(last.astype(float), half.astype(dtype).astype(float))
 
 
+def check_every_fp4_code(gpu, dtype):
+    """With one key the output is its value: each code, in each place of a word, times a scale."""
+    given = conformance.inputs(FP4, dtype)
+    lengths, pages = np.minimum(given.kv_lens, 1), given.v_pages
+    given.page_table[:, 0] = given.k_pages.block_scales[0] = 0
+    codes = (np.arange(128) + np.arange(128) // 8).astype(np.uint8) % 16
+    pages.values[0, :, 0], pages.scale[...] = codes[::2] | codes[1::2] << 4, 1
+    pages.block_scales[0, :, 0] = steps = np.uint8([0, 1, 7, 8, 0x38, 0x3D, 0x77, 0x7E])
+    want = codes.view("float4_e2m1fn").astype(float)
+    want *= steps.view("float8_e4m3fn").astype(float).repeat(16)
+
+    def value(**conditions):
+        with run_ptx(gpu, **conditions):
+            out, _ = conformance.call(FP4, backend="mosaic")(*given._replace(kv_lens=lengths))
+            return np.asarray(out[0, 0], float)
+
+    np.testing.assert_array_equal(value(), want)
+    assert (value(edit=replacing("0x80808080", "0x80808000")) != want).any()
+
+
 def check_dense_bias(gpu):
     rng = np.random.default_rng(0)
     shapes = (2, 40, 4, 64), (2, 150, 2, 64), (2, 150, 2, 64)
@@ -281,8 +307,11 @@ def proofs():
         checks = {f"{case}-{dtype}": (check_path, case, dtype) for case, dtype in paths}
         checks |= {name: (check_fault, *fault) for name, fault in FAULTS.get(gpu, {}).items()}
         checks |= recurrent_proofs.from_ptx(gpu) | backward_proofs.from_ptx(gpu)
+        checks |= indexed_proofs.from_ptx(gpu)
         if gpu in ("h100", "a100"):
             checks |= {f"every {t} code": (check_every_code, t) for t in ("fp8", "int8")}
+            dtype = "bfloat16" if gpu == "h100" else "float16"
+            checks["every nvfp4 code"] = check_every_fp4_code, dtype
             checks["vote"] = (check_vote,)
             checks["append"] = check_scene, scenes.check_append
             stored, kv_dtype = ("uint8", None) if gpu == "h100" else ("uint16", "int8")
@@ -305,7 +334,8 @@ def proofs():
 
 def test_every_inline_function_has_a_case():
     """A new one needs a case that calls `assert_reached`, or that plants a fault in it."""
-    assert inline_functions().keys() == {"gather", "scatter", "any_row", "as_left_operand"}
+    known = {"gather", "scatter", "any_row", "as_left_operand", "copy_rows", "widen_fp4"}
+    assert inline_functions().keys() == known
 
 
 @EXHAUSTIVE

@@ -39,6 +39,7 @@ SCENES = [("sm_90a", PREFILL), ("sm_90a", DECODE), ("sm_90a", WHOLE)]
 SCENES += [("sm_80", PREFILL), ("sm_120a", PREFILL)]
 SCENES += [("sm_90a", PREFILL, Tuning(128, 2, consumers=2, overlap=True))]
 SCENES += [("sm_90a", PREFILL.using("fp8"))]
+SCENES += [("sm_90a", PREFILL.using("nvfp4"))]
 # Several items to a block, whose two consumers share their queries.
 SCENES += [("sm_90a", conformance.Case("mla", ((1, 70),) * 7, max_q_len=1).using("latent"))]
 

@@ -10,10 +10,9 @@ import pytest
 
 import jaxattn as ja
 from jaxattn.sparse import DSAConfig, _dsa
-from jaxattn.testing import compile_for, conformance
+from jaxattn.testing import compile_for
+from tests.sparse.dsa_rules import TOPK, Run, attend, chosen, mixed_steps, sequence, spec_for
 from tests.support import (
-    able_to_run,
-    fill_with_nan,
     mesh_of,
     needs_compiler,
     old_xla_copies,
@@ -21,7 +20,6 @@ from tests.support import (
 
 pytestmark = pytest.mark.strict
 
-HEADS, DIM, TOPK = 3, 8, 12
 exhaustive = functools.partial(pytest.param, marks=pytest.mark.exhaustive)
 
 
@@ -31,91 +29,6 @@ def small_rounds(request, monkeypatch):
     if "h100" not in request.node.name:
         monkeypatch.setattr(_dsa, "_BLOCK", 16)
         monkeypatch.setattr(_dsa, "_ROUNDS", {"default": (TOPK + 48, 2**20)})
-
-
-def spec_for(dtype="float32", window=None, max_seq_len=128, max_tokens=176, **fields):
-    sizes = {"index_n_heads": HEADS, "index_head_dim": DIM, "index_topk": TOPK}
-    return ja.CacheSpec(
-        [ja.LayerSpec(1, 128, window, v_dim=64, latent=True)] * 2,
-        max_seq_len=max_seq_len,
-        max_seqs=4,
-        max_tokens=max_tokens,
-        max_step_tokens=128,
-        dtype=dtype,
-        sparse=DSAConfig(**sizes | {"indexer_max_chunk_size": 8} | fields),
-    )
-
-
-def sequence(seed, dtype="float32", length=128):
-    """The index inputs are small integers, so scores are exact and many are tied."""
-    rng = np.random.default_rng(seed)
-    shapes = {"index_q": (HEADS, DIM), "index_k": (DIM,), "index_weights": (HEADS,)}
-    rows = {name: rng.integers(-3, 4, (length, *shape)) for name, shape in shapes.items()}
-    rows |= {"q": rng.normal(size=(length, 4, 128)), "kv": rng.normal(size=(length, 1, 128))}
-    return {name: x.astype(jnp.dtype(dtype)) for name, x in rows.items()}
-
-
-def chosen(rows, topk=TOPK, window=None):
-    """bool `[tokens, keys]`."""
-    q, k, w = (rows[f"index_{name}"].astype(float) for name in ("q", "k", "weights"))
-    allowed = np.zeros((len(q), len(q)), bool)
-    for t in range(len(q)):
-        scores = w[t] @ np.maximum(q[t] @ k.T, 0)
-        seen = range(max(t + 1 - (window or len(q)), 0), t + 1)
-        allowed[t, sorted(seen, key=lambda j: -scores[j])[:topk]] = True
-    return allowed
-
-
-@functools.partial(jax.jit, static_argnames="backend", donate_argnums=0)
-def attend(cache, meta, rows, backend="xla"):
-    q, kv = rows.pop("q"), rows.pop("kv")
-    options = {"sparse_inputs": rows, "return_lse": True, "backend": backend}
-    return ja.attend(cache, meta, q, kv, None, layer=1, **options)
-
-
-class Run:
-    """Steps sequences through a cache, and checks every row against `choose(its sequence)`."""
-
-    def __init__(self, spec, choose=chosen, backend="xla", **options):
-        self.cache, self.manager = ja.KVCache.create(spec), ja.CacheManager(spec, **options)
-        self.cache = fill_with_nan(self.cache) if not spec.sparse.fp8 else self.cache
-        self.rows, self.choose, self.backend = {}, choose, backend
-
-    def add(self, seq, seed):
-        self.rows[seq] = sequence(seed, self.manager.spec.dtype)
-        return self.manager.add(seq, [seed] * 70)
-
-    def prepare(self, counts):
-        spans = {s: slice(n := self.manager.length(s), n + count) for s, count in counts.items()}
-        pad_to = 128 * (max(counts.values()) > 1)
-        self.cache, meta = self.manager.prepare(self.cache, counts, pad_to=pad_to)
-        rows = [{name: x[span] for name, x in self.rows[s].items()} for s, span in spans.items()]
-        rows = jax.tree.map(lambda *parts: np.concatenate(parts), *rows)
-        whole = meta.padded_tokens
-        return spans, meta, {n: np.resize(x, (whole, *x.shape[1:])) for n, x in rows.items()}
-
-    def step(self, counts):
-        spans, meta, rows = self.prepare(counts)
-        with able_to_run(self.backend):
-            result, self.cache = attend(self.cache, meta, rows, self.backend)
-            *parts, padding = zip(
-                *(np.split(np.asarray(x), np.cumsum([*counts.values()])) for x in result),
-                strict=True,
-            )
-        assert not padding[0].any()
-        for (seq, span), own in zip(spans.items(), parts, strict=True):
-            q, keys = self.rows[seq]["q"][span], self.rows[seq]["kv"][None, None, : span.stop, 0]
-            table, ends = np.zeros((1, 1), int), ([span.stop], [0, len(q)])
-            given = conformance.Inputs(q, keys, keys[..., :64], table, *ends)
-            allowed = self.choose(self.rows[seq])[span, None, : span.stop]
-            conformance.compare(own, given, mask=ja.Causal(), allowed=allowed)
-
-
-def mixed_steps(run):
-    for seq in range(3):
-        run.add(seq, seq)
-    for counts in {0: 70, 1: 7, 2: 40}, {2: 3, 1: 21, 0: 1}, {1: 1, 0: 1, 2: 1}:
-        run.step(counts)
 
 
 @pytest.mark.parametrize(

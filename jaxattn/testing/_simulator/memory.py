@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax._src.state.indexing import NDIndexer
 from jax._src.state.types import ReshapeTransform, TransposeTransform
+from jax.dtypes import itemsize_bits
 from jax.experimental import pallas as pl
 
 from jaxattn.testing._failures import OutOfBoundsError, RaceError
@@ -153,7 +154,7 @@ class View(NamedTuple):
 
     @property
     def nbytes(self) -> int:
-        return math.prod(self.shape) * self.dtype.itemsize
+        return -(-math.prod(self.shape) * itemsize_bits(self.dtype) // 8)
 
     def inside(self) -> bool:
         if self.missed:

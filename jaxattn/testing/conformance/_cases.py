@@ -28,7 +28,7 @@ class Case:
     soft_cap: float | None = None
     sinks: bool = False
     bias: Literal["alibi", "relative", "bidirectional", "custom"] | None = None
-    kv_dtype: Literal["float8_e4m3fn", "int8"] | None = None
+    kv_dtype: Literal["float8_e4m3fn", "int8", "float4_e2m1fn"] | None = None
     latent: bool = False
     shared: int = 0  # Sequences with this many cached tokens share them, and cascade is on.
     batch_invariant: bool = False
@@ -60,6 +60,7 @@ FEATURES: dict[str, dict[str, Any]] = {
     "latent": {"latent": True, "kv_heads": 1, "head_dim": 576, "v_dim": 512},
     "cascade": {"shared": 160},
     "batch_invariant": {"batch_invariant": True},
+    "nvfp4": {"kv_dtype": "float4_e2m1fn"},
     "custom_mask": {"special": "custom"},
     "custom_score": {"bias": "custom"},
 }
@@ -126,6 +127,7 @@ CASES = (
     Case("fp8-needle-in-32k", ((1, 32768),), kv_dtype="float8_e4m3fn", needle=20011, max_q_len=1),
     Case("mla-16-heads", _DECODE, group=16, max_q_len=1).using("latent"),
     Case("mla-128-heads", _DECODE, group=128, max_q_len=1).using("latent", "fp8"),
+    Case("mla-in-4-bits", _DECODE, group=16, max_q_len=1).using("latent", "nvfp4"),
     Case("small-latent", ((1, 150), (50, 140)), head_dim=192, v_dim=128, latent=True),
     Case(
         "32-share-a-prefix",

@@ -111,12 +111,18 @@ def _stored(mask: Any, seq: int, rows: range, kv_len: int) -> np.ndarray:
 
 
 def _in_dtype(plane: np.ndarray, dtype: Any, first_scale: float) -> Any:
-    """Unused slots stay NaN: in their bits for fp8, in their scale for int8."""
+    """Unused slots stay NaN: in their bits for fp8, and else in their scales."""
     if dtype == "int8":
         scale = np.abs(plane).max(axis=3, keepdims=True) / 127
         values: Any = np.nan_to_num(np.round(plane / scale), nan=-128).astype(np.int8)
         return ja.Quantized(values, scale)
+    scale = first_scale * (1 + 0.3 * np.arange(plane.shape[1], dtype=np.float32))
+    if dtype == "float4_e2m1fn":
+        blocks = plane.reshape(*plane.shape[:3], -1, 16) / scale[:, None, None, None]
+        steps = (np.abs(blocks).max(axis=4, keepdims=True) / 6).astype(jnp.float8_e4m3fn)
+        codes = np.nan_to_num(blocks / steps.astype(np.float32), nan=-6).astype(jnp.float4_e2m1fn)
+        pairs = codes.view(np.uint8).reshape(*plane.shape[:3], -1, 2)
+        return ja.Quantized(pairs[..., 0] | pairs[..., 1] << 4, scale, steps[..., 0].view(np.uint8))
     if dtype == "float8_e4m3fn":
-        scale = first_scale * (1 + 0.3 * np.arange(plane.shape[1], dtype=np.float32))
         return ja.Quantized((plane / scale[:, None, None]).astype(jnp.float8_e4m3fn), scale)
     return plane.astype(jnp.dtype(dtype))

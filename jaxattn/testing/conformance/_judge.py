@@ -154,6 +154,11 @@ def _numbers(pages: Any, rounded: Any) -> np.ndarray:
     values, scale = np.asarray(pages.values), np.asarray(pages.scale, np.float64)
     if values.dtype == np.int8:
         return (values * scale).astype(rounded)
+    if pages.block_scales is not None:
+        codes = np.stack([values & 15, values >> 4], axis=4).reshape(pages.shape)
+        steps = np.asarray(pages.block_scales).view(jnp.float8_e4m3fn).repeat(16, axis=3)
+        scale = steps.astype(np.float64) * scale.reshape(-1, 1, 1)
+        return codes.view(jnp.float4_e2m1fn).astype(np.float64) * scale
     return values.view(jnp.float8_e4m3fn).astype(np.float64) * scale.reshape(-1, 1, 1)
 
 

@@ -21,7 +21,7 @@ def _quotient(x, y):
 
 
 def _fused(x, y, z):
-    return (x.astype(np.float64) * y + z).astype(np.float32)
+    return (x.astype(np.float64) * y.astype(np.float64) + z.astype(np.float64)).astype(x.dtype)
 
 
 def _flushed(x):
@@ -150,7 +150,7 @@ def _function(operands, op, flushes):
     return lanewise(operands, ["f32"], (lambda x: _flushed(fn(_flushed(x)))) if flushes else fn)
 
 
-@instruction(r"(add|sub|mul)(?:\.rn)?\.(b?f16)x2")
+@instruction(r"(add|sub|mul|fma)(?:\.rn)?\.(b?f16)x2")
 @instruction(r"(add|sub|mul|fma)(?:\.rn)?\.(f32)x2")
 def _pairs(operands, op, kind):
     fn, dtype = _fused if op == "fma" else _BINARY[op], TYPES[kind]

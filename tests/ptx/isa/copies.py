@@ -115,13 +115,15 @@ def _bulk_copy(operands, loads):
 
 @instruction(r"cp\.async\.c[ga]\.shared\.global")
 def _lane_copy(operands):
-    if len(operands) > 3:
-        raise NotImplementedError("A cp.async that fills with zeros.")
+    """A fourth operand is how many bytes to read. The rest become zeros."""
     target, source, size = *map(operands.address, operands[:2]), int(operands[2])
+    limits = [operands.source(word, "u32") for word in operands[3:]]
 
     def copy(warp):
         cells = warp.block.shared.cells(target(warp), size, size)
         data = warp.memory.load(source(warp), size, size).view(np.uint16)
+        for limit in limits:
+            data = np.where(2 * np.arange(size // 2) < warp.R[limit][:, None], data, 0)
         warp.block.shared.store(warp, cells, data, in_flight=True)
         warp.groups["cp.async"].open.append(cells)
 

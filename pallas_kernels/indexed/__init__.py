@@ -1,0 +1,1 @@
+"""DeepSeek's indexer: scores every key of a token, and lists the best."""
