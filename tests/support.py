@@ -106,6 +106,16 @@ def check_last_pages_of_a_huge_pool(backend, **options):
     conformance.compare(result, given, mask=ja.Causal())
 
 
+def as_nvfp4(x, scale=1.0):
+    """What `[tokens, kv_heads, dim]` stands for once it is stored."""
+    blocks = np.float32(x).reshape(*x.shape[:2], -1, 16)
+    scale = np.float32(scale).reshape(-1, 1, 1)
+    wanted = np.abs(blocks).max(axis=3, keepdims=True) / 6 / scale
+    step = np.minimum(wanted, 448).astype(jnp.float8_e4m3fn).astype(np.float32) * scale
+    codes = np.clip(blocks / np.where(step > 0, step, np.inf), -6, 6).astype(jnp.float4_e2m1fn)
+    return (codes.astype(np.float32) * step).reshape(x.shape)
+
+
 def fill_with_nan(cache):
     """So that a read of any slot that was never written shows."""
 

@@ -18,8 +18,11 @@ def narrow_scatters(fn, *args):
 
 @pytest.mark.parametrize(
     "options",
-    [{}, {"kv_dtype": "int8"}, {"kv_dtype": "float8_e4m3fn"}, {"sparse": ja.sparse.RocketConfig()}],
-    ids=["bfloat16", "int8", "fp8", "rocket"],
+    [
+        *({"kv_dtype": each} for each in (None, "int8", "float8_e4m3fn", "float4_e2m1fn")),
+        {"sparse": ja.sparse.RocketConfig()},
+    ],
+    ids=["bfloat16", "int8", "fp8", "nvfp4", "rocket"],
 )
 def test_a_step_writes_with_plain_stores(options):
     spec = ja.CacheSpec([ja.LayerSpec(2, 16, heads=4)], max_seq_len=4096, max_seqs=2, **options)

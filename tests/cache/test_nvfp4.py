@@ -10,20 +10,10 @@ from jax.sharding import AxisType
 
 import jaxattn as ja
 from jaxattn.testing import conformance
-from tests.support import BACKENDS, able_to_run, fill_with_nan, mesh_of
+from tests.support import BACKENDS, able_to_run, as_nvfp4, fill_with_nan, mesh_of
 
 pytestmark = pytest.mark.strict
 FP4, FP8 = jnp.float4_e2m1fn, jnp.float8_e4m3fn
-
-
-def by_the_rule(x, scale=1.0):
-    """What `[tokens, kv_heads, dim]` stands for once it is stored."""
-    blocks = np.float32(x).reshape(*x.shape[:2], -1, 16)
-    scale = np.float32(scale).reshape(-1, 1, 1)
-    wanted = np.abs(blocks).max(axis=3, keepdims=True) / 6 / scale
-    step = np.minimum(wanted, 448).astype(FP8).astype(np.float32) * scale
-    codes = np.clip(blocks / np.where(step > 0, step, np.inf), -6, 6).astype(FP4)
-    return (codes.astype(np.float32) * step).reshape(x.shape)
 
 
 def stored(x, scale=None):
@@ -39,7 +29,7 @@ def test_values_round_to_the_nearest_and_ties_to_even():
     x = rng.normal(size=(200, 2, 32)) * 2.0 ** rng.integers(-12, 14, (200, 1, 1))
     x[:4] = rng.integers(-24, 25, (4, 2, 32)) / 4  # Every midpoint,
     x[:4, :, ::16] = 6  # under a step of exactly 1.
-    np.testing.assert_array_equal(stored(np.float32(x), scale), by_the_rule(x, scale))
+    np.testing.assert_array_equal(stored(np.float32(x), scale), as_nvfp4(x, scale))
 
 
 def test_zeros_and_values_past_the_range_are_safe():
@@ -119,9 +109,9 @@ def test_windows_and_latents_through_reuse_forks_and_the_host_tier(backend):
         with able_to_run(backend):
             got, cache = both(cache, meta, *(meta.pad(x[-count:]) for x in own))
             got = jax.tree.map(lambda x: np.asarray(x)[:count], got)
-        latent = by_the_rule(latent, 0.25)
+        latent = as_nvfp4(latent, 0.25)
         for result, (queries, *pages), window in [
-            (got[0], (q, by_the_rule(k, (0.5, 0.125)), by_the_rule(v, 2)), 20),
+            (got[0], (q, as_nvfp4(k, (0.5, 0.125)), as_nvfp4(v, 2)), 20),
             (got[1], (wide_q, latent, latent[..., :64]), None),
         ]:
             pages = (x.swapaxes(0, 1)[None] for x in pages)
@@ -181,3 +171,17 @@ def test_what_cannot_be_calibrated(fill, kv_dtype, headroom, message):
     x = np.full((2, 5, 2, 16), fill, np.float32)
     with pytest.raises(ValueError, match=message):
         ja.calibrated(written(x, x), kv_dtype, headroom=headroom)
+
+
+def test_a_row_that_does_not_exist_is_nan():
+    spec = ja.CacheSpec([ja.LayerSpec(1, 16)], max_seq_len=16, kv_dtype=FP4, dtype="float32")
+    x, lens = np.full((2, 1, 1, 16), 3, np.float32), np.zeros(2, np.int32)
+
+    @jax.jit
+    def step(cache, rows):
+        meta = ja.metadata(cache, lens, np.ones((2, 1), bool))
+        cache = ja.take_rows(ja.append(cache, meta, x, x, layer=0), rows)
+        return ja.attend(cache, meta, x, None, None, layer=0)[0]
+
+    out = step(ja.KVCache.create(spec, batch=2), np.int32([1, 5]))
+    np.testing.assert_array_equal(out[:, 0, 0, 0], [3, np.nan])

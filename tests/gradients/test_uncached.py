@@ -94,6 +94,7 @@ def through_a_cache(spec, q, k, v, **options):
         ("xla", {}, 1),
         pytest.param("xla", {"dtype": "float32", "page_size": 24}, 0, marks=EXHAUSTIVE),
         pytest.param("xla", {"kv_dtype": "int8"}, 2, marks=EXHAUSTIVE),
+        pytest.param("xla", {"kv_dtype": "float4_e2m1fn"}, 1, marks=EXHAUSTIVE),
         pytest.param("mosaic", {}, 1, marks=EXHAUSTIVE),
         pytest.param(
             "mosaic",

@@ -13,6 +13,7 @@ from jaxattn.sparse._skip_softmax import SkipSoftmaxParams
 from pallas_kernels import assume_arch, current_target
 from tests.sparse.rocket_rules import rocket
 from tests.sparse.served import Served, softmax, text
+from tests.support import as_nvfp4
 
 
 def check_append(device):
@@ -87,6 +88,8 @@ def check_rocket(device, kv_dtype=None, **options):
     """Prompts are read with XLA. Then come a decode step, and one with a prompt's last token."""
 
     def stored(x):
+        if kv_dtype == "float4_e2m1fn":
+            return as_nvfp4(x)
         step = abs(x).max(axis=2, keepdims=True) * np.float32(1 / 127)
         return np.round(x / step) * step if kv_dtype else x
 

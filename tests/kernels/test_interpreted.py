@@ -102,6 +102,7 @@ def test_the_best_summaries_choose_the_pages(stored, best):
         ("sm_90a", {}),
         pytest.param("sm_90a", {"batch_invariant": True}, marks=EXHAUSTIVE),
         pytest.param("sm_80", {"kv_dtype": "int8"}, marks=EXHAUSTIVE),
+        pytest.param("sm_90a", {"kv_dtype": "float4_e2m1fn"}, marks=MATRIX),
     ],
     ids=str,
 )

@@ -41,7 +41,8 @@ def seq_of_each_row(one):
 
 
 @pytest.mark.parametrize(
-    ("backend", "features"), list(variants(("window", "sinks", "int8"), ("spans", "latent", "fp8")))
+    ("backend", "features"),
+    list(variants(("window", "sinks", "int8"), ("spans", "latent", "fp8"), ("latent", "nvfp4"))),
 )
 def test_pages_for_each_kv_head(backend, features):
     one = BATCH.using(*features)
@@ -60,8 +61,9 @@ def test_keys_for_each_token(backend, features):
     judged(one, backend, ja.sparse.ChosenKeys(indices), np.stack([listed] * one.kv_heads, axis=1))
 
 
-def test_fp8_heads_keep_their_own_scales():
-    one = case("decode").using("fp8")
+@pytest.mark.parametrize("feature", ["fp8", pytest.param("nvfp4", marks=pytest.mark.exhaustive)])
+def test_heads_keep_their_own_scales(feature):
+    one = case("decode").using(feature)
     given = conformance.inputs(one, "float32")
     every = ja.sparse.ChosenPages(np.broadcast_to(np.arange(20), (4, 2, 20)))
     result = ja.paged_attention(*given, sparse=every, max_q_len=1, return_lse=True)
