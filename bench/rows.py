@@ -18,11 +18,13 @@ def dsa_traffic(seqs: int, length: int, heads: int, *, fp8: bool = False) -> dic
     """What a decode step reads in the interpreter, as multiples of the least that it could.
 
     The scores' kernel is held against the index keys, and attention against the chosen rows. Its
-    queries are left out, and its lists and tables are not.
+    queries are left out, and its lists and tables are not. `fp8` is for the rows too.
     """
     config = ja.sparse.DSAConfig(indexer_k_dtype="fp8" if fp8 else None)
     layer = ja.LayerSpec(1, _LATENT, v_dim=512, latent=True)
-    spec = ja.CacheSpec([layer], page_size=64, max_seq_len=length, max_seqs=seqs, sparse=config)
+    sizes: Any = {"page_size": 64, "max_seq_len": length, "max_seqs": seqs}
+    kv_dtype = jnp.float8_e4m3fn if fp8 else None
+    spec = ja.CacheSpec([layer], **sizes, kv_dtype=kv_dtype, sparse=config)
     shapes = {"q": (heads, _LATENT), "index_q": (64, _INDEX), "index_weights": (64,)}
     shapes["index_k"] = (_INDEX,)
     inputs = {name: jnp.ones((seqs, 1, *shape), spec.dtype) for name, shape in shapes.items()}
@@ -44,8 +46,8 @@ def dsa_traffic(seqs: int, length: int, heads: int, *, fp8: bool = False) -> dic
     keys = (scoring.copied_bytes + scoring.loaded_bytes)[:, pools].sum()
     return {
         "index keys": float(keys / (seqs * length * (_INDEX + 4 if fp8 else 2 * _INDEX))),
-        "chosen rows": float(read[:, rest].sum() / (seqs * 2048 * _LATENT * 2)),
-        "SMs at work": float(np.sum(read.sum(axis=1) > 64 * _LATENT)),
+        "chosen rows": float(read[:, rest].sum() / (seqs * 2048 * _LATENT * (1 if fp8 else 2))),
+        "SMs at work": float(np.sum(read.sum(axis=1) > 32 * _LATENT)),
     }
 
 

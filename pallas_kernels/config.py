@@ -152,6 +152,12 @@ class Config:
         return self.row_parts * self.column_parts // self.tuning.consumers
 
     @property
+    def too_wide_for_two(self) -> bool:
+        """Whether converting narrow pages leaves registers for only one consumer."""
+        shares = self.fetches and self.latent and self.column_parts > 1 and self.split
+        return self.kv_dtype is not None and self.v_dim > 128 and not shares
+
+    @property
     def relays(self) -> bool:
         """Whether two consumers share rows, and one computes the scores for both."""
         return self.column_parts > 1 and self.tuning.consumers > 1
@@ -201,8 +207,13 @@ class Config:
         return not self.split or self.tree or self.row_parts > 1
 
     @property
+    def helpers(self) -> int:
+        """Warpgroups that load or convert. Two consumers of a latent leave registers for one."""
+        return self.target.has_tma * (1 + (self.kv_dtype is not None and not self.relays))
+
+    @property
     def warpgroups(self) -> int:
-        return self.tuning.consumers + self.target.has_tma * (1 + (self.kv_dtype is not None))
+        return self.tuning.consumers + self.helpers
 
     @property
     def registers(self) -> Registers | None:
@@ -212,7 +223,7 @@ class Config:
         if self.kv_dtype is None:
             return Registers(224, 56) if self.split else Registers(232, 40)
         if self.tuning.consumers > 1:
-            return Registers(216, 40, 40)
+            return Registers(208, 88) if self.relays else Registers(216, 40, 40)
         return Registers(256, 120, 120) if self.fetches else Registers(256, 80, 168)
 
     def refusal(self) -> str | None:
@@ -254,7 +265,7 @@ class Config:
             return f"{tuning} has too many consumers: a GPU with TMA can have two"
         if tuning.consumers > 1 and self.slot_rows < ROWS and not self.relays:
             return f"{tuning} has too many consumers: decode has too few rows for two"
-        if tuning.consumers > 1 and self.kv_dtype is not None and self.v_dim > 128:
+        if tuning.consumers > 1 and self.too_wide_for_two:
             return f"{tuning} has too many consumers for 8-bit pages of this size"
         if (tuning.q_in_registers or self.relays) and not self.target.has_wgmma:
             return f"{tuning} needs Hopper's matmul"

@@ -66,7 +66,7 @@ def _limits(config: Config) -> list[tuple[bool, dict[str, Any]]]:
         (skips and not hopper and config.v_dim > 64, {"keys": 32}),
         # Converted tiles take shared memory, and their warpgroup takes registers.
         (narrow, {"keys": 128, "blocks_per_sm": 1}),
-        (narrow and config.v_dim > 128, {"consumers": 1}),
+        (config.too_wide_for_two, {"consumers": 1}),
         # The queries, and 64 keys with their values, fill shared memory. Keys and values have a
         # ring each, so one still loads while the other is multiplied.
         (config.wide, {"stages": 1}),

@@ -31,11 +31,11 @@ from pallas_kernels.config import Config
 from pallas_kernels.paged._pipeline import Pipeline
 from pallas_kernels.paged._work import Item
 
-_MOST_ELEMENTS = {1: 128 * 128, 2: 16 * 128}  # In a helper's registers at once, by the consumers.
+_MOST_ELEMENTS = {1: 32 * 128, 3: 128 * 128, 4: 16 * 128}  # In registers at once, by warpgroups.
 
 
 class Fetching(Pipeline):
-    """Narrow rows have two helpers: one for keys and one for values, or each for half a latent."""
+    """Of two helpers, one takes the keys and one the values, or each takes half a latent."""
 
     @classmethod
     def scratch_types(cls, config: Config) -> dict[str, Any]:
@@ -96,7 +96,7 @@ class Fetching(Pipeline):
             return copy_rows(tile, self.pages.planes[role], *place, layout=layout)
 
         # All of a patch's loads start before any is used, so it is as large as registers allow.
-        most = _MOST_ELEMENTS[config.tuning.consumers] if config.target.has_tma else 32 * 128
+        most = _MOST_ELEMENTS[config.warpgroups]
         most //= 1 if config.fp4 else 2
         width = swizzle_columns(columns)
         height = next((n for n in (128, 64) if n <= rows and n * columns <= most), 32)
@@ -157,4 +157,4 @@ class Fetching(Pipeline):
 
 def _sharers(config: Config) -> int:
     """How many helpers fill one tile."""
-    return 2 if config.latent and config.kv_dtype is not None and config.target.has_tma else 1
+    return max(config.helpers, 1) if config.latent else 1
