@@ -63,6 +63,8 @@ class Quantized:
     ) -> "Quantized":
         """Empty pages of int8, or of float8_e4m3fn or float4_e2m1fn with a `scale`, or 1."""
         if jnp.dtype(dtype) in (FP8, FP4):
+            if len(shape) != 4:
+                raise ValueError(f"shape must be [{_AXES}], got {shape}.")
             form, plain = FORMATS[jnp.dtype(dtype)], PlaneSpec("pages", shape[1], shape[3])
             parts = [jnp.zeros((*shape[:3], part.dim), _BITS) for part in form.planes(plain)]
             return cast(
@@ -77,8 +79,8 @@ class Quantized:
     @property
     def shape(self) -> tuple[int, ...]:
         """With the full head size."""
-        *lead, columns = self.values.shape
-        return *lead, columns * (1 if self.block_scales is None else 2)
+        shape = self.values.shape
+        return shape if self.block_scales is None else (*shape[:-1], 2 * shape[-1])
 
     @property
     def dtype(self) -> np.dtype:

@@ -181,3 +181,15 @@ def test_warpgroups_share_a_register_budget():
 def test_instructions_must_exist_on_the_architecture(arch, kernel, shape, missing):
     with pytest.raises(KernelError, match=f"{arch} has no {missing}"), interpret_gpu(arch):
         kernel(integers(*shape), integers(2, N, N))
+
+
+def test_four_bits_count_as_half_a_byte():
+    def body(source_ref, out_ref, smem, barrier):
+        plgpu.copy_gmem_to_smem(source_ref, smem, barrier)
+        plgpu.barrier_wait(barrier)
+
+    source = np.zeros((8, 128), jnp.float4_e2m1fn)
+    kernel = launch(body, PAGE, plgpu.SMEM(source.shape, source.dtype), plgpu.Barrier())
+    with interpret_gpu() as recording:
+        kernel(source)
+    assert recording.launches[0].copied_bytes.tolist() == [[8 * 64]]
