@@ -43,8 +43,12 @@ def atomic(fn: Callable[P, T]) -> Callable[P, T]:
             return fn(*args, **kwargs)
         except BaseException:
             _thread.log = _NOWHERE
-            if len(log) > start:
-                _roll_back(log, start)
+            try:
+                if len(log) > start:
+                    _roll_back(log, start)
+            finally:  # After another error, Ctrl-C can come before `_roll_back` holds it off.
+                if len(log) > start:
+                    _roll_back(log, start)
             raise
         finally:
             _thread.log = outer
