@@ -16,12 +16,15 @@ from jaxattn._ops.dot_product import dot_product_attention
 from jaxattn._ops.paged import append_pages, paged_attention
 from jaxattn._ops.ragged import ragged_attention
 from jaxattn._ops.recurrent import causal_conv, gated_delta_rule, mamba2, read_state, write_state
+from jaxattn._support.memory import free_bytes
 from jaxattn.cache import (
     AttentionMetadata,
+    CacheEvent,
     CacheManager,
     CacheSpec,
     CacheStats,
     DataShards,
+    ExportedPages,
     KVCache,
     LayerSpec,
     PlaneSpec,
@@ -40,6 +43,7 @@ from jaxattn.cache import (
 __all__ = [
     "Alibi",
     "AttentionMetadata",
+    "CacheEvent",
     "CacheFull",
     "CacheManager",
     "CacheSpec",
@@ -49,6 +53,7 @@ __all__ = [
     "CustomMask",
     "CustomScore",
     "DataShards",
+    "ExportedPages",
     "Full",
     "ImageSpans",
     "KVCache",
@@ -71,6 +76,7 @@ __all__ = [
     "checked",
     "dot_product_attention",
     "encoder_metadata",
+    "free_bytes",
     "gated_delta_rule",
     "keep_path",
     "mamba2",

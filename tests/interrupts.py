@@ -16,6 +16,7 @@ _OURS = os.path.dirname(jaxattn.__file__)
 # Scratch, work that is owed to the device, and marks for which too many is harmless.
 _NOT_STATE = {"_last_seen", "_freed_in", "_call", "_transfers", "_state", "_unsent", "_any_due"}
 _NOT_STATE |= {"_types", "spec", "_spec", "_specs"}
+_NOT_STATE |= {"transfers", "_layout", "writer"}
 
 
 class Failed(Exception):
@@ -101,7 +102,7 @@ def state_of(x, seen=None):
         return [state_of(value, seen) for value in x]
     if isinstance(x, set | bytearray):
         return x.copy()
-    if not type(x).__module__.startswith("jaxattn") or type(x).__name__ == "Saved":
+    if not type(x).__module__.startswith("jaxattn") or type(x).__name__ in ("Saved", "Item"):
         return x
     if type(x).__name__ not in ("Trail", "Node"):  # The others are reached by several ways.
         if id(x) in seen:

@@ -9,6 +9,8 @@ from jaxattn.cache._fixed import encoder_metadata, metadata
 from jaxattn.cache._kv_cache import KVCache
 from jaxattn.cache._manager.manager import CacheManager
 from jaxattn.cache._manager.stats import CacheStats, PoolStats
+from jaxattn.cache._manager.store.events import CacheEvent
+from jaxattn.cache._manager.store.exported import ExportedPages
 from jaxattn.cache._metadata import AttentionMetadata
 from jaxattn.cache._paths import keep_path
 from jaxattn.cache._pools import PoolSpec
@@ -19,10 +21,12 @@ from jaxattn.cache._uncached import uncached
 
 __all__ = [
     "AttentionMetadata",
+    "CacheEvent",
     "CacheManager",
     "CacheSpec",
     "CacheStats",
     "DataShards",
+    "ExportedPages",
     "KVCache",
     "LayerSpec",
     "PlaneSpec",

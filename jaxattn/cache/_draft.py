@@ -23,7 +23,7 @@ class Draft:
         self.placement = cache.placement.following(cache.tables[0])
         self.tables = cache.tables
         self.changed: Arrays = {}
-        undo.record(self._give_back)
+        undo.record(self.give_back)
 
     def arrays(self, keys: Iterable[Key]) -> Arrays:
         planes = self.planes()
@@ -41,5 +41,6 @@ class Draft:
         placement = self._given.placement
         return KVCache(self.planes(), self.tables, self.scales, self.spec, None, placement)
 
-    def _give_back(self) -> None:
+    def give_back(self) -> None:
+        """Leaves the caller's cache good, in place of `finish`."""
         vars(self._given).update(planes=self.planes(), tables=self.tables)

@@ -15,7 +15,8 @@ from jaxattn._core import checks
 from jaxattn._core.mesh import Axis, Placement, names_of
 from jaxattn._support import undo
 from jaxattn.cache._kv_cache import KVCache, check_cache
-from jaxattn.cache._manager.manager import CacheManager
+from jaxattn.cache._manager.manager import CacheManager, Tokens
+from jaxattn.cache._manager.store.exported import ExportedPages
 from jaxattn.cache._metadata import AttentionMetadata
 
 
@@ -60,13 +61,31 @@ class DataShards:
     @undo.atomic
     def prepare(self, index: int, manager: CacheManager, new_tokens: Mapping[Any, int]) -> None:
         """`manager.prepare` for one shard, which may be idle. After `CacheFull`, try again."""
-        if index not in self._parts or index in self._metas:
-            waiting = [i for i in self.local if i not in self._metas]
-            raise ValueError(f"index={index} is not among the local shards to prepare, {waiting}.")
-        undo.keep(self._parts, index)
-        undo.keep(self._metas, index)
-        with jax.set_mesh(_slices(self._mesh, self._axis)[index]):
+        with self._on(index):
+            undo.keep(self._parts, index)
+            undo.keep(self._metas, index)
             self._parts[index], self._metas[index] = manager.prepare(self._parts[index], new_tokens)
+
+    def export_pages(
+        self, index: int, manager: CacheManager, tokens: Tokens, **labels: Any
+    ) -> ExportedPages:
+        """`manager.export_pages` for one shard, before its `prepare`."""
+        with self._on(index):
+            return manager.export_pages(self._parts[index], tokens, **labels)
+
+    @undo.atomic
+    def import_pages(
+        self, index: int, manager: CacheManager, pages: ExportedPages, priority: int = 35
+    ) -> None:
+        """`manager.import_pages` for one shard, before its `prepare`."""
+        with self._on(index):
+            undo.keep(self._parts, index)
+            self._parts[index] = manager.import_pages(self._parts[index], pages, priority)
+
+    def flush(self, index: int, manager: CacheManager, *, wait: bool = True) -> None:
+        """`manager.flush` for one shard, before its `prepare`."""
+        with self._on(index):
+            manager.flush(self._parts[index], wait=wait)
 
     def join(
         self, *, padded_tokens: int | None = None, max_q_len: int | None = None
@@ -100,6 +119,13 @@ class DataShards:
         parts = (dataclasses.replace(p, placement=whole.placement) for p in self._parts.values())
         cache = jax.tree.map(lambda old, *new: joined(old.sharding, *new), whole, *parts)
         return cache, jax.tree.map(by_rows, *padded)
+
+    def _on(self, index: int) -> Any:
+        """Sets the mesh of a shard that has no step yet."""
+        if index not in self._parts or index in self._metas:
+            waiting = [i for i in self.local if i not in self._metas]
+            raise ValueError(f"index={index} is not among the local shards to prepare, {waiting}.")
+        return jax.set_mesh(_slices(self._mesh, self._axis)[index])
 
     def _part_of(self, mesh: Mesh, array: Any) -> jax.Array:
         spec, own = array.sharding.spec, set(mesh.local_devices)

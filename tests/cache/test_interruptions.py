@@ -54,7 +54,8 @@ def test_every_method_wherever_it_is_interrupted(error, every):
     toy.cache = toy.manager.warm_up(toy.cache)
     toy.serve(text(2, 9))
     untested = {name for name in vars(ja.CacheManager) if name[0] != "_"} - {*toy.manager.tries}
-    assert untested == {"length", "prepare_encoder"}  # The state machine interrupts the latter.
+    elsewhere = {"prepare_encoder", "export_pages", "import_pages", "flush", "events"}
+    assert untested == {"length", *elsewhere}  # The state machine interrupts those.
 
 
 def test_a_change_that_is_not_recorded_is_noticed(monkeypatch):

@@ -7,6 +7,7 @@ import pytest
 
 import jaxattn as ja
 from tests.cache.machine import KINDS, SPEC, Machine, TagAsValue, explore, step
+from tests.cache.travel_machine import reached_by_travel, travelling
 from tests.support import EXHAUSTIVE, MATRIX
 
 
@@ -34,3 +35,18 @@ def test_against_a_dense_model(run_step, kind, hosted, examples):
     reached |= {"prepare_encoder interrupted"} if spec.max_encoder_len else set()
     reached |= {"offloads", "restores"} if hosted else set()
     explore(lambda: Machine(spec, host_bytes, run_step, seen), examples, lambda: reached - seen)
+
+
+@pytest.mark.parametrize(
+    ("kind", "hosted", "disk_bytes", "examples"),
+    [
+        ("plain", True, 2**17, 5),
+        pytest.param("plain", False, 2**22, 10, marks=EXHAUSTIVE),
+        *(pytest.param(kind, True, 70_000, 8, marks=EXHAUSTIVE) for kind in [*KINDS][2:]),
+    ],
+)
+def test_with_pages_that_travel(run_step, kind, hosted, disk_bytes, examples):
+    seen, spec = set(), dataclasses.replace(SPEC, **KINDS[kind])
+    arguments = spec, hosted * spec.nbytes // 2, run_step, seen, disk_bytes
+    machine = travelling(Machine)
+    explore(lambda: machine(*arguments), examples, lambda: reached_by_travel(hosted) - seen)

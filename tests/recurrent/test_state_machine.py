@@ -9,6 +9,7 @@ import pytest
 import jaxattn as ja
 from tests.cache import machine
 from tests.cache.machine import KINDS, ROLLBACK, SPEC
+from tests.cache.travel_machine import reached_by_travel, travelling
 from tests.recurrent import toy
 from tests.support import EXHAUSTIVE, MATRIX
 
@@ -104,3 +105,18 @@ def test_against_a_cold_model(run_step, kind, hosted, examples):
     reached |= {"offloads", "restores"} if hosted else set()
     arguments = spec, hosted * spec.nbytes // 2, run_step, seen
     machine.explore(lambda: Machine(*arguments), examples, lambda: reached - seen)
+
+
+@pytest.mark.parametrize(
+    ("kind", "hosted", "disk_bytes", "examples"),
+    [
+        ("hybrid", True, 2**22, 3),
+        pytest.param("no attention", False, 70_000, 8, marks=EXHAUSTIVE),
+        *(pytest.param(kind, False, 2**17, 30, marks=MATRIX) for kind in [*CHANGES][3:]),
+    ],
+)
+def test_with_states_that_travel(run_step, kind, hosted, disk_bytes, examples):
+    seen, spec = set(), dataclasses.replace(SPEC, **CHANGES[kind])
+    arguments = spec, hosted * spec.nbytes // 2, run_step, seen, disk_bytes
+    own = travelling(Machine)
+    machine.explore(lambda: own(*arguments), examples, lambda: reached_by_travel(hosted) - seen)

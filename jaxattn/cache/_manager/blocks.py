@@ -1,11 +1,13 @@
 """One pool's allocator. A *block* is a page's worth of content, on the device or on the host."""
 
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from jaxattn._support import undo
+from jaxattn.cache._draft import Key
+from jaxattn.cache._manager.prefix import Name
 from jaxattn.cache._manager.queue import EvictionQueue
 
 NOTHING = np.empty(0, np.int32)
@@ -18,6 +20,28 @@ MAY_RETURN = 1  # A prompt or an earlier turn ended there.
 BRANCH = 2  # A prompt has parted there.
 IN_SIGHT = 3  # It has not fallen behind. It competes with `BRANCH` on equal terms.
 
+Content = dict[Key, np.ndarray]  # One block, in each of its pool's arrays.
+Later = Callable[[], Content]  # It waits for the device, if the content is still on its way.
+Reader = Callable[[np.ndarray, np.ndarray], list[Later]]  # Takes pages, and slots where -1.
+Rescue = Callable[[Reader], None]
+
+
+class Watcher(Protocol):
+    """Follows the blocks of a pool that a prompt can find. It ignores the others."""
+
+    def named(self, block: int, name: Name) -> None: ...
+
+    def used(self, blocks: np.ndarray) -> None:
+        """They come in the order in which they would be evicted."""
+
+    def moved(self, blocks: np.ndarray) -> None:
+        """To the device, or to the host."""
+
+    def forget(self, blocks: np.ndarray) -> None: ...
+
+    def rescue(self, blocks: np.ndarray) -> Rescue | None:
+        """They are about to be dropped for lack of room."""
+
 
 class Moves(NamedTuple):
     """What must be transferred before a step, each as `(from, to)`.
@@ -28,6 +52,8 @@ class Moves(NamedTuple):
     offloads: tuple[np.ndarray, np.ndarray] = NOTHING, NOTHING  # Pages to host slots.
     restores: tuple[np.ndarray, np.ndarray] = NOTHING, NOTHING  # Host slots to pages.
     copies: tuple[np.ndarray, np.ndarray] = NOTHING, NOTHING  # Pages to pages.
+    loads: tuple[Sequence[Content], np.ndarray] = (), NOTHING  # From outside the cache, to pages.
+    rescue: Rescue | None = None  # It reads the blocks that were dropped.
 
 
 class _Stack:
@@ -56,14 +82,20 @@ class BlockPool:
 
     A block lives while a sequence holds it or it is offered for reuse. It may leave the device
     unless a running sequence holds it. `on_drop` is told of offered blocks that are lost.
+
+    Above a disk tier, a block may also be *staged*: read from there, and waiting for a page. It
+    takes no slot in the host tier, and lives only while it is held.
     """
 
     BYTES_PER_BLOCK = 73  # Of the arrays below, with those of the stacks and the queues.
 
-    def __init__(self, pages: int, host_pages: int) -> None:
+    def __init__(self, pages: int, host_pages: int, *, above_disk: bool = False) -> None:
         self.pages, self.host_pages = pages, host_pages
+        self.has_lower_tier = above_disk or host_pages > 0
+        self.watcher: Watcher | None = None
+        self.staged: dict[int, Content] = {}  # At most `pages`.
         self.on_drop: Callable[[np.ndarray], None] = lambda blocks: None
-        size = pages + host_pages
+        size = pages + host_pages + pages * above_disk
         self.page = np.full(size, -1, np.int32)
         self.holders = np.zeros(size, np.int32)
         self.offered = np.zeros(size, np.int32)  # How many of its tokens others may reuse.
@@ -94,8 +126,9 @@ class BlockPool:
     def on_host(self) -> int:
         return self.host_pages - len(self._free_slots)
 
-    def available(self, restoring: int) -> int:
-        """How many pages `allocate` can find while that many blocks come back from the host."""
+    def available(self, restore: np.ndarray) -> int:
+        """How many pages `allocate` can find while these blocks come to the device."""
+        restoring = int(np.count_nonzero(self._slot[restore] >= 0)) if restore.size else 0
         host_room = len(self._free_slots) + len(self._host_cached) + restoring
         return self.free + self.cached + min(len(self._suspended), host_room)
 
@@ -103,6 +136,14 @@ class BlockPool:
         """How many cached blocks on the device have a higher priority. It looks at them all."""
         cached = (self.offered > 0) & (self.holders == 0) & (self.page >= 0)
         return int(np.count_nonzero(cached & (self._priority > priority)))
+
+    def places(self, blocks: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Their pages and their host slots, or -1."""
+        return self.page[blocks], self._slot[blocks]
+
+    def worth(self, blocks: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Their ranks and their priorities, as eviction counts them."""
+        return np.minimum(self.rank[blocks], BRANCH), self._priority[blocks]
 
     def begin_call(self) -> None:
         self._call += 1
@@ -149,8 +190,18 @@ class BlockPool:
     def withdraw(self, blocks: np.ndarray) -> None:
         """Stops offering these blocks, which frees those that nobody holds."""
         self._keep(blocks)
+        if self.watcher:
+            self.watcher.forget(blocks)
         self.offered[blocks] = 0
         self._file(blocks[self.holders[blocks] == 0])
+
+    def stage(self, contents: Sequence[Content], priority: int) -> np.ndarray:
+        """A new held block for each. `allocate` restores them like those on the host."""
+        blocks = self._new_blocks(np.full(len(contents), priority))
+        for block, content in zip(blocks.tolist(), contents, strict=True):
+            undo.keep(self.staged, block)
+            self.staged[block] = content
+        return blocks
 
     def allocate(
         self, priorities: np.ndarray, restore: np.ndarray, *, least_evicted: int = 0
@@ -166,39 +217,57 @@ class BlockPool:
         if restore.size:
             self._keep(restore)
             slots, self._slot[restore] = self._slot[restore], -1
-            self._free_slots.give(slots)
+            self._free_slots.give(slots[slots >= 0])
         if (short := max(priorities.size + restore.size - self.free, least_evicted)) > 0:
-            moves = Moves(offloads=self.evict(short))
+            moves = self.evict(short)
         if restore.size:
-            self.page[restore] = self._free_pages.take(restore.size)
-            self.restores += restore.size
-            moves = moves._replace(restores=(slots, self.page[restore]))
-        self._keep(blocks := self._free_blocks.take(priorities.size))
+            self.page[restore] = pages = self._free_pages.take(restore.size)
+            hosted = slots >= 0
+            self.restores += int(np.count_nonzero(hosted))
+            loads = self._unstage(restore[~hosted]), pages[~hosted]
+            moves = moves._replace(restores=(slots[hosted], pages[hosted]), loads=loads)
+            if self.watcher:
+                self.watcher.moved(restore)
+        blocks = self._new_blocks(priorities)
         self.page[blocks] = self._free_pages.take(blocks.size)
-        self.holders[blocks] = self._running[blocks] = 1
-        self._priority[blocks], self.rank[blocks] = priorities, IN_SIGHT
         return blocks, moves
 
-    def evict(self, count: int) -> tuple[np.ndarray, np.ndarray]:
-        """Frees `count` pages, and returns those whose content goes to the host, with its slots."""
+    def evict(self, count: int) -> Moves:
+        """Frees `count` pages. Their content may go to a lower tier."""
         undo.keep_attributes(self)
         cached = self._cached.pop(count)
         self.evictions += cached.size
         if not self.host_pages:
+            rescue = self.watcher.rescue(cached) if self.watcher else None
             self._drop(cached)
-            return NOTHING, NOTHING
+            return Moves(rescue=rescue)
         leaving = np.concatenate([cached, self._suspended.pop(count - cached.size)])
         self._keep(leaving)
-        pages, self.page[leaving] = self.page[leaving], -1
-        self._give_pages(pages)
 
         # The newcomers compete for the host's slots with the cached blocks already there.
         self._host_cached.push(cached, self._standing(cached))
-        self._drop(self._host_cached.pop(leaving.size - len(self._free_slots)))
+        dropped = self._host_cached.pop(leaving.size - len(self._free_slots))
+        rescue = self.watcher.rescue(dropped) if self.watcher else None
+        pages, self.page[leaving] = self.page[leaving], -1
+        self._give_pages(pages)
+        self._drop(dropped)
         kept = (self.offered[leaving] > 0) | (self.holders[leaving] > 0)
         self._slot[leaving[kept]] = slots = self._free_slots.take(int(kept.sum()))
         self.offloads += slots.size
-        return pages[kept], slots
+        if self.watcher:
+            self.watcher.moved(leaving[kept])
+        return Moves(offloads=(pages[kept], slots), rescue=rescue)
+
+    def _new_blocks(self, priorities: np.ndarray) -> np.ndarray:
+        self._keep(blocks := self._free_blocks.take(priorities.size))
+        self.holders[blocks] = self._running[blocks] = 1
+        self._priority[blocks], self.rank[blocks] = priorities, IN_SIGHT
+        return blocks
+
+    def _unstage(self, blocks: np.ndarray) -> list[Content]:
+        for block in blocks.tolist():
+            undo.keep(self.staged, block)
+        return [self.staged.pop(block) for block in blocks.tolist()]
 
     def _count(self, blocks: np.ndarray, *, holders: int, running: int) -> None:
         """A block may come several times, when several rows give up pages at once."""
@@ -213,7 +282,15 @@ class BlockPool:
         """Puts each block at the back of the queue that its state calls for, or frees it."""
         for queue in self._cached, self._suspended, self._host_cached:
             queue.remove(blocks)
+        if self.watcher:
+            self.watcher.used(blocks)
         idle = blocks[self._running[blocks] == 0]
+        if self.staged:
+            unwanted = (self.holders[idle] == 0) & (self.page[idle] < 0) & (self._slot[idle] < 0)
+            self._unstage(idle[unwanted])
+            cached = unwanted & (self.offered[idle] > 0)
+            self._drop(idle[cached])
+            idle = idle[~cached]
         held, offered, here = self.holders[idle] > 0, self.offered[idle] > 0, self.page[idle] >= 0
         cached = ~held & offered
         for queue, chosen in (
@@ -229,6 +306,8 @@ class BlockPool:
     def _drop(self, blocks: np.ndarray) -> None:
         self._keep(blocks)
         self.on_drop(blocks)
+        if self.watcher:
+            self.watcher.forget(blocks)
         self.offered[blocks] = 0
         self._free(blocks)
 
@@ -245,7 +324,8 @@ class BlockPool:
 
     def _standing(self, blocks: np.ndarray) -> np.ndarray:
         """The lowest leave first."""
-        return np.minimum(self.rank[blocks], BRANCH) * (MAX_PRIORITY + 1) + self._priority[blocks]
+        ranks, priorities = self.worth(blocks)
+        return ranks * (MAX_PRIORITY + 1) + priorities
 
     def _keep(self, blocks: np.ndarray) -> None:
         places, counts = (self.page, self._slot), (self.holders, self._running, self.offered)

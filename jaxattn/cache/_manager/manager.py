@@ -1,6 +1,7 @@
 """Hands pages to sequences as they come, grow and go. Runs on the host, never in a trace."""
 
-from collections.abc import Collection, Hashable, Mapping, Sequence
+import os
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,20 +11,15 @@ from jaxattn._support import undo
 from jaxattn.cache._ahead import reserved_metadata, tokens_written
 from jaxattn.cache._draft import Draft
 from jaxattn.cache._kv_cache import KVCache
-from jaxattn.cache._manager.arguments import CacheCheck, new_counts
-from jaxattn.cache._manager.blocks import MAX_PRIORITY, BlockPool
-from jaxattn.cache._manager.groups.base import GroupManager, Step
-from jaxattn.cache._manager.groups.cross import CrossGroup, encoder_input
-from jaxattn.cache._manager.groups.paged import PagedGroup
-from jaxattn.cache._manager.groups.prompt_budget import BudgetedGroup
-from jaxattn.cache._manager.groups.recurrent import RecurrentGroup
-from jaxattn.cache._manager.groups.tables import Holding
-from jaxattn.cache._manager.host import host_pages_for
-from jaxattn.cache._manager.prefix import Label, count_ids, encode_ids, root_key
+from jaxattn.cache._manager.arguments import CacheCheck, check_priority, new_counts, new_trail
+from jaxattn.cache._manager.groups.base import Step
+from jaxattn.cache._manager.groups.together import Groups
+from jaxattn.cache._manager.prefix import Label, count_ids, encode_ids
 from jaxattn.cache._manager.sequences import Sequences
 from jaxattn.cache._manager.stats import CacheStats, PoolStats
-from jaxattn.cache._manager.trail import Trail
-from jaxattn.cache._manager.transfers import Transfers
+from jaxattn.cache._manager.store.events import CacheEvent
+from jaxattn.cache._manager.store.exported import ExportedPages
+from jaxattn.cache._manager.store.storage import Storage
 from jaxattn.cache._metadata import AttentionMetadata
 from jaxattn.cache._spec import CacheSpec
 from jaxattn.cache._step import bucket, send_edits, send_step
@@ -37,40 +33,40 @@ class CacheManager:
 
     That holds for Ctrl-C too, and the cache that such a call was given is still good.
 
-    Only the methods that take the cache launch work on the device, and only `commit` reads a step's
-    result. Page copies and transfers that other calls make necessary wait for the next step.
+    Only the methods that take the cache launch work on the device, and only `commit`,
+    `export_pages` and `flush` wait for it. Page copies and transfers that other calls make
+    necessary wait for the next step.
 
     Args:
         host_bytes: The size of a tier in host memory, to which evicted pages and those of
             suspended sequences move. It is divided among the pools as the cache's bytes are.
+        model_id: Names the weights. Pages pass only between managers for which it is equal.
+        disk_path, disk_bytes: The folder of a tier under the host's, and the most that it may
+            hold. It outlives the process, and needs a `model_id`.
+        max_events: The most that are kept for `events`.
 
     Attributes:
         spec: What it was made from.
     """
 
-    def __init__(self, spec: CacheSpec, *, host_bytes: int = 0) -> None:
+    def __init__(
+        self,
+        spec: CacheSpec,
+        *,
+        host_bytes: int = 0,
+        model_id: str | None = None,
+        disk_path: str | os.PathLike[str] | None = None,
+        disk_bytes: int = 0,
+        max_events: int = 0,
+    ) -> None:
         if not isinstance(spec, CacheSpec):
             raise TypeError(f"spec must be a ja.CacheSpec, got {type(spec).__name__}.")
-        host_pages = host_pages_for(spec, checks.count("host_bytes", host_bytes, least=0))
-        self.spec = spec
-        self._pools = [BlockPool(p.pages, n) for p, n in zip(spec.pools, host_pages, strict=True)]
-        self._transfers = [
-            Transfers(spec, i, pool.host_pages, pool.just_freed)
-            for i, pool in enumerate(self._pools)
-        ]
-        self._seqs = Sequences(spec.max_seqs)
-        self._paged = (  # A sequence's length is its length in this group.
-            BudgetedGroup(spec, self._pools, self._seqs, self._transfers)
-            if any(pool.prompt_budget for pool in spec.pools)
-            else PagedGroup(spec, self._pools, self._seqs)
-        )
+        self.spec, self._seqs = spec, Sequences(spec.max_seqs)
+        host_bytes = checks.count("host_bytes", host_bytes, least=0)
+        self._groups = Groups(spec, self._seqs, host_bytes, above_disk=disk_path is not None)
+        self._pools, self._paged = self._groups.pools, self._groups.paged
         self._tables, self._offers = self._paged.tables, self._paged.offers
-        self._groups: list[GroupManager] = [self._paged]  # In the order of their pools.
-        for kind, pool in zip(spec.pools, self._pools, strict=True):
-            if kind.recurrent:
-                self._groups.append(RecurrentGroup(spec, pool, self._seqs))
-            elif kind.cross:
-                self._groups.append(CrossGroup(spec, pool))
+        self._storage = Storage(self._groups, model_id, disk_path, disk_bytes, max_events)
         self._check_cache = CacheCheck(spec, self._pools)
         self._prompt_tokens = self._reused_tokens = self._reservations = 0
 
@@ -99,28 +95,23 @@ class CacheManager:
             max_reuse: Reuse at most this many tokens.
             priority: 0 to 100. Cached pages of lower priority are evicted first.
         """
-        if (prompt := count_ids("tokens", tokens)) > self.spec.max_seq_len:
-            raise ValueError(
-                f"tokens has {prompt} ids, past max_seq_len={self.spec.max_seq_len}. "
-                "Shorten the prompt, or raise max_seq_len."
-            )
-        ids = encode_ids("tokens", tokens)
-        encoder_len, encoder = encoder_input(self.spec, encoder_tokens, salt)
-        trail = Trail(ids, [root_key(adapter=adapter, salt=salt, encoder=encoder)], prompt)
+        trail, encoder_len = new_trail(self.spec, tokens, encoder_tokens, adapter, salt)
         limit = max(trail.prompt - 1, 0)
         if max_reuse is not None:
             limit = min(limit, checks.count("max_reuse", max_reuse, least=0))
-        if checks.count("priority", priority, least=0) > MAX_PRIORITY:
-            raise ValueError(f"priority must be at most {MAX_PRIORITY}, got {priority}.")
+        check_priority(priority)
         self._seqs.check_new(seq_id)
 
         self._offers.settle()
-        found = self._match(trail, limit, priority)
+        staged = self._storage.stage(trail, limit, priority)
+        found = self._groups.match(trail, limit, priority)
         row = self._seqs.add(seq_id, trail)
         for group in self._groups:
             group.add(seq_id, row, found, encoder_len)
+        for pool, blocks in staged:
+            pool.release(blocks)
         undo.keep_attributes(self)
-        self._prompt_tokens += prompt
+        self._prompt_tokens += trail.prompt
         self._reused_tokens += found.length
         return found.length
 
@@ -154,7 +145,7 @@ class CacheManager:
         if not isinstance(new_tokens, Mapping):
             raise TypeError("new_tokens must map each seq_id to its number of new tokens.")
         rows, (counts, total, most) = self._seqs.rows(new_tokens), new_counts(new_tokens)
-        lengths = self._grown(new_tokens, rows, counts)
+        lengths = self._groups.grown(new_tokens, rows, counts)
         if total > self.spec.max_step_tokens:
             raise ValueError(
                 f"new_tokens asks for {total} tokens, past max_step_tokens="
@@ -162,7 +153,7 @@ class CacheManager:
             )
         tokens = bucket(self.spec.buckets, total, pad_to)
         decode = not checks.flag("prefill", prefill) and most <= 1
-        draft, edits, own = self._make_room(cache, Step(new_tokens, rows, counts, lengths))
+        draft, edits, own = self._groups.make_room(cache, Step(new_tokens, rows, counts, lengths))
         meta = send_step(draft, rows, lengths, counts, edits, tokens=tokens, decode=decode, **own)
         self._tables.take_step(rows, lengths)
         self._offers.note_growth(rows)
@@ -182,14 +173,14 @@ class CacheManager:
             CacheFull: There are too few cross pages. `cache` is still good.
         """
         self._check_cache(cache)
-        if not isinstance(cross := self._groups[-1], CrossGroup):
+        if not (cross := self._groups.cross):
             raise ValueError("The cache has no ja.LayerSpec(cross=True). Use manager.prepare.")
         rows = self._seqs.rows_of_list(seq_ids)
         lengths = cross.lengths_to_encode(seq_ids)
         tokens = bucket(self.spec.encoder_buckets, int(lengths.sum()), pad_to)
-        draft = self._begin(cache)
+        draft = self._groups.begin(cache)
         change = cross.encode(seq_ids, rows, lengths)
-        self._transfers[-1].apply(draft, change.moves)
+        self._groups.transfers[-1].apply(draft, change.moves)
         edits = [*(change.edits[:, :0] for _ in self._pools[:-1]), change.edits]
         options: Any = {"tokens": tokens, "decode": False, "encoding": True}
         meta = send_step(draft, rows, lengths, lengths, edits, encoder_lens=lengths, **options)
@@ -218,12 +209,13 @@ class CacheManager:
             reusable: `False` withdraws the pages that it wrote, those offered earlier too. Pass it
                 if its output was not finite, since a later prompt would inherit that.
         """
-        self._seqs.trail(seq_id)
-        reusable = checks.flag("reusable", reusable)
+        trail, reusable = self._seqs.trail(seq_id), checks.flag("reusable", reusable)
         self._offers.settle()
         row = self._seqs.running.get(seq_id)
-        for group in () if reusable else self._groups:
-            group.disown(seq_id, row)
+        if not reusable:
+            self._storage.withdraw(self._storage.written(trail, 0, self.length(seq_id)))
+            for group in self._groups:
+                group.disown(seq_id, row)
         for group in self._groups:
             group.release(seq_id, row)
         self._seqs.remove(seq_id)
@@ -249,8 +241,10 @@ class CacheManager:
         [row], length = self._seqs.rows([seq_id]), checks.count("length", length, least=0)
         if length > (now := self._tables.length[row]):
             raise ValueError(f"length={length} is more than the {now} tokens of {seq_id!r}.")
+        before = self._storage.written(self._seqs.trails[seq_id], length, int(now))
         for group in self._groups:
             group.cut(seq_id, row, length)
+        self._storage.withdraw(before)
 
     @undo.atomic
     def suspend(self, seq_id: Hashable) -> None:
@@ -280,8 +274,8 @@ class CacheManager:
         self._check_cache(cache)
         rows = self._seqs.rows_to_reserve(seq_ids)
         counts = np.full(rows.size, min(checks.count("steps", steps), checks.INT32_MAX))
-        limits = self._grown(seq_ids, rows, counts)
-        draft, edits, own = self._make_room(cache, Step(seq_ids, rows, counts, limits, True))
+        limits = self._groups.grown(seq_ids, rows, counts)
+        draft, edits, own = self._groups.make_room(cache, Step(seq_ids, rows, counts, limits, True))
         undo.keep_attributes(self)
         self._reservations += 1
         number, starts = self._reservations, limits - counts
@@ -306,11 +300,16 @@ class CacheManager:
         return written
 
     @undo.atomic
-    def drop_reusable(self) -> None:
+    def drop_reusable(self, *, model_id: str | None = None) -> None:
         """Frees every cached page, as is needed after the weights change.
 
         Sequences keep their pages. One that has any, or has reserved some, offers no more.
+
+        Args:
+            model_id: Names the weights from now on. With none, the disk tier rests, and no other
+                manager's pages can be imported.
         """
+        self._storage.rename(model_id)
         self._offers.settle()
         for group in self._groups:
             group.drop_reusable()
@@ -320,6 +319,47 @@ class CacheManager:
                 trail.close()
 
     @undo.atomic
+    def export_pages(
+        self,
+        cache: KVCache,
+        tokens: Tokens,
+        adapter: Label = None,
+        salt: Label = None,
+        *,
+        encoder_tokens: Tokens | int | None = None,
+    ) -> ExportedPages:
+        """Copies out the longest reusable prefix of `tokens`, from any tier. `cache` stays good."""
+        self._check_cache(cache)
+        trail, _ = new_trail(self.spec, tokens, encoder_tokens, adapter, salt)
+        return self._storage.export_pages(cache, trail)
+
+    @undo.atomic
+    def import_pages(self, cache: KVCache, pages: ExportedPages, priority: int = 35) -> KVCache:
+        """Puts `pages` in the prefix cache. `cache` is consumed: use the one returned.
+
+        Raises:
+            ValueError: They are of another layout or `model_id`.
+            CacheFull: There are too few pages. `cache` is still good.
+        """
+        self._check_cache(cache)
+        check_priority(priority)
+        return self._storage.import_pages(cache, pages, priority)
+
+    @undo.atomic
+    def flush(self, cache: KVCache, *, wait: bool = True) -> None:
+        """Writes the reusable pages to the disk tier. They stay in memory, and `cache` stays good.
+
+        With `wait=False` it only starts that, for as many as the queue of writes has room for.
+        """
+        self._check_cache(cache)
+        self._storage.flush(cache, wait=checks.flag("wait", wait))
+
+    @undo.atomic
+    def events(self) -> list[CacheEvent]:
+        """What has been stored in each tier, or removed, since the last call. Oldest first."""
+        return self._storage.events()
+
+    @undo.atomic
     def warm_up(self, cache: KVCache) -> KVCache:
         """Compiles the table edits, page copies, transfers and compactions that a step may need.
 
@@ -327,7 +367,7 @@ class CacheManager:
         """
         self._check_cache(cache)
         draft = Draft(cache)
-        for transfers in self._transfers:
+        for transfers in self._groups.transfers:
             transfers.warm_up(draft)
         for group in self._groups:
             group.warm_up(draft)
@@ -345,50 +385,3 @@ class CacheManager:
         self._offers.settle()
         pools = tuple(map(PoolStats.of, self._pools))
         return CacheStats(pools, self._prompt_tokens, self._reused_tokens)
-
-    def _match(self, trail: Trail, limit: int, priority: int) -> Holding:
-        """The longest start of a prompt whose pages are cached, at which every group can resume."""
-        stops = [group.reusable(trail, limit) for group in self._groups]
-        if not (some := [{0, *lengths} for lengths in stops if lengths is not None]):
-            return self._paged.match(trail, limit, priority)
-        while True:  # A window pool may serve a length, and miss a shorter one.
-            limit = max(length for length in set.intersection(*some) if length <= limit)
-            if (found := self._paged.match(trail, limit, priority)).length == limit:
-                return found
-            limit = found.length
-
-    def _begin(self, cache: KVCache) -> Draft:
-        """Starts a call that takes pages."""
-        draft = Draft(cache)
-        for pool, transfers in zip(self._pools, self._transfers, strict=True):
-            pool.begin_call()
-            transfers.catch_up(draft)
-        for group in self._groups:
-            group.catch_up(draft)
-        return draft
-
-    def _grown(
-        self, seq_ids: Collection[Hashable], rows: np.ndarray, counts: np.ndarray
-    ) -> np.ndarray:
-        lengths = self._tables.length[rows] + counts
-        if np.count_nonzero(lengths > self.spec.max_seq_len):
-            raise ValueError(
-                f"The step takes seq_id={list(seq_ids)[lengths.argmax()]!r} to {lengths.max()} "
-                f"tokens, past max_seq_len={self.spec.max_seq_len}. Stop it, or raise that."
-            )
-        return lengths
-
-    def _make_room(
-        self, cache: KVCache, step: Step
-    ) -> tuple[Draft, list[np.ndarray], dict[str, Any]]:
-        """Returns the cache, each pool's table edits, and the groups' fields of the metadata."""
-        for group in self._groups:
-            group.check_step(step)
-        draft, changes, fields = self._begin(cache), [], dict[str, Any]()
-        for group in self._groups:
-            changes += group.apply_step(draft, step)
-            fields |= group.describe(step.rows)
-        for transfers, change in zip(self._transfers, changes, strict=True):
-            transfers.apply(draft, change.moves)
-            fields |= change.fields
-        return draft, [change.edits for change in changes], fields

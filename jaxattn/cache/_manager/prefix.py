@@ -8,6 +8,7 @@ import dataclasses
 import hashlib
 import numbers
 from collections.abc import Sequence
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -43,6 +44,29 @@ def next_key(key: bytes, ids: bytes) -> bytes:
     return hashlib.sha256(b"page" + key + ids).digest()
 
 
+class Name(NamedTuple):
+    """What a block holds. A recurrent state is named like the page that would end where it does."""
+
+    pool: int
+    parent: bytes  # The key before the page.
+    ids: bytes
+
+    @property
+    def key(self) -> bytes:
+        return next_key(self.parent, self.ids)
+
+    @property
+    def tokens(self) -> int:
+        return len(self.ids) // ID_BYTES
+
+
+class Part(NamedTuple):
+    """A block that a prompt needs."""
+
+    name: Name
+    end: int  # The prompt's length up to the last token that it takes from the block.
+
+
 def _tagged(name: str, label: object) -> bytes:
     """An encoding in which no two labels are equal, and none begins another."""
     if label is None:
@@ -71,6 +95,14 @@ class Node:
     blocks: list[int]
 
 
+class Lookup(Protocol):
+    """What matching a prompt asks of a `PrefixTree`."""
+
+    def get(self, parent: bytes, ids: bytes) -> Node | None: ...
+
+    def nearest(self, parent: bytes, ids: bytes) -> tuple[int, Node | None]: ...
+
+
 class PrefixTree:
     def __init__(self, pools: int) -> None:
         self._nodes: dict[tuple[bytes, bytes], Node] = {}
@@ -85,7 +117,7 @@ class PrefixTree:
         children = self._children.get(parent, [])
         place = bisect.bisect(children, ids)  # In sorted order, it is next to where `ids` would be.
         neighbours = children[max(place - 1, 0) : place + 1]
-        shared, best = max(((_shared_tokens(c, ids), c) for c in neighbours), default=(0, b""))
+        shared, best = max(((shared_tokens(c, ids), c) for c in neighbours), default=(0, b""))
         return shared, self._nodes.get((parent, best))
 
     def insert(self, parent: bytes, ids: bytes, pool: int, block: int) -> int:
@@ -114,25 +146,25 @@ class PrefixTree:
         self._node_of[pool][block] = self._nodes[node.parent, node.ids] = node
         if -1 not in node.blocks:
             siblings = self._children.setdefault(node.parent, [])
-            siblings[_place(siblings, node.ids)] = [node.ids]
+            siblings[place_of(siblings, node.ids)] = [node.ids]
 
     def _unlink(self, node: Node, pool: int, block: int) -> None:
         node.blocks[pool] = -1
         self._node_of[pool].pop(block, None)
         if (siblings := self._children.get(node.parent)) is not None:
-            del siblings[_place(siblings, node.ids)]
+            del siblings[place_of(siblings, node.ids)]
             if not siblings:
                 del self._children[node.parent]
         if max(node.blocks) < 0:
             self._nodes.pop((node.parent, node.ids), None)
 
 
-def _place(siblings: list[bytes], ids: bytes) -> slice:
+def place_of(siblings: list[bytes], ids: bytes) -> slice:
     """Where `ids` is, or the empty place where it belongs."""
     return slice(bisect.bisect_left(siblings, ids), bisect.bisect_right(siblings, ids))
 
 
-def _shared_tokens(a: bytes, b: bytes) -> int:
+def shared_tokens(a: bytes, b: bytes) -> int:
     count = min(len(a), len(b)) // ID_BYTES
     differ = np.flatnonzero(np.frombuffer(a, np.int64, count) != np.frombuffer(b, np.int64, count))
     return int(differ[0]) if differ.size else count

@@ -1,10 +1,11 @@
 """What is known of one sequence's tokens."""
 
 import dataclasses
+from collections.abc import Iterable, Iterator
 
 from jaxattn._core.checks import MAX_SEQ_LEN
 from jaxattn._support import undo
-from jaxattn.cache._manager.prefix import ID_BYTES
+from jaxattn.cache._manager.prefix import ID_BYTES, next_key
 
 NEVER = MAX_SEQ_LEN + 1  # A length that no sequence reaches.
 
@@ -37,6 +38,18 @@ class Trail:
         if end <= split:
             return self.given[start:end]
         return self.given[start:] + self.told[max(start - split, 0) : end - split]
+
+    def pages_ending(self, ends: Iterable[int], page_size: int) -> Iterator[tuple[bytes, bytes]]:
+        """For rising lengths: the key before the page with the last token, and its ids so far."""
+        column, key = 0, self.keys[0]
+        for end in ends:
+            last = (end - 1) // page_size
+            if column < (known := min(last, len(self.keys) - 1)):
+                column, key = known, self.keys[known]
+            for start in range(column * page_size, last * page_size, page_size):
+                key = next_key(key, self.ids(start, start + page_size))
+            column = last
+            yield key, self.ids(last * page_size, end)
 
     def fork(self, length: int) -> "Trail":
         return dataclasses.replace(

@@ -8,7 +8,7 @@ import collections
 import dataclasses
 import functools
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -19,7 +19,7 @@ from jax.sharding import PartitionSpec as P
 from jaxattn._core.mesh import Placement
 from jaxattn._support import undo
 from jaxattn.cache._draft import Arrays, Draft, Key
-from jaxattn.cache._manager.blocks import Moves
+from jaxattn.cache._manager.blocks import BlockPool, Content, Later, Moves
 from jaxattn.cache._manager.pinned import have_arrived, start_copy
 from jaxattn.cache._spec import CacheSpec
 
@@ -58,17 +58,12 @@ class Transfers:
     What a call overwrites is kept until it returns. If it is undone, the next puts that back first.
     """
 
-    def __init__(
-        self,
-        spec: CacheSpec,
-        pool: int,
-        host_pages: int,
-        just_freed: Callable[[np.ndarray], np.ndarray],
-    ) -> None:
-        self._pool, self._hosted, self._just_freed = spec.pools[pool], host_pages > 0, just_freed
+    def __init__(self, spec: CacheSpec, index: int, pool: BlockPool) -> None:
+        self._pool, self._tiered = spec.pools[index], pool.has_lower_tier
+        self._just_freed = pool.just_freed
         self._host = {
-            key: np.zeros((host_pages, *shape), dtype)
-            for key, shape, dtype in _contents(spec, pool)
+            key: np.zeros((pool.host_pages, *shape), dtype)
+            for key, shape, dtype in contents_of(spec, index)
         }
         self._at_once = 1 if self._pool.recurrent else _AT_ONCE  # A state is as large as many.
         self._pages = _Shelf([*self._host], self._pool.pages)
@@ -83,18 +78,47 @@ class Transfers:
         self._land()
 
     def apply(self, draft: Draft, moves: Moves) -> None:
-        if not any(source.size for source, _ in moves):
+        if moves.rescue:
+            moves.rescue(functools.partial(self.read, draft))
+        if not any(
+            to.size for _, to in (moves.offloads, moves.restores, moves.copies, moves.loads)
+        ):
             return
         arriving = self._fetch(*moves.restores)
         for pages, slots in self._in_parcels(*moves.offloads):
             self._send(slots, self._keep(draft, pages))
-        targets = np.append(moves.restores[1], moves.copies[1])
+        targets = np.concatenate([moves.restores[1], moves.loads[1], moves.copies[1]])
         self.protect(draft, np.setdiff1d(targets, moves.offloads[0]))
         for pages, parcel in arriving:
             self._pages.write(draft, pages, parcel)
+        self._load(draft, *moves.loads)
         for pages, targets in self._in_parcels(*moves.copies):
             parcel = self._pages.read(draft, _padded(pages, 0))
             self._pages.write(draft, _padded(targets, -1), parcel)
+
+    def read(
+        self, draft: Draft, pages: np.ndarray, slots: np.ndarray, *, at_once: bool = False
+    ) -> list[Later]:
+        """Starts to copy blocks out, each from its page or, where that is -1, from its slot.
+
+        `at_once` takes all the pages in one parcel, whose shape `warm_up` may not have compiled.
+        That is copied only when it is read, straight to where it stays.
+        """
+        heads = {key: host.shape[2] for key, host in self._host.items()}
+        found: dict[int, tuple[Parcel, int]] = {}
+        here = np.flatnonzero(pages >= 0)
+        for (some,) in [[here]] if at_once and here.size else self._in_parcels(here):
+            parcel = self._pages.read(draft, _padded(pages[some], 0))
+            copy = parcel if at_once else start_copy(parcel)
+            found |= {i: (copy, row) for row, i in enumerate(some.tolist())}
+        wanted = {slots.item(i): i for i in np.flatnonzero(pages < 0).tolist()}
+        for sent, _, copy in self._in_flight if wanted else ():
+            rows = enumerate(sent.tolist())
+            found |= {wanted.pop(slot): (copy, row) for row, slot in rows if slot in wanted}
+        if wanted:
+            copy = {key: host[[*wanted]] for key, host in self._host.items()}
+            found |= {i: (copy, row) for row, i in enumerate(wanted.values())}
+        return [functools.partial(_one_of, heads, *found[i]) for i in range(pages.size)]
 
     def protect(self, draft: Draft, pages: np.ndarray) -> None:
         """Call it before these pages are overwritten."""
@@ -104,13 +128,22 @@ class Transfers:
     def warm_up(self, draft: Draft) -> None:
         """Moves a parcel of every size to nowhere."""
         copied = max(draft.spec.max_seqs, draft.spec.pages_for(self._pool.prompt_budget or 0))
-        most = min(self._at_once, self._pool.pages, self._pool.pages if self._hosted else copied)
+        most = min(self._at_once, self._pool.pages, self._pool.pages if self._tiered else copied)
         for power in range((most - 1).bit_length() + 1):
             first, nowhere = np.zeros(2**power, np.int32), np.full(2**power, -1, np.int32)
             self._pages.write(draft, nowhere, self._pages.read(draft, first))
-            if self._hosted:
-                parcel = jax.tree.map(operator.itemgetter(first), self._host)
-                self._pages.write(draft, nowhere, parcel)
+            if self._tiered:
+                self._pages.write(draft, nowhere, self._empty(2**power))
+
+    def _empty(self, count: int) -> Parcel:
+        return {key: np.zeros((count, *x.shape[1:]), x.dtype) for key, x in self._host.items()}
+
+    def _load(self, draft: Draft, contents: Sequence[Content], pages: np.ndarray) -> None:
+        for some, own in self._in_parcels(np.arange(pages.size), pages):
+            parcel = self._empty((targets := _padded(own, -1)).size)
+            for key, array in parcel.items():
+                np.stack([contents[i][key] for i in some], out=array[: some.size])
+            self._pages.write(draft, targets, parcel)
 
     def _in_parcels(self, *ids: np.ndarray) -> Iterator[list[np.ndarray]]:
         for start in range(0, ids[0].size, self._at_once):
@@ -201,7 +234,7 @@ class RowState:
             self._rows.write(draft, np.full(1, -1, np.int32), source)
 
 
-def _contents(spec: CacheSpec, pool: int) -> Iterator[tuple[Key, tuple[int, ...], np.dtype]]:
+def contents_of(spec: CacheSpec, pool: int) -> Iterator[tuple[Key, tuple[int, ...], np.dtype]]:
     """The shape of one page in each of a pool's arrays, which begins with the layers."""
     for index, stack in enumerate(spec.stacks):
         for plane in stack.planes if stack.pool == pool else ():
@@ -212,9 +245,16 @@ def _contents(spec: CacheSpec, pool: int) -> Iterator[tuple[Key, tuple[int, ...]
             yield (index, role), (len(layers), *shape), kind.dtype
 
 
+def _one_of(heads: dict[Key, int], parcel: Parcel, row: int) -> Content:
+    """A head that is on several devices is taken once."""
+    return {key: np.asarray(x)[row, :, :: x.shape[2] // heads[key]] for key, x in parcel.items()}
+
+
 def _padded(ids: np.ndarray, fill: int) -> np.ndarray:
-    """A new array whose size is a power of two, so that few shapes are compiled."""
-    padded = np.full(1 << (ids.size - 1).bit_length(), fill, np.int32)
+    """A new array of one of few sizes, to compile little: a power of two, or quarters of one."""
+    step = 1 << (ids.size - 1).bit_length()
+    step //= 8 if ids.size > _AT_ONCE else 1
+    padded = np.full(ids.size + -ids.size % step, fill, np.int32)
     padded[: ids.size] = ids
     return padded
 

@@ -8,6 +8,7 @@ import numpy as np
 from jaxattn._support import undo
 from jaxattn.cache._draft import Draft
 from jaxattn.cache._manager.groups.tables import Changes, Holding, Tables
+from jaxattn.cache._manager.prefix import Part
 from jaxattn.cache._manager.trail import Trail
 
 
@@ -17,6 +18,16 @@ class Step(NamedTuple):
     counts: np.ndarray  # Of new tokens.
     lengths: np.ndarray  # With them.
     ahead: bool = False  # Whether it is a reservation: that many steps of one token.
+
+
+class Offered(Protocol):
+    """A pool's reusable blocks, for those who take them out of the cache or bring some in."""
+
+    def locate(self, trail: Trail, part: Part) -> int:
+        """The block for a part of a prompt, or -1."""
+
+    def adopt(self, trail: Trail, part: Part, block: int) -> None:
+        """Offers a held block for a part that has none."""
 
 
 class GroupManager(Protocol):
@@ -50,6 +61,14 @@ class GroupManager(Protocol):
     def reusable(self, trail: Trail, limit: int) -> Sequence[int] | None:
         """The lengths at which it can resume a new prompt, if it cannot wherever pages do."""
         return None
+
+    def offered(self) -> dict[int, Offered]:
+        """Those of its pools that have reusable blocks, by their index in `spec.pools`."""
+        return {}
+
+    def settle(self) -> None:
+        """Offers all that a new prompt could reuse."""
+        return
 
     def commit(self, seq_id: Hashable, row: int, written: int) -> None:
         """Ends a sequence's reservation."""

@@ -8,7 +8,7 @@ import numpy as np
 from jaxattn._support import undo
 from jaxattn.cache._draft import Draft
 from jaxattn.cache._manager.blocks import BlockPool
-from jaxattn.cache._manager.groups.base import Step, TableGroup
+from jaxattn.cache._manager.groups.base import Offered, Step, TableGroup
 from jaxattn.cache._manager.groups.offers import Offers
 from jaxattn.cache._manager.groups.reuse import NoPages, Reuse
 from jaxattn.cache._manager.groups.tables import Changes, Holding, Tables
@@ -30,13 +30,26 @@ class PagedGroup(TableGroup):
 
     def match(self, trail: Trail, limit: int, priority: int) -> Holding:
         """The cached start of a new prompt, of at most `limit` tokens."""
+        self._replace_stand_ins()
+        return self.reuse.match(trail, self.most_reused(trail, limit), priority)
+
+    def most_reused(self, trail: Trail, limit: int) -> int:
+        return limit
+
+    def offered(self) -> dict[int, Offered]:
+        return dict.fromkeys(range(len(self.tables.pools)), self.reuse)
+
+    def settle(self) -> None:
+        self.offers.settle()
+        self._replace_stand_ins()
+
+    def _replace_stand_ins(self) -> None:
         if self.reuse.lost_stand_in:
             undo.keep_attributes(self.reuse)
             self.reuse.lost_stand_in = False
             for other, its in self._seqs.trails.items():
                 if its.twins:
                     self.reuse.offer_twins(its, self.holding(other, self._seqs.running.get(other)))
-        return self.reuse.match(trail, limit, priority)
 
     def add(self, seq_id: Hashable, row: int, found: Holding, encoder_len: int) -> None:
         self._start(row, found)

@@ -10,7 +10,7 @@ from jaxattn.cache._manager.blocks import NOTHING, BlockPool
 from jaxattn.cache._manager.groups import compaction
 from jaxattn.cache._manager.groups.base import Step
 from jaxattn.cache._manager.groups.paged import PagedGroup
-from jaxattn.cache._manager.groups.tables import Changes, Holding
+from jaxattn.cache._manager.groups.tables import Changes
 from jaxattn.cache._manager.sequences import Sequences
 from jaxattn.cache._manager.trail import Trail
 from jaxattn.cache._manager.transfers import RowState, Saved, Transfers
@@ -30,10 +30,8 @@ class BudgetedGroup(PagedGroup):
         self._state = RowState(spec)
         self._saved: dict[Hashable, Saved] = {}  # The state of suspended sequences.
 
-    def match(self, trail: Trail, limit: int, priority: int) -> Holding:
-        if trail.prompt > self._budget:
-            limit = min(limit, trail.prompt - self._tail)
-        return super().match(trail, limit, priority)
+    def most_reused(self, trail: Trail, limit: int) -> int:
+        return min(limit, trail.prompt - self._tail) if trail.prompt > self._budget else limit
 
     def fork(self, seq_id: Hashable, row: int, new_id: Hashable, new_row: int) -> None:
         super().fork(seq_id, row, new_id, new_row)

@@ -12,7 +12,7 @@ from jaxattn._core.errors import CacheFull
 from jaxattn._support import undo
 from jaxattn.cache._draft import Draft
 from jaxattn.cache._manager.blocks import BlockPool, Moves
-from jaxattn.cache._manager.groups.base import GroupManager, Step
+from jaxattn.cache._manager.groups.base import GroupManager, Offered, Step
 from jaxattn.cache._manager.groups.snapshots import Snapshots
 from jaxattn.cache._manager.groups.tables import Changes, Holding, runs
 from jaxattn.cache._manager.sequences import Sequences
@@ -60,6 +60,16 @@ class RecurrentGroup(GroupManager):
 
     def reusable(self, trail: Trail, limit: int) -> list[int]:
         return [snapshot.length for snapshot in self._snapshots.find(trail, limit)]
+
+    def offered(self) -> dict[int, Offered]:
+        return {self._snapshots.number: self._snapshots}
+
+    def settle(self) -> None:
+        self._snapshots.name_all()
+
+    def catch_up(self, draft: Draft) -> None:
+        if self._pool.watcher:  # A snapshot with no key could not go to the disk.
+            self.settle()
 
     def add(self, seq_id: Hashable, row: int, found: Holding, encoder_len: int) -> None:
         along = self._snapshots.find(self._seqs.trails[seq_id], found.length)
@@ -207,7 +217,7 @@ class RecurrentGroup(GroupManager):
         pool, newest = self._pool, held.blocks[:, 0]
         restore = newest[(newest >= 0) & (pool.page[newest] < 0)]
         restore = np.unique(restore) if restore.size else restore
-        if (needed := rows.size + restore.size) > (available := pool.available(restore.size)):
+        if (needed := rows.size + restore.size) > (available := pool.available(restore)):
             raise CacheFull(
                 f"The step needs {needed} more recurrent states, and {available} can be had. "
                 "Release a sequence, or raise max_snapshots or host_bytes."
@@ -220,8 +230,8 @@ class RecurrentGroup(GroupManager):
         return pool.allocate(priorities, restore, least_evicted=min(excess, pool.cached))
 
     def _trim(self) -> None:
-        """With a host tier, the next step does it, since that needs the cache."""
-        if not self._pool.host_pages:
+        """With a lower tier, the next step does it, since that needs the cache."""
+        if not self._pool.has_lower_tier:
             self._pool.evict(self._pool.cached - self._most_cached)
 
     def _slots(self, blocks: np.ndarray) -> np.ndarray:

@@ -8,14 +8,14 @@ import numpy as np
 from jaxattn._support import undo
 from jaxattn.cache._manager.blocks import IN_SIGHT, BlockPool
 from jaxattn.cache._manager.groups.tables import Holding
-from jaxattn.cache._manager.prefix import ID_BYTES, Node, PrefixTree, next_key
+from jaxattn.cache._manager.prefix import ID_BYTES, Lookup, Name, Node, Part, PrefixTree, next_key
 from jaxattn.cache._manager.trail import NEVER, Trail
 from jaxattn.cache._spec import CacheSpec
 
 
 class Reuse:
     def __init__(self, spec: CacheSpec, pools: Sequence[BlockPool]) -> None:
-        self._spec, self._pools, self._tree = spec, pools, PrefixTree(len(pools))
+        self._spec, self._pools, self.tree = spec, pools, PrefixTree(len(pools))
         self._specs = [pool for pool in spec.pools if pool.self_attention]
         self._twinned: list[set[int]] = [set() for _ in pools]  # Blocks that stand in for others.
         self.lost_stand_in = False
@@ -25,9 +25,8 @@ class Reuse:
 
     def match(self, trail: Trail, limit: int, priority: int) -> Holding:
         """The longest prefix, up to `limit`, for which every pool has what it needs."""
-        del trail.keys[1:]  # Of an earlier try.
-        page_size, path = self._spec.page_size, self._path(trail, limit)
-        length, last = self._longest(trail, path, limit)
+        page_size, path = self._spec.page_size, self._path(self.tree, trail, limit)
+        length, last = self._longest(self.tree, trail, path, limit)
         whole = length // page_size
         del trail.keys[whole + 1 :]
         trail.inherited = length
@@ -45,20 +44,47 @@ class Reuse:
             branch = length * behind
         return Holding(length, priority, found, trail.prompt, reused=length, branch=branch)
 
-    def _path(self, trail: Trail, limit: int) -> np.ndarray:
+    def parts(self, tree: Lookup, trail: Trail, limit: int) -> tuple[int, list[Part]]:
+        """The length that `match` would find in another tree, and the pages that it would need."""
+        length, last = self._longest(tree, trail, self._path(tree, trail, limit), limit)
+        page_size, parts = self._spec.page_size, []
+        for index, pool in enumerate(self._specs):
+            gap = self._spec.first_page(pool, length) - pool.sink_pages
+            for column in pool.columns(length // page_size, gap).tolist():
+                name = Name(index, trail.keys[column], self._ids(trail, column, length))
+                parts.append(Part(name, (column + 1) * page_size))
+            if last is not None:
+                parts.append(Part(Name(index, last.parent, last.ids), length))
+        return length, parts
+
+    def locate(self, trail: Trail, part: Part) -> int:
+        node = self.tree.get(part.name.parent, part.name.ids)
+        return -1 if node is None else node.blocks[part.name.pool]
+
+    def adopt(self, trail: Trail, part: Part, block: int) -> None:
+        pool, (index, parent, ids) = self._pools[part.name.pool], part.name
+        self.tree.insert(parent, ids, index, block)
+        pool.offer(block, part.name.tokens)
+        if pool.watcher:
+            pool.watcher.named(block, part.name)
+
+    def _path(self, tree: Lookup, trail: Trail, limit: int) -> np.ndarray:
         """`[pools, pages]`: the blocks for a prompt's whole pages, or -1. It adds their keys."""
+        del trail.keys[1:]  # Of an earlier try.
         sinks, missing = max(p.sink_pages for p in self._specs), [-1] * len(self._pools)
         only_windows, keys, path = len(self._windowed) == len(self._specs), trail.keys, []
         for column in range(limit // self._spec.page_size):
             ids = self._ids(trail, column, limit)
-            node = self._tree.get(keys[-1], ids)
+            node = tree.get(keys[-1], ids)
             if node is None and (column < sinks or not only_windows):
                 break  # Every longer match would need it.
             path.append(missing if node is None else node.blocks)
             keys.append(next_key(keys[-1], ids))
         return np.array(path, np.int32).reshape(-1, len(self._pools)).T
 
-    def _longest(self, trail: Trail, blocks: np.ndarray, limit: int) -> tuple[int, Node | None]:
+    def _longest(
+        self, tree: Lookup, trail: Trail, blocks: np.ndarray, limit: int
+    ) -> tuple[int, Node | None]:
         """The length to reuse, and the node for its last page if only part of that is used."""
         # For each pool and page: the first page from which there is no gap up to that one.
         gaps = np.where(blocks < 0, np.arange(1, blocks.shape[1] + 1), 0)
@@ -76,7 +102,7 @@ class Reuse:
         hopeful, enough = map(has_earlier_pages, (starts + self._spec.page_size - 1, starts))
         for column in np.flatnonzero(hopeful)[::-1].tolist():
             start, ids = column * self._spec.page_size, self._ids(trail, column, limit)
-            shared, node = self._tree.nearest(trail.keys[column], ids)
+            shared, node = tree.nearest(trail.keys[column], ids)
             # A node that matches whole was tried with the next column.
             length = start + min(shared, self._spec.page_size - 1)
             if length > start and has_earlier_pages(length):
@@ -142,7 +168,7 @@ class Reuse:
             pages.append((last, trail.prompt))
         twins = set(trail.twins)
         for column, limit in pages:
-            if node := self._tree.get(trail.keys[column], self._ids(trail, column, limit)):
+            if node := self.tree.get(trail.keys[column], self._ids(trail, column, limit)):
                 for index in self._windowed if column in twins else range(len(self._pools)):
                     if node.blocks[index] >= 0:
                         self.withdraw(index, np.array(node.blocks[index : index + 1], np.int32))
@@ -154,7 +180,7 @@ class Reuse:
 
     def withdraw_all(self) -> None:
         undo.keep_attributes(self)
-        self._tree = PrefixTree(len(self._pools))
+        self.tree = PrefixTree(len(self._pools))
         for pool in self._pools:
             pool.withdraw(np.flatnonzero(pool.offered))
 
@@ -172,7 +198,7 @@ class Reuse:
         return trail.trusted(recomputable=self._spec.recomputable)
 
     def _forget(self, pool: int, blocks: np.ndarray) -> None:
-        self._tree.remove(pool, lost := blocks.tolist())
+        self.tree.remove(pool, lost := blocks.tolist())
         if stand_ins := self._twinned[pool].intersection(lost):
             undo.keep_attributes(self)
             undo.record(self._twinned[pool].update, stand_ins)
@@ -195,8 +221,10 @@ class Reuse:
             block = blocks.item(column if column < sinks else -from_end)
             if pool.offered.item(block) >= len(ids) // ID_BYTES:  # By a fork, or whoever wrote it.
                 continue
-            if (chosen := self._tree.insert(trail.keys[column], ids, index, block)) == block:
+            if (chosen := self.tree.insert(trail.keys[column], ids, index, block)) == block:
                 pool.offer(block, len(ids) // ID_BYTES)
+                if pool.watcher:
+                    pool.watcher.named(block, Name(index, trail.keys[column], ids))
             else:
                 earlier[index] = chosen
                 undo.keep(self._twinned[index], chosen)
@@ -210,6 +238,9 @@ class NoPages(Reuse):
     def match(self, trail: Trail, limit: int, priority: int) -> Holding:
         trail.inherited = limit
         return Holding(limit, priority, [], trail.prompt, reused=limit)
+
+    def parts(self, tree: Lookup, trail: Trail, limit: int) -> tuple[int, list[Part]]:
+        return limit, []
 
     def next_offer(self, trail: Trail) -> int:
         return NEVER

@@ -12,6 +12,7 @@ import numpy as np
 
 from jaxattn._support import undo
 from jaxattn.cache._manager.blocks import BlockPool
+from jaxattn.cache._manager.prefix import Name, Part
 from jaxattn.cache._manager.sequences import Sequences
 from jaxattn.cache._manager.trail import Trail
 from jaxattn.cache._spec import CacheSpec
@@ -27,6 +28,7 @@ class Snapshot(NamedTuple):
 class Snapshots:
     def __init__(self, spec: CacheSpec, pool: BlockPool, seqs: Sequences) -> None:
         self._spec, self._pool, self._seqs, self._serial = spec, pool, seqs, 0
+        self.number = next(i for i, kind in enumerate(spec.pools) if kind.recurrent)
         self._in_block: dict[int, Snapshot] = {}
         self._key_of: dict[int, bytes] = {}
         self._by_key: dict[bytes, Snapshot] = {}
@@ -37,10 +39,21 @@ class Snapshots:
 
     def find(self, trail: Trail, limit: int) -> list[Snapshot]:
         """Those along a new prompt, shortest first."""
-        for seq_id in [*self._waiting]:
-            self._name(seq_id)
+        self.name_all()
         keys = _keys(trail, sorted(length for length in self._lengths if length <= limit))
         return [self._by_key[key] for key in keys if key in self._by_key]
+
+    def name_all(self) -> None:
+        for seq_id in [*self._waiting]:
+            self._name(seq_id)
+
+    def locate(self, trail: Trail, part: Part) -> int:
+        found = self._by_key.get(next(_keys(trail, [part.end])))
+        return -1 if found is None else found.block
+
+    def adopt(self, trail: Trail, part: Part, block: int) -> None:
+        self._file(snapshot := self._offer(part.end, block), next(_keys(trail, [part.end])))
+        self._announce(trail, [snapshot])
 
     def start(self, seq_id: Hashable, along: Iterable[Snapshot]) -> None:
         self._set(seq_id, [each._replace(own=False) for each in along])
@@ -53,12 +66,7 @@ class Snapshots:
         trail = self._seqs.trails[seq_id]
         useful = not trail.closed and (self._spec.recomputable or length <= trail.prompt)
         if useful and self._spec.max_snapshots != 0 and block not in self._in_block:
-            undo.keep_attributes(self)
-            undo.keep(self._in_block, block)
-            self._serial += 1
-            self._in_block[block] = snapshot = Snapshot(length, block, self._serial)
-            self._pool.offer(block, 1)
-            self._set(seq_id, sorted([*self._along[seq_id], snapshot]))
+            self._set(seq_id, sorted([*self._along[seq_id], self._offer(length, block)]))
 
     def cut(self, seq_id: Hashable, length: int) -> None:
         """The step that was to write those past `length` may not have run."""
@@ -84,6 +92,26 @@ class Snapshots:
     def withdraw_all(self) -> None:
         self._withdraw([*self._in_block.values()])
 
+    def _offer(self, length: int, block: int) -> Snapshot:
+        undo.keep_attributes(self)
+        undo.keep(self._in_block, block)
+        self._serial += 1
+        self._in_block[block] = snapshot = Snapshot(length, block, self._serial)
+        self._pool.offer(block, 1)
+        return snapshot
+
+    def _file(self, snapshot: Snapshot, key: bytes) -> None:
+        undo.keep(self._key_of, snapshot.block)
+        undo.keep(self._by_key, key)
+        self._key_of[snapshot.block], self._by_key[key] = key, snapshot
+        self._count(snapshot.length, 1)
+
+    def _announce(self, trail: Trail, snapshots: list[Snapshot]) -> None:
+        if watcher := self._pool.watcher:
+            pages = trail.pages_ending((each.length for each in snapshots), self._spec.page_size)
+            for each, page in zip(snapshots, pages, strict=True):
+                watcher.named(each.block, Name(self.number, *page))
+
     def _set(self, seq_id: Hashable, along: list[Snapshot]) -> None:
         undo.keep(self._along, seq_id)
         undo.keep(self._waiting, seq_id)
@@ -103,11 +131,9 @@ class Snapshots:
         for each, key in zip(ready, _keys(trail, (each.length for each in ready)), strict=True):
             if key in self._by_key:
                 earlier[each] = self._by_key[key]._replace(own=False)
-                continue
-            undo.keep(self._key_of, each.block)
-            undo.keep(self._by_key, key)
-            self._key_of[each.block], self._by_key[key] = key, each
-            self._count(each.length, 1)
+            else:
+                self._file(each, key)
+        self._announce(trail, [each for each in ready if each not in earlier])
         if earlier:
             self._withdraw(earlier)
             self._set(seq_id, [earlier.get(each, each) for each in along])

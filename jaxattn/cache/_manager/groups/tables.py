@@ -36,7 +36,7 @@ class Changes(NamedTuple):
 class _Needs(NamedTuple):
     """One pool's part of a step, other than pages for new tokens."""
 
-    restore: np.ndarray  # Blocks that are on the host.
+    restore: np.ndarray  # Blocks that are not on the device.
     copy: np.ndarray  # Rows whose last page must be copied before it is written to.
     take_over: np.ndarray  # Offered blocks that are written to in place, for lack of room.
 
@@ -235,7 +235,7 @@ class Tables:
             restore = np.unique(blocks[pool.page[blocks] < 0])
         if writers.size:
             shared, offered = self._last_pages_to_copy(index, writers)
-        needed, available = new + restore.size + shared.size, pool.available(restore.size)
+        needed, available = new + restore.size + shared.size, pool.available(restore)
         if needed > available:
             raise CacheFull(
                 f"The step needs {needed} more pages of {self.spec.page_size} tokens in pool "

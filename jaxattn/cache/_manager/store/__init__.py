@@ -1,0 +1,1 @@
+"""Pages outside the cache: exported, on disk, and described in events."""
