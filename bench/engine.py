@@ -1,12 +1,13 @@
 """The engine against transformers' `generate`: SmolLM2-135M-Instruct, greedy, in float32.
 
 Neither side stops at an end token, compiling is not timed, and the tokens of both are compared.
-One more case compares the host's time for a step with the manager's `prepare`.
+Other cases time speculation, a restart, and the host's part in a step.
 """
 
 import functools
 import math
 import statistics
+import tempfile
 import time
 from collections.abc import Callable
 from typing import Any
@@ -23,21 +24,31 @@ LARGER, SMALLER = (16, 32, 64), (8, 4, 2, 1)  # Batch sizes, each way until one 
 Work = list[tuple[list[int], int]]  # Each request's prompt, and its number of new tokens.
 
 
+PASSAGE = (
+    "The lighthouse at the end of the harbour wall was built in 1871, after three ships were lost "
+    "in a single winter. Its first keeper rowed out every evening with a can of oil and a loaf of "
+    "bread. When the lamp was changed to electricity, the town kept the old brass burner, and it "
+    "now stands in the window of the post office, where children press their noses to the glass."
+)
+
+
 @functools.cache
-def _ours() -> engine.Engine:
+def _model() -> Any:
     try:
-        model = models.Checkpoint(MODEL).load_model(dtype="float32", scan_layers=False)
+        return models.Checkpoint(MODEL).load_model(dtype="float32", scan_layers=False)
     except (models.CheckpointError, ImportError) as error:
         raise Skip(str(error)) from error
-    spec = ja.CacheSpec(
-        model.config.layer_specs,
-        max_seq_len=2304,
-        max_tokens=16384,
-        max_step_tokens=256,
-        dtype=model.dtype,
-    )
-    served = engine.Engine(model, spec)
-    served.warm_up(persistent=False)
+
+
+def _new_engine(**options: Any) -> engine.Engine:
+    sizes: Any = {"max_seq_len": 2304, "max_tokens": 16384, "max_step_tokens": 256}
+    spec = ja.CacheSpec(_model().config.layer_specs, dtype=_model().dtype, **sizes)
+    return engine.Engine(_model(), spec, **options)
+
+
+@functools.cache
+def _ours() -> engine.Engine:
+    (served := _new_engine()).warm_up(persistent=False)
     return served
 
 
@@ -161,6 +172,52 @@ def _cached_prefix() -> list[Row]:
     ]
 
 
+def _speculation() -> list[Row]:
+    """The first round compiles, and the median of three more counts."""
+    engines = _new_engine(), _new_engine(draft=engine.NgramDraft())
+    tokenizer, rows = models.Checkpoint(MODEL).load_tokenizer(), []
+    tasks = {"copy a passage": f"{PASSAGE}\n\n{PASSAGE}\n\nThe", "go on with a passage": PASSAGE}
+    for task, text in tasks.items():
+        job = [tokenizer.encode(text)], engine.Sampling(max_new_tokens=72)
+        before = engines[1].stats()
+        rounds = [[_timed(each.generate, *job) for each in engines] for _ in range(4)]
+        if any(plain[0].tokens != drafted[0].tokens for (_, plain), (_, drafted) in rounds):
+            raise AssertionError("speculation changed a token")
+        slow, fast = (
+            statistics.median(s for s, _ in side) for side in zip(*rounds[1:], strict=True)
+        )
+        after = engines[1].stats()
+        accepted = after.accepted_tokens - before.accepted_tokens
+        share = accepted / max(after.drafted_tokens - before.drafted_tokens, 1)
+        row = {"group": f"engine: {task}, 72 tokens out", "unit": "tokens/s"}
+        note = f"{slow / fast:.2f}x; {share:.0%} of its guesses accepted"
+        rows += [row | {"name": "NgramDraft", "value": 72 / fast, "note": note}]
+        rows += [row | {"name": "no draft", "value": 72 / slow}]
+    return rows
+
+
+def _restart() -> list[Row]:
+    """`free_cache` leaves an engine as a restart would, but for its compiled steps."""
+    rng = np.random.default_rng(3)
+    with tempfile.TemporaryDirectory() as folder:
+        served = _new_engine(model_id=MODEL, disk_path=folder, disk_bytes=2**30)
+
+        def first_token(prompt: list[int], reused: int) -> float:
+            served.free_cache()
+            [request] = served.generate([prompt], engine.Sampling(max_new_tokens=2))
+            assert (request.reused_tokens or 0) >= reused and request.first_token_seconds
+            return request.first_token_seconds
+
+        prompts = [_prompt(rng, 2048) for _ in range(4)]
+        rounds = [(first_token(prompt, 0), first_token(prompt, 2032)) for prompt in prompts]
+    cold, warm = map(statistics.median, zip(*rounds[1:], strict=True))
+    row = {"group": "engine: time to first token with an empty cache, 2048 tokens in", "unit": "ms"}
+    return [
+        row | {"name": "on disk", "value": 1e3 * warm, "note": f"{cold / warm:.1f}x sooner"},
+        row | {"name": "not on disk", "value": 1e3 * cold},
+    ]
+
+
 class _Timed:
     """A function, and the CPU time that this thread has spent in it."""
 
@@ -224,6 +281,8 @@ CASES = {
     "single stream": _single_stream,
     "cached prefix": _cached_prefix,
     "64 requests": _mixed,
+    "speculation": _speculation,
+    "restart": _restart,
     "host time": functools.partial(_host_time, 12),  # As many as Llama-3-8B has, scanned.
     "host time, unrolled": functools.partial(_host_time, 291),
 }

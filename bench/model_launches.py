@@ -14,7 +14,7 @@ from bench.llama import LLAMA_3_8B
 from jaxattn._support.compiling import NO_REMATERIALIZATION
 from jaxattn.engine import Model
 from jaxattn.engine._runner import Runner, pack
-from jaxattn.engine._scheduler import Step
+from jaxattn.engine._step import Step
 from jaxattn.models import Decoder
 from jaxattn.testing import compile_for
 
@@ -24,7 +24,7 @@ def step_cost(*, unroll: bool) -> tuple[Cost, int]:
     tiny = ja.CacheSpec(LLAMA_3_8B.layer_specs, max_seq_len=8192, max_seqs=64, max_tokens=16)
     spec = dataclasses.replace(tiny, max_tokens=2**18)
     _, meta = ja.CacheManager(tiny).prepare(ja.KVCache.create(tiny), {}, pad_to=64)
-    inputs = pack(Step(meta, {}, []), slots=False), np.zeros((2, 64), np.int32)
+    inputs = pack(Step(meta, {}, []), 64, slots=False), np.zeros((2, 64), np.int32)
 
     def step(model: Decoder, *arguments: Any) -> Any:
         runner = Runner(Model.of(model), None, {}, None)

@@ -21,6 +21,7 @@ MARKS = {
     "kernels.md": [SLOW, needs_interpreter, needs_compiler],
     "models.md": [SLOW],
     "models.md#LoRA adapters": [],
+    "sampling.md": [SLOW],
     "sparse.md": [SLOW],
     "sparse.md#Streaming": [],
 }

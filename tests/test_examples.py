@@ -11,10 +11,13 @@ import numpy as np
 import pytest
 
 from jaxattn.testing import conformance
+from tests.models.checkpoints import SMOL
 from tests.support import EXHAUSTIVE
 
 EXAMPLES = pathlib.Path(__file__).parent.parent / "examples"
 PORT = "port_before.py", "port_after.py"
+SLOW = dict.fromkeys(PORT, EXHAUSTIVE) | {"json_schema.py": [*EXHAUSTIVE, pytest.mark.optimised]}
+TESTED_APART = "evaluate.py", "disaggregated.py"
 
 
 @pytest.fixture(autouse=True)
@@ -43,8 +46,9 @@ def results(name):
 @pytest.mark.parametrize(
     "name",
     [
-        pytest.param(name, marks=EXHAUSTIVE if name.startswith("port_") else ())
+        pytest.param(name, marks=SLOW.get(name, ()))
         for name in sorted(path.name for path in EXAMPLES.glob("*.py") if "toy" not in path.name)
+        if name not in TESTED_APART
     ],
 )
 def test_runs(name):
@@ -58,6 +62,30 @@ def test_moving_a_dense_decoder_changes_few_lines_and_no_token():
     assert 0 < len(removed_or_added) < 30
     assert not any("import jaxattn" in line for line in dense)
     np.testing.assert_array_equal(*(results(name)["generated"] for name in names))
+
+
+@pytest.mark.exhaustive
+@pytest.mark.optimised
+def test_the_evaluation_equals_that_of_transformers():
+    from tests.models.oracle import load, torch
+
+    names, model = runpy.run_path(str(EXAMPLES / "evaluate.py")), load(SMOL)
+
+    def scores(ids, start):
+        with torch.no_grad():
+            logits = model(torch.tensor([ids])).logits[0, start - 1 : -1]
+        return logits.log_softmax(-1)[range(len(logits)), ids[start:]].numpy()
+
+    encode, ids = names["tokenizer"].encode, names["ids"]
+    for (question, choices, _), ours in zip(
+        names["QUESTIONS"], names["choice_scores"], strict=True
+    ):
+        context = f"{names['PREAMBLE']}Question: {question}\nAnswer:"
+        theirs = [scores(encode(f"{context} {x}"), len(encode(context))).sum() for x in choices]
+        np.testing.assert_allclose(ours, theirs, atol=1e-3)
+    assert len(ids) == 83
+    theirs = np.r_[scores(ids[:64], 1), scores(ids[16:80], 48), scores(ids[19:], 61)]
+    np.testing.assert_allclose(names["token_scores"], theirs, atol=1e-3)
 
 
 def test_the_porting_page_shows_the_whole_diff():

@@ -12,12 +12,16 @@ import jax
 import jax.numpy as jnp
 
 import jaxattn as ja
+from jaxattn.cli._draft import draft_loader
 from jaxattn.cli._generate_flags import KV_DTYPES, sampling_options
 from jaxattn.cli._monitor import Monitor
 from jaxattn.cli._output import as_json, as_text
 from jaxattn.cli._prompts import as_chat, as_plain, read_prompts
 from jaxattn.cli._status import Status
-from jaxattn.cli._text import TextStream
+from jaxattn.cli._text import StoppedStream, TextStream, detokenizer
+
+# Flags that replace one of a checkpoint's generation settings.
+_SETTINGS = {"repetition_penalty": "repetition_penalty", "min_p": "min_p", "stop": "stop_strings"}
 
 
 def run(args: argparse.Namespace) -> int:
@@ -25,6 +29,8 @@ def run(args: argparse.Namespace) -> int:
         raise ValueError("give either a PROMPT or --prompts-file. See `jaxattn generate --help`.")
     if args.logprobs and not args.json:
         raise ValueError("--logprobs are printed only as JSON. Add --json.")
+    if args.draft_tokens and args.draft is None:
+        raise ValueError("--draft-tokens needs a draft. Add --draft ngram, or a model's name.")
     with _blame("--prompts-file"):
         texts = args.prompts or read_prompts(args.prompts_file)
     status = Status()
@@ -41,7 +47,7 @@ def _generate(args: argparse.Namespace, texts: list[str], status: Status) -> str
     # These load Flax, which the other subcommands do without.
     from jaxattn import engine, models
 
-    with _spelled_as_flags("temperature", "top_p", "seed"):
+    with _spelled_as_flags("temperature", "top_p", "min_p", "repetition_penalty", "seed"):
         sampling = engine.Sampling(**sampling_options(args))
     on_gpu = jax.default_backend() == "gpu"
     dtype = jnp.dtype(args.dtype or ("bfloat16" if on_gpu else "float32"))
@@ -79,6 +85,8 @@ def _generate(args: argparse.Namespace, texts: list[str], status: Status) -> str
     if adapter is not None:
         with _blame("--adapter"):
             models.Adapters.check(checkpoint.config, adapter, dtype=dtype)
+    with _blame("--draft"):
+        load_draft = draft_loader(args.draft, tokenizer, spec)
 
     if args.as_program:
         engine.use_compilation_cache()
@@ -90,7 +98,9 @@ def _generate(args: argparse.Namespace, texts: list[str], status: Status) -> str
             base_only=True,
             progress=lambda done, total: status.update(f"{loading}: {done / total:.0%}"),
         )
-    monitor = Monitor(status)
+    with _blame("--draft"):
+        draft = load_draft()
+    monitor, continues = Monitor(status), checkpoint.start_token is None
     served = engine.Engine(
         model,
         spec,
@@ -99,6 +109,9 @@ def _generate(args: argparse.Namespace, texts: list[str], status: Status) -> str
         adapters=adapter and models.Adapters.holding(model, {adapter: adapter}),
         backend=args.backend,
         on_compile=None if args.warm_up else monitor.on_compile,
+        detokenize=detokenizer(tokenizer, continues) if args.stop else None,
+        draft=draft,
+        **{"draft_tokens": args.draft_tokens} if args.draft_tokens else {},
     )
     if args.warm_up:
         served.warm_up(
@@ -108,8 +121,9 @@ def _generate(args: argparse.Namespace, texts: list[str], status: Status) -> str
     requests = [served.add(prompt, sampling, adapter=adapter) for prompt in prompts]
     tokens = monitor.tokens(served, requests)
 
-    def streams(index: int) -> TextStream:
-        return TextStream(tokenizer, prompts[index] if checkpoint.start_token is None else [])
+    def streams(index: int) -> TextStream | StoppedStream:
+        stream = TextStream(tokenizer, prompts[index] if continues else [])
+        return StoppedStream(stream, args.stop) if args.stop else stream
 
     if args.json:
         logprobs = [sample.logprobs for request in requests for sample in request.samples]
@@ -147,8 +161,13 @@ def _warnings_as_lines(args: argparse.Namespace, status: Status) -> Iterator[Non
     with warnings.catch_warnings():
         warnings.showwarning = show
         warnings.filterwarnings("always", ".* is not applied")
-        if any(getattr(args, name) is not None for name in ("temperature", "top_k", "top_p")):
+        if any(
+            getattr(args, name) is not None for name in ("temperature", "top_k", "top_p", "min_p")
+        ):
             warnings.filterwarnings("ignore", ".* has do_sample=")
+        for name, setting in _SETTINGS.items():
+            if getattr(args, name) is not None:
+                warnings.filterwarnings("ignore", f".* has {setting}=")
         yield
 
 

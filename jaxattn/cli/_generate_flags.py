@@ -26,13 +26,18 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("--backend", default="auto", metavar="B", help="see `jaxattn backends` (default: auto)")
     add("--max-cache-tokens", **count, help="its capacity (default: what 64 samples at once need)")
     add("--warm-up", action="store_true", help="compile every step first, for clean timings")
+    add("--draft", metavar="ngram|MODEL", help="speculate from the text, or with a smaller model")
+    add("--draft-tokens", **count, help="guesses for each step (default: 4)")
 
-    summary = "Greedy by default. Any of the last four makes the default temperature 1."
+    summary = "Greedy by default. Any of the last five makes the default temperature 1."
     add = parser.add_argument_group("sampling", summary).add_argument
     add("--max-new-tokens", **count, default=64, help="per sample (default: 64)")
+    add("--stop", action="append", type=text_argument, metavar="TEXT", help="end here; may repeat")
+    add("--repetition-penalty", type=float, metavar="R", help="above 1 discourages earlier tokens")
     add("--temperature", type=float, metavar="T", help="0 is greedy")
     add("--top-k", **count, help="keep this many of the likeliest tokens")
     add("--top-p", type=float, metavar="P", help="keep the fewest with this much probability")
+    add("--min-p", type=float, metavar="P", help="keep those with this share of the likeliest's")
     add("--seed", type=int, metavar="N", help="default: a random one")
     add("-n", **count, default=1, help="samples per prompt (default: 1)")
 
@@ -42,10 +47,13 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def sampling_options(args: argparse.Namespace) -> dict[str, Any]:
-    given = {name: getattr(args, name) for name in ("temperature", "top_k", "top_p", "seed")}
-    given = {name: value for name, value in given.items() if value is not None}
+    def among(*names: str) -> dict[str, Any]:
+        return {name: value for name in names if (value := getattr(args, name)) is not None}
+
+    given = among("temperature", "top_k", "top_p", "min_p", "seed")
     default = {"temperature": 1.0} if given or args.n > 1 else {}
-    return default | given | {"n": args.n, "max_new_tokens": args.max_new_tokens}
+    stops = {"stop_strings": args.stop or ()}
+    return default | given | among("n", "max_new_tokens", "repetition_penalty") | stops
 
 
 def _positive(text: str) -> int:

@@ -37,6 +37,8 @@ class Monitor:
             for token in tokens:
                 yield first[token.request] + token.sample, token.id, token.last
         for number, request in enumerate(requests, 1):
+            if request.error is not None:
+                raise request.error
             if any(sample.finish == "error" for sample in request.samples):
                 raise ValueError(
                     f"the model's logits for prompt {number} were NaN or infinite. Check its "
@@ -53,6 +55,8 @@ class Monitor:
             f"Cache: at most {self._fullest:.0%} of {engine.spec.nbytes / 2**20:.1f} MiB in use, "
             f"hit rate {stats.hit_rate:.0%}, {stats.preemptions} preemptions.",
         ]
+        if stats.drafted_tokens:
+            lines.append(f"Draft: {stats.accepted_tokens} of {stats.drafted_tokens} accepted.")
         if self._compiling:
             lines.append(f"Compiling took about {self._compiling:.1f} s of that; see --warm-up.")
         return "\n".join(lines)

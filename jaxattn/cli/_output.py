@@ -4,9 +4,9 @@ import collections
 import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
-from jaxattn.cli._text import TextStream
+from jaxattn.cli._text import StoppedStream, TextStream
 
-Streams = Callable[[int], TextStream]  # A new one, for the prompt with this index.
+Streams = Callable[[int], TextStream | StoppedStream]  # A new one, for the prompt with this index.
 Tokens = Iterable[tuple[int, int, bool]]  # (sample, id, last); each prompt has `n` samples.
 
 

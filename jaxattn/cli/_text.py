@@ -1,5 +1,7 @@
 """Turns a sample's tokens into text as they come."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 _REPLACEMENT = "\ufffd"
@@ -55,5 +57,40 @@ class TextStream:
         self._context, self._stream = context, DecodeStream(context, skip_special_tokens=True)
 
     def _decode(self, ids: list[int]) -> str:
-        options = {"skip_special_tokens": True, "clean_up_tokenization_spaces": False}
-        return self._tokenizer.decode(ids, **options)
+        return _decode(self._tokenizer, ids)
+
+
+class StoppedStream:
+    """Text up to the first stop string. What may be the start of one is held back."""
+
+    def __init__(self, stream: TextStream, stops: list[str]) -> None:
+        self._stream, self._stops, self._held, self._stopped = stream, stops, "", False
+
+    def add(self, token: int) -> str:
+        text = self._up_to_stop(self._stream.add(token))
+        ends = (
+            end for end in range(len(text)) if any(s.startswith(text[end:]) for s in self._stops)
+        )
+        end = len(text) if self._stopped else next(ends, len(text))
+        self._held = text[end:]
+        return text[:end]
+
+    def finish(self) -> str:
+        return self._up_to_stop(self._stream.finish())
+
+    def _up_to_stop(self, more: str) -> str:
+        text = "" if self._stopped else self._held + more
+        found = [text.index(stop) for stop in self._stops if stop in text]
+        self._stopped |= bool(found)
+        return text[: min(found, default=None)]
+
+
+def detokenizer(tokenizer: Any, continues: bool) -> Callable[[list[int]], str]:
+    """Reads new tokens as they are printed: after a prompt, the first keeps its leading space."""
+    decode = functools.partial(_decode, tokenizer)
+    before = tokenizer.encode("a", add_special_tokens=False) if continues else []
+    return lambda ids: decode(before + ids).removeprefix(decode(before))
+
+
+def _decode(tokenizer: Any, ids: list[int]) -> str:
+    return tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)

@@ -6,9 +6,11 @@ versions.check_flax()
 
 from jaxattn.engine._calibration import calibrate
 from jaxattn.engine._compilation import use_compilation_cache
+from jaxattn.engine._drafts import NgramDraft
 from jaxattn.engine._engine import Engine
 from jaxattn.engine._ledger import Stats
 from jaxattn.engine._model import Model
+from jaxattn.engine._model_draft import ModelDraft
 from jaxattn.engine._requests import Request, Sample, Token
 from jaxattn.engine._sampling import Sampling
 from jaxattn.engine._sizing import size_cache
@@ -16,6 +18,8 @@ from jaxattn.engine._sizing import size_cache
 __all__ = [
     "Engine",
     "Model",
+    "ModelDraft",
+    "NgramDraft",
     "Request",
     "Sample",
     "Sampling",

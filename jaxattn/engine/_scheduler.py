@@ -2,65 +2,24 @@
 
 import collections
 import contextlib
-import dataclasses
 import functools
 import itertools
-from typing import NamedTuple
 
 import numpy as np
 
 import jaxattn as ja
-from jaxattn.engine._requests import Request
+from jaxattn.engine._room import has_room, pages_owed
 from jaxattn.engine._sharing import NextPages
-from jaxattn.engine._sizing import pages_held
-
-
-@dataclasses.dataclass(eq=False, slots=True)
-class Sequence:
-    """One sample of a request. It is its own id in the manager."""
-
-    request: Request
-    number: int
-    draw: bytes  # How its tokens are chosen.
-    prompt: np.ndarray  # The decoder's, which all samples share.
-    limit: int  # How many tokens it has in the end, the prompt's included.
-    size: int  # How many there are, with those still on the device.
-    known: int  # How many have reached the host.
-    told: int  # How many of those the manager has.
-    cached: int = 0
-    max_reuse: int | None = None
-    unproven: bool = False  # It has reused pages, and has had no finite logits since.
-    row: int | None = None  # Its place in its last step, if that chose a token for it.
-    encoded: bool = True
-    forks: list["Sequence"] = dataclasses.field(default_factory=list)  # Yet to start, reversed.
-
-    @property
-    def unread(self) -> int:
-        """Samples part before the prompt's last token, so that each has logits of its own."""
-        return self.size - self.cached - bool(self.forks)
-
-    def ids(self, start: int, end: int) -> list[int]:
-        """Those that have reached the host."""
-        new, first = self.request.samples[self.number].tokens, len(self.prompt)
-        return self.prompt[start:end].tolist() + new[max(start - first, 0) : max(end - first, 0)]
-
-
-class Step(NamedTuple):
-    """`tokens` are packed. A negative one, `~row`, stands for the last step's token in `row`.
-
-    A step that repeats the one before, a position later, has the very same list.
-    """
-
-    meta: ja.AttentionMetadata
-    counts: dict[Sequence, int]
-    tokens: list[int]
+from jaxattn.engine._step import Sequence, Span, Step, Widths, spans_of
 
 
 class Scheduler:
     """First come, first served. When pages run out, the newest sequence gives way."""
 
-    def __init__(self, spec: ja.CacheSpec, host_bytes: int) -> None:
-        self.spec, self.manager = spec, ja.CacheManager(spec, host_bytes=host_bytes)
+    def __init__(self, manager: ja.CacheManager, widths: Widths, *, hosted: bool) -> None:
+        self.manager, self.widths = manager, widths
+        self.spec = spec = manager.spec
+        self.drafting = widths.chosen > spec.max_seqs
         self.waiting: collections.OrderedDict[Sequence, None] = collections.OrderedDict()
         self.running: dict[Sequence, None] = {}  # Oldest first.
         self.suspended: dict[Sequence, None] = {}  # They are also waiting.
@@ -72,7 +31,10 @@ class Scheduler:
         narrow = any(pool.window < 8 * spec.page_size for pool in spec.pools if pool.self_attention)
         self.tell_every = spec.page_size * (1 if narrow else 4)
         self._next_pages = NextPages(spec)
-        self._hosted = host_bytes > 0
+        self._hosted = hosted
+        self._undoes_whole_steps = any(
+            getattr(layer, "custom", None) is not None for layer in spec.layers
+        )
         self._full = False  # The first in line did not fit, and no page has come free since.
         self._repeats = 0  # For how many more steps the same sequences will just decode.
         self._repeated: tuple[dict[Sequence, int], list[int]] = {}, []  # Their counts and tokens.
@@ -90,8 +52,15 @@ class Scheduler:
     def tell(self, seq: Sequence) -> None:
         """Gives the manager the new ids. Call it after each `tell_every` tokens."""
         if seq.told < seq.known and self.holds(seq):
-            self.manager.extend(seq, seq.ids(seq.told, seq.known))
+            self.manager.extend(seq, seq.ids(seq.told, seq.known), start=seq.told)
             seq.told = seq.known
+
+    def reject(self, span: Span) -> None:
+        """Takes back the rest of a draft, before the token that differs from it is known."""
+        seq = span.seq
+        seq.cached = span.position if self._undoes_whole_steps else seq.known
+        self.manager.truncate(seq, seq.cached)
+        seq.size, seq.told = seq.known + 1, min(seq.told, seq.cached)
 
     def remove(self, seq: Sequence, *, reusable: bool = True) -> None:
         self._release(seq, reusable)
@@ -115,7 +84,7 @@ class Scheduler:
             try:
                 return self._encoder_step(cache) or self._decoder_step(cache, budget)
             except ja.CacheFull:
-                if self._release_finishing():
+                if self._drop_drafts() or self._release_finishing():
                     continue
                 if not self._give_way() and not (budget := budget // 2):
                     raise
@@ -143,13 +112,13 @@ class Scheduler:
         passed = False  # Whether any stays in line for another's pages. Each keeps a row free.
         for seq in [*itertools.islice(self.waiting, self.spec.max_seqs - len(self.running))]:
             if not (resumed := seq in self.suspended):
-                if seq.max_reuse != 0 and self._next_pages.wanted_by(seq.request, seq.prompt):
+                if self._next_pages.wanted_by(seq.request, seq.prompt, seq.max_reuse):
                     passed = True
                     continue
                 self._start(seq)
             for each in [seq] if promised else [*self.running, seq]:
-                promised.update(dict(enumerate(self._owed(each))))
-            fits = functools.partial(self._fits, seq, resumed, promised)
+                promised.update(dict(enumerate(pages_owed(self.spec, each))))
+            fits = functools.partial(has_room, self.manager, seq, resumed, promised)
             if self.running and not (fits() or (self._release_finishing() and fits())):
                 self._full = not passed
                 if not resumed:
@@ -176,7 +145,7 @@ class Scheduler:
             self._note_next_page(seq)
 
     def _note_next_page(self, seq: Sequence) -> None:
-        if seq.max_reuse != 0:  # If a second try works, the whole prefix cache is dropped.
+        if not seq.retrying:  # If a second try works, the whole prefix cache is dropped.
             self._next_pages.add(seq.request, seq.prompt, seq.cached)
 
     def _start(self, seq: Sequence) -> None:
@@ -191,34 +160,6 @@ class Scheduler:
             salt=request.salt,
         )
         seq.unproven, seq.told = seq.cached > 0, seq.known
-
-    def _owed(self, seq: Sequence) -> list[int]:
-        """Each pool's pages to read what it has or, if none may be computed again, to finish."""
-        spec = self.spec
-
-        def owed(pool: ja.PoolSpec) -> int:
-            if pool.recurrent:  # It has room for `max_seqs`, and those that finish give way.
-                return 0
-            if pool.cross:
-                return 0 if seq.encoded else spec.pages_for(len(seq.request.prompt))
-            if not spec.recomputable:  # Compacting a prompt that others share takes new pages.
-                kept = pool.prompt_budget or 0
-                copied = kept if max(seq.cached, kept + 1) <= len(seq.request.prompt) else 0
-                left = seq.limit - seq.cached + copied
-                return pages_held(spec, pool, left, spec.max_step_tokens) + 1
-            growth = spec.pages_for(seq.size) - seq.cached // spec.page_size
-            return min(growth, pages_held(spec, pool, seq.size, seq.unread))
-
-        return [*map(owed, spec.pools)]
-
-    def _fits(self, new: Sequence, resumed: bool, promised: collections.Counter[int]) -> bool:
-        spec, stats = self.spec, self.manager.stats()
-        for index, (pool, now) in enumerate(zip(spec.pools, stats.pools, strict=True)):
-            own = pages_held(spec, pool, len(new.request.prompt) if pool.cross else new.cached, 1)
-            returning = min(own, now.on_host) if resumed and not pool.recurrent else 0
-            if returning + promised[index] > now.free + now.cached:
-                return False
-        return True
 
     def _fork(self) -> None:
         for seq in [seq for seq in self.running if seq.forks and seq.encoded and not seq.unread]:
@@ -247,37 +188,65 @@ class Scheduler:
     def _decoder_step(self, cache: ja.KVCache, budget: int) -> tuple[ja.KVCache, Step]:
         self._fork()
         counts = self._counts(budget)
-        prefill = max(counts.values()) > 1
-        cache, meta = self.manager.prepare(cache, counts, pad_to=prefill * self.prefill_buckets[0])
+        scored = {s: n for s in counts if s.request._scores and (n := counts[s] - s.unscored) > 0}
+        drafts = self._drafts(counts, budget) if self.drafting and not scored else {}
+        counts |= {seq: 1 + len(draft) for seq, draft in drafts.items()}
+        prefill = max(counts.values()) > 1 or bool(scored)
+        pad_to = prefill * self.prefill_buckets[0]
+        cache, meta = self.manager.prepare(cache, counts, pad_to=pad_to, prefill=bool(scored))
         self._full &= not prefill  # Reading a prompt may free pages, as behind a window.
         tokens: list[int] = []
         for row, (seq, count) in enumerate(counts.items()):
             if seq.cached < seq.known:
-                tokens += seq.ids(seq.cached, seq.cached + count)
+                tokens += [*seq.ids(seq.cached, seq.cached + count), *drafts.get(seq, ())]
             else:
                 tokens.append(~(seq.row or 0))
-            seq.cached += count
-            if seq.cached == seq.size:
-                seq.row, seq.size = row, seq.size + 1
+            seq.cached, seq.draft = seq.cached + count, ()
+            if seq.cached >= seq.size:
+                seq.row, seq.size = row, seq.cached + 1
             else:
                 seq.row = None
+        if scored or drafts or any(seq.request._uses_logits for seq in counts):
+            wanted = {seq: int(seq.row is not None) + len(drafts.get(seq, ())) for seq in counts}
+            width = self.widths.scored if scored else self.widths.chosen if drafts else 0
+            spans = spans_of(counts, wanted | scored, named=bool(width))
+            return cache, Step(meta, counts, tokens, spans, min(width, meta.padded_tokens))
         none_can_start = not self.waiting or self._full or len(counts) == self.spec.max_seqs
-        if not prefill and none_can_start and len(counts) == len(self.running):
+        if not (prefill or self.drafting) and none_can_start and len(counts) == len(self.running):
             self._repeats = min([0 if seq.row is None else seq.limit - seq.size for seq in counts])
             self._repeated = counts, [~row for row in range(len(counts))]
         return cache, Step(meta, counts, tokens)
 
     def _counts(self, budget: int) -> dict[Sequence, int]:
-        """Shares out a step's tokens. Decoding comes first."""
+        """Shares out a step's tokens, and its rows of logits. Decoding comes first."""
         unread = {seq: seq.unread for seq in self.running}
         if len(unread) <= budget and set(unread.values()) == {1}:
             return unread
         counts, budget = {}, self._trimmed(min(budget, sum(unread.values())))
+        rows = self.widths.scored - sum(not seq.request._scores for seq in unread)
         for seq in sorted(unread, key=lambda seq: unread[seq] > 1):
-            if count := min(unread[seq], budget):
+            count = min(unread[seq], budget)
+            if seq.request._scores:
+                count = min(count, seq.unscored + rows)
+                rows -= max(count - seq.unscored, 0)
+            if count:
                 counts[seq] = count
                 budget -= count
         return counts
+
+    def _drafts(self, counts: dict[Sequence, int], budget: int) -> dict[Sequence, list[int]]:
+        """As much of each as the step has room for, after its other tokens."""
+        drafts, left = {}, budget - sum(counts.values())
+        for seq in counts:
+            if seq.unread == 1 and (draft := [*seq.draft[:left]]):
+                drafts[seq], left = draft, left - len(draft)
+        return drafts
+
+    def _drop_drafts(self) -> bool:
+        drafted = [seq for seq in self.running if seq.draft]
+        for seq in drafted:
+            seq.draft = ()
+        return bool(drafted)
 
     def _trimmed(self, tokens: int) -> int:
         """Leaves the end of a prompt for the next step, if this one would be much padding."""

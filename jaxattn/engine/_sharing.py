@@ -33,12 +33,12 @@ class NextPages:
         if self._shares and (end := cached - cached % self._unit + self._unit) <= len(prompt):
             self._by_end[end].add(_name(request, prompt[:end]))
 
-    def wanted_by(self, request: Request, prompt: np.ndarray) -> bool:
+    def wanted_by(self, request: Request, prompt: np.ndarray, max_reuse: int) -> bool:
         """Whether a prompt that is yet to start could reuse one of them."""
         # Its last token is always computed, and more if it will be compacted.
         size = len(prompt)
         tails = (k.prompt_tail for k in self._keeps if k.prompt_budget and size > k.prompt_budget)
-        reusable = size - max(tails, default=1)
+        reusable = min(size - max(tails, default=1), max_reuse)
         return any(
             end <= reusable and _name(request, prompt[:end]) in names
             for end, names in self._by_end.items()

@@ -7,31 +7,31 @@ from jaxattn.models._settings import Settings
 
 _SAMPLING = {"temperature": 1.0, "top_k": 50, "top_p": 1.0}  # transformers' defaults.
 _NONE = "jaxattn has no equivalent yet."
-_STOP = "The nearest is Sampling(stop_tokens=)."
+_PROCESSOR = "Write it as one of Sampling(logit_processors=)."
 # For each, the value that means "off", and what we have.
 _ALWAYS = {
-    "repetition_penalty": (1, _NONE),
+    "repetition_penalty": (1, "Pass Sampling(repetition_penalty=), or --repetition-penalty."),
     "encoder_repetition_penalty": (1, _NONE),
-    "no_repeat_ngram_size": (0, _NONE),
+    "no_repeat_ngram_size": (0, _PROCESSOR),
     "encoder_no_repeat_ngram_size": (0, _NONE),
     "num_beams": (1, "The nearest is Sampling(n=), or -n."),
     "penalty_alpha": (0, _NONE),
     "guidance_scale": (1, _NONE),
-    "min_length": (0, _STOP),
-    "min_new_tokens": (0, _STOP),
-    "stop_strings": ([], _STOP),
-    "bad_words_ids": ([], _NONE),
-    "suppress_tokens": ([], _NONE),
-    "begin_suppress_tokens": ([], _NONE),
-    "sequence_bias": ([], _NONE),
-    "forced_bos_token_id": (None, _NONE),
-    "forced_eos_token_id": (None, _NONE),
-    "exponential_decay_length_penalty": (None, _NONE),
+    "min_length": (0, _PROCESSOR),
+    "min_new_tokens": (0, _PROCESSOR),
+    "stop_strings": ([], "Pass Sampling(stop_strings=), or --stop."),
+    "bad_words_ids": ([], _PROCESSOR),
+    "suppress_tokens": ([], _PROCESSOR),
+    "begin_suppress_tokens": ([], _PROCESSOR),
+    "sequence_bias": ([], _PROCESSOR),
+    "forced_bos_token_id": (None, _PROCESSOR),
+    "forced_eos_token_id": (None, _PROCESSOR),
+    "exponential_decay_length_penalty": (None, _PROCESSOR),
     "watermarking_config": (None, _NONE),
 }
 _TOP_P = "The nearest is Sampling(top_p=), or --top-p."
 _WHEN_SAMPLING = {
-    "min_p": (0, _TOP_P),
+    "min_p": (0, "Pass Sampling(min_p=), or --min-p."),
     "top_h": (None, _TOP_P),
     "typical_p": (1, _TOP_P),
     "epsilon_cutoff": (0, _TOP_P),

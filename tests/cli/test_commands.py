@@ -91,7 +91,7 @@ def test_the_flags_reach_the_engine(run, tiny, tmp_path, monkeypatch):
     monkeypatch.setattr(engine, "Engine", Recorded)
     (tmp_path / "prompts.txt").write_text("one\ntwo\n")
     flags = "--json --logprobs -n 2 --seed 3 --top-k 9 --top-p 0.9 --max-new-tokens 4"
-    flags += " --kv-dtype int8 --backend reference --dtype float32"
+    flags += " --kv-dtype int8 --backend reference --dtype float32 --min-p 0.01"
     files = "--prompts-file", tmp_path / "prompts.txt", "--adapter", write_adapter(tmp_path)
     sparse = "--sparse", '{"algorithm": "streaming", "sink_tokens": 2, "window_size": 8}'
     status, out, _ = run("generate", "--model", tiny, *flags.split(), *map(str, files), *sparse)
@@ -99,11 +99,35 @@ def test_the_flags_reach_the_engine(run, tiny, tmp_path, monkeypatch):
     for line, (spec, request) in zip(map(json.loads, out.splitlines()), made, strict=True):
         assert spec.kv_dtype == "int8" and spec.sparse.window_size == 8 and request.adapter
         assert request.sampling == engine.Sampling(
-            max_new_tokens=4, temperature=1, top_k=9, top_p=0.9, seed=3, n=2, stop_tokens=()
+            max_new_tokens=4,
+            temperature=1,
+            top_k=9,
+            top_p=0.9,
+            seed=3,
+            n=2,
+            stop_tokens=(),
+            min_p=0.01,
         )
         printed = [(sample["tokens"], sample["logprobs"]) for sample in line["samples"]]
         assert printed == [(sample.tokens, sample.logprobs) for sample in request.samples]
         assert line["tokens"] == request.tokens
+
+
+@pytest.mark.exhaustive
+def test_a_stop_string_cuts_the_text_and_a_draft_changes_none(run, tiny, tmp_path):
+    def result(*flags):
+        common = "generate", "--model", tiny, "--max-new-tokens", "24", "--backend", "reference"
+        status, out, err = run(*common, "--json", "--repetition-penalty", "0.8", *flags, "hello")
+        return json.loads(out) if status == 0 else None, err
+
+    (whole, _), (drafted, err) = result(), result("--draft", tiny, "--draft-tokens", "3")
+    assert drafted == whole and re.search(r"Draft: [1-9]\d* of \d+ accepted", err)
+    stop = re.search("[^\0\ufffd]{2}", whole["text"][3:])[0]
+    cut, _ = result("--draft", "ngram", f"--stop={stop}", "--stop", "never")
+    assert cut["text"] == whole["text"][: whole["text"].index(stop)]
+    assert cut["tokens"] == whole["tokens"][: len(cut["tokens"])] != whole["tokens"]
+    other = write_llama_2_tokenizer(write_tiny(tmp_path))
+    assert "another vocabulary" in result("--draft", str(other))[1]
 
 
 @pytest.mark.parametrize(
@@ -120,6 +144,11 @@ def test_the_flags_reach_the_engine(run, tiny, tmp_path, monkeypatch):
         (["--max-cache-tokens", "79", "hi"], ["--max-cache-tokens", "Raise it to 80"]),
         (["--temperature", "nan", "hi"], ["--temperature", "finite"]),
         (["--top-p", "90", "hi"], ["--top-p", "at most 1"]),
+        (["--min-p", "2", "hi"], ["--min-p", "from 0 to 1"]),
+        (["--repetition-penalty", "0", "hi"], ["--repetition-penalty", "above 0"]),
+        (["--stop", "", "hi"], ["--stop", "empty"]),
+        (["--draft", "./no/such/folder", "hi"], ["--draft", "not a folder"]),
+        (["--draft-tokens", "3", "hi"], ["--draft-tokens", "--draft ngram"]),
         (["--seed", "-1", "hi"], ["--seed", "at least 0"]),
         (["--logprobs", "hi"], ["--logprobs", "--json"]),
         (["--chat", "hi"], ["--chat", "no chat template"]),

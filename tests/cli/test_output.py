@@ -9,7 +9,7 @@ import pytest
 
 from jaxattn.cli._output import as_json, as_text
 from jaxattn.cli._status import Status
-from jaxattn.cli._text import TextStream
+from jaxattn.cli._text import StoppedStream, TextStream, detokenizer
 from jaxattn.models import Checkpoint
 from tests.models.checkpoints import write_llama_2_tokenizer, write_tiny
 
@@ -29,6 +29,25 @@ def after(tokenizer, prompt):
 
 def one_prompt(ids):
     return [(0, token, i == len(ids) - 1) for i, token in enumerate(ids)]
+
+
+@pytest.mark.parametrize(
+    ("stops", "pieces"),
+    [
+        (["日本", "aéé"], ["aé", "aé", "日"]),
+        (["éaé", "é日"], ["a"]),
+        (["日本"], ["a", "é", "a", "é", "日"]),
+    ],
+)
+def test_what_may_begin_a_stop_string_is_held_back(tokenizer, stops, pieces):
+    stream = StoppedStream(after(tokenizer, "a")(0), stops)
+    printed = [*map(stream.add, "aéaé日".encode()), stream.finish()]
+    assert [*filter(None, printed)] == pieces
+
+
+def test_stop_strings_see_the_space_that_is_printed(tokenizer):
+    assert detokenizer(tokenizer, True)([SPACE_B, C]) == " bc"
+    assert detokenizer(tokenizer, False)([SPACE_B, C]) == "bc"
 
 
 def test_characters_split_across_tokens_are_held_back(tokenizer):

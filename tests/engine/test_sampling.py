@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from jaxattn.engine import Sampling
-from jaxattn.engine._sampling import _by_bits, _by_digits, _gumbel, choose, draw_of, noise_key
+from jaxattn.engine._sampler import _by_bits, _by_digits, _gumbel, choose, draw_of, noise_key
 
 pytestmark = pytest.mark.strict
 LOGITS = np.float32([0.5, -np.inf, 2.0, -1.0, 1.5, 0.0, -3.0, 1.0])

@@ -67,9 +67,10 @@ def test_another_adapter_or_a_tail_that_must_be_read_is_no_reason_to_wait():
     pages, prompt = NextPages(toy.spec(sparse=rocket)), np.arange(30)
     request = engine.Request([], FEW, [], Adapter(0, "x"))
     pages.add(request, prompt, 20)
-    assert pages.wanted_by(request, np.arange(32)) and not pages.wanted_by(request, np.arange(31))
+    assert pages.wanted_by(request, np.arange(32), 31)
+    assert not pages.wanted_by(request, np.arange(31), 30)
     for adapter in None, Adapter(0, "y"):
-        assert not pages.wanted_by(dataclasses.replace(request, adapter=adapter), np.arange(32))
+        assert not pages.wanted_by(dataclasses.replace(request, adapter=adapter), np.arange(32), 31)
 
 
 def test_the_next_in_line_takes_over_from_a_cancelled_reader():

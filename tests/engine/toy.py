@@ -6,7 +6,7 @@ import numpy as np
 import jaxattn as ja
 from jaxattn import engine
 from jaxattn.engine._runner import pack
-from jaxattn.engine._scheduler import Step
+from jaxattn.engine._step import Step
 
 VOCAB, DIM = 32, 8
 
@@ -36,6 +36,11 @@ def logits(weights, ids, windows=(None,)):
     return q @ weights["head"]
 
 
+def logprobs(ids, windows=(None,)):
+    own = logits(weights(), ids, windows)
+    return own - np.logaddexp.reduce(own)
+
+
 def greedy(weights, prompt, count, windows=(None,)):
     ids = list(prompt)
     for _ in range(count):
@@ -62,4 +67,9 @@ def finish(served):
 
 def step_inputs(meta):
     """The last arguments of `Runner.jitted`, for a step of padding."""
-    return pack(Step(meta, {}, []), slots=False), np.zeros((2, meta.spec.max_seqs), np.int32), None
+    seqs = meta.spec.max_seqs
+    return (
+        pack(Step(meta, {}, []), min(meta.padded_tokens, seqs), slots=False),
+        np.zeros((2, seqs), np.int32),
+        None,
+    )
