@@ -116,7 +116,8 @@ def saved(tmp_path_factory):
 )
 def test_generate_under_chunking_reuse_and_preemption(saved, family, capsys):
     """The first prompt is longer than a step, the second shares it, and the cache is too small."""
-    text = "".join(np.random.default_rng(1).choice([*"abcdefghijklmnopqrstuvwxyz"], 575))
+    # With some seeds, DeepSeek's choice of experts or keys has a tie that rounding decides.
+    text = "".join(np.random.default_rng(19).choice([*"abcdefghijklmnopqrstuvwxyz"], 575))
     prompts, new = [text[:526], text[:520] + text[560:566], text[540:555]], 20
     flags = ["--json", "--logprobs", "--dtype", "float32", "--max-new-tokens", str(new)]
     flags += ["--model", str(saved(family)), "--max-cache-tokens", "592"]
