@@ -9,12 +9,13 @@ import os
 import pathlib
 import secrets
 import sqlite3
-from collections.abc import Generator, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 from jaxattn.cache._manager.prefix import Name
 from jaxattn.cache._manager.store.envelope import VERSION
 
+T = TypeVar("T")
 FILE = f"pages-v{VERSION}.sqlite"  # So that no version opens, or repairs, another's.
 _SCHEMA = (
     "CREATE TABLE blocks(id INTEGER PRIMARY KEY, address UNIQUE, owner, pool, parent, ids, rank, "
@@ -80,32 +81,15 @@ class Database:
         """What has happened after the change with this serial."""
         if not self._path.exists():
             return News(0, [], None)
-        with self._open(timeout) as db:
-            db.execute("BEGIN")
-            if _is_empty(db):
-                return News(0, [], None)
-            first, last = (_one(db, f"SELECT {end}(serial) FROM log") for end in ("min", "max"))
-            if not isinstance(first, int):
-                raise sqlite3.DatabaseError("the log is empty")
-            removed = None
-            if first <= since <= last:
-                query = "SELECT removed FROM log WHERE serial > ? AND removed NOT NULL"
-                removed = [each for (each,) in db.execute(query, [since])]
-            query = "SELECT id, address, pool, parent, ids FROM blocks WHERE id > ? AND +owner = ?"
-            added = db.execute(query, [0 if removed is None else since, owner]).fetchall()
-            return News(last, added, removed)
+        return self._reading(timeout, lambda db: _news(db, owner, since))
 
-    def read(
-        self, wanted: Sequence[tuple[bytes, int]], timeout: float
-    ) -> Generator[Any, None, None]:
+    def read(self, wanted: Sequence[tuple[bytes, int]], timeout: float) -> list[bytes | None]:
         """The value at each address, or `None` if there is none within that many bytes."""
         query = (
             "SELECT value FROM blocks JOIN contents USING (id) "
             "WHERE address = ? AND typeof(value) = 'blob' AND length(value) <= ?"
         )
-        with self._open(timeout) as db:
-            for each in wanted:
-                yield _one(db, query, *each)
+        return self._reading(timeout, lambda db: [_one(db, query, *each) for each in wanted])
 
     @contextlib.contextmanager
     def editing(self, limit: int, timeout: float) -> Iterator["Editor"]:
@@ -117,8 +101,8 @@ class Database:
         if room < least_bytes(0):
             self.discard()
             raise OSError(f"other files leave {room} of disk_bytes={limit}")
-        with self._open(timeout, mode="rwc") as db:
-            db.execute("PRAGMA journal_mode = DELETE")
+        with contextlib.closing(self._open(timeout, "rwc")) as db, self._writable():
+            _careful(db).execute("PRAGMA journal_mode = DELETE")
             db.execute("PRAGMA synchronous = NORMAL")
             db.execute("PRAGMA secure_delete = OFF")  # It would copy each value to the journal.
             if _is_empty(db):
@@ -130,14 +114,26 @@ class Database:
             self._path.with_name(FILE + suffix).unlink(missing_ok=True)
 
     @contextlib.contextmanager
-    def _open(self, timeout: float, mode: str = "rw") -> Iterator[sqlite3.Connection]:
+    def _writable(self) -> Iterator[None]:
+        """One wrong byte in its header makes SQLite take a file for read-only."""
+        try:
+            yield
+        except sqlite3.OperationalError as error:
+            if error.sqlite_errorname == "SQLITE_READONLY" and os.access(self._path, os.W_OK):
+                raise sqlite3.DatabaseError("the file's header forbids writing") from error
+            raise
+
+    def _reading(self, timeout: float, query: Callable[[sqlite3.Connection], T]) -> T:
+        """Not a context manager: Ctrl-C can skip its exit, and the traceback would keep a lock."""
+        db = self._open(timeout, "rw")
+        try:
+            return query(_careful(db))
+        finally:
+            db.close()
+
+    def _open(self, timeout: float, mode: str) -> sqlite3.Connection:
         address = f"{self._path.as_uri()}?mode={mode}"
-        db = sqlite3.connect(address, timeout, isolation_level=None, uri=True)
-        with contextlib.closing(db):
-            db.text_factory = bytes
-            for setting in "mmap_size = 0", "cell_size_check = ON", "trusted_schema = OFF":
-                db.execute(f"PRAGMA {setting}")
-            yield db
+        return sqlite3.connect(address, timeout=timeout, isolation_level=None, uri=True)
 
 
 class Editor:
@@ -149,7 +145,8 @@ class Editor:
 
     def __init__(self, db: sqlite3.Connection, room: int) -> None:
         self._db, self._page_size = db, _one(db, "PRAGMA page_size")
-        pages = room // self._page_size
+        if (pages := room // self._page_size) < 256 and self._page_size > 512:
+            raise sqlite3.DatabaseError("the file's pages are too large for its new limit")
         journal = min(pages // 16 + 2 * _TREE_PAGES, pages // 2 + 2)
         self._most_pages = min(pages - journal, 2**31 - 2)
         self._at_once = max(min(journal // (2 * _TREE_PAGES), 256), 1)
@@ -252,6 +249,31 @@ class Editor:
         self._db.execute("BEGIN IMMEDIATE")
         with self._db:
             yield
+
+
+def _careful(db: sqlite3.Connection) -> sqlite3.Connection:
+    """Sets what SQLite advises for a file that may be damaged."""
+    db.text_factory = bytes
+    for setting in "mmap_size = 0", "cell_size_check = ON", "trusted_schema = OFF":
+        db.execute(f"PRAGMA {setting}").fetchall()
+    return db
+
+
+def _news(db: sqlite3.Connection, owner: bytes, since: int) -> News:
+    db.execute("BEGIN")
+    if _is_empty(db):
+        return News(0, [], None)
+    first, last = (_one(db, f"SELECT {end}(serial) FROM log") for end in ("min", "max"))
+    if not (isinstance(first, int) and isinstance(last, int)):
+        raise sqlite3.DatabaseError("the log is empty")
+    removed = None
+    if first <= since <= last:
+        query = "SELECT removed FROM log WHERE serial > ? AND removed NOT NULL"
+        removed = [each for (each,) in db.execute(query, [since]).fetchall()]
+    query = "SELECT id, address, pool, parent, ids FROM blocks WHERE id > ? AND owner = ?"
+    return News(
+        last, db.execute(query, [0 if removed is None else since, owner]).fetchall(), removed
+    )
 
 
 def _create(db: sqlite3.Connection, room: int) -> None:

@@ -131,13 +131,13 @@ class Disk:
         sizes = (self._layout.block_bytes(name.pool) + _HEADER_BYTES for name in stored)
         wanted = [*zip(map(self._address, stored), sizes, strict=True)]
         try:
-            with contextlib.closing(self.writer.database.read(wanted, READ_SECONDS)) as values:
-                for name, value in zip(stored, values, strict=False):
-                    if (content := self._opened(name, value)) is not None:
-                        found[name] = content
+            values = self.writer.database.read(wanted, READ_SECONDS) if wanted else []
         except _FAILURES as error:
             self._report(error)
             return found, False
+        for name in reversed(stored):  # Each value is freed as its content is made.
+            if (content := self._opened(name, values.pop())) is not None:
+                found[name] = content
         self.remove([name for name in names if name not in found])
         return found, True
 

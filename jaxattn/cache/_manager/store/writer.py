@@ -67,7 +67,8 @@ class Writer:
         self.database, self.failures = Database(folder), 0
         self.doomed: dict[bytes, Job] = {}
         self._jobs: list[Job] = []
-        self._changed = threading.Condition()
+        self._lock = threading.Lock()  # Unlike that of a `Condition`, its `with` survives Ctrl-C.
+        self._changed = threading.Condition(self._lock)
         self._thread: threading.Thread | None = None
         self._bytes = self._finished = 0
         self._complaint = ""
@@ -79,7 +80,7 @@ class Writer:
     @undo.uninterrupted
     def submit(self, job: Job) -> None:
         nbytes, doomed = sum(item.nbytes for item in job.items), dict.fromkeys(job.removals, job)
-        with self._changed:
+        with self._lock:
             started = self._thread is not None or self._start()
             self._bytes += nbytes
             self.doomed |= doomed
@@ -89,7 +90,7 @@ class Writer:
 
     def wait(self) -> None:
         """For the jobs so far."""
-        with self._changed:
+        with self._lock:
             goal, thread = self._finished + len(self._jobs), self._thread
         while not self._has_finished(goal):
             pass
@@ -97,7 +98,7 @@ class Writer:
             thread.join()
 
     def waiting(self) -> list[Item]:
-        with self._changed:
+        with self._lock:
             return _wanted(self._jobs)
 
     def complain(self, error: BaseException) -> None:
@@ -109,7 +110,7 @@ class Writer:
     @undo.uninterrupted
     def _has_finished(self, goal: int) -> bool:
         """It waits briefly, since Ctrl-C is held off while it has the lock."""
-        with self._changed:
+        with self._lock:
             return self._changed.wait_for(lambda: self._finished >= goal, 0.05)
 
     def _start(self) -> bool:
@@ -125,13 +126,13 @@ class Writer:
 
     def _run(self) -> None:
         while True:
-            with self._changed:
+            with self._lock:
                 jobs, doomed = [*self._jobs], {**self.doomed}
                 if not jobs:
                     self._thread = None
                     return
             done = self._attempt(jobs, doomed)
-            with self._changed:
+            with self._lock:
                 self.failures += not done
                 for item in (item for job in jobs for item in job.items):
                     item.content = None
@@ -156,7 +157,7 @@ class Writer:
                 self.complain(error)
                 self.database.discard()
                 self._write(jobs, doomed)
-        except Exception as error:  # A step that failed on the device shows here too.
+        except BaseException as error:  # A step that failed on the device shows here too.
             self.complain(error)
             if any(job.vital for job in self.doomed.copy().values()) and not is_locked(error):
                 with contextlib.suppress(OSError):
@@ -167,7 +168,7 @@ class Writer:
     def _write(self, jobs: list[Job], doomed: dict[bytes, Job]) -> None:
         with self.database.editing(jobs[-1].limit, LOCK_SECONDS) as editor:
             editor.remove([*doomed])
-            with self._changed:
+            with self._lock:
                 self.doomed = {at: job for at, job in self.doomed.items() if doomed.get(at) != job}
             editor.touch([use for job in jobs for use in job.uses])
             for rows in _sealed(sorted(_wanted(jobs), key=lambda item: item.worth, reverse=True)):
