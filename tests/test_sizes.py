@@ -7,7 +7,7 @@ import pytest
 
 # Under a cap, a late check gives MemoryError where it might otherwise take the machine down.
 PROGRAM = """
-import resource
+import hashlib, resource
 import jax, numpy as np
 from flax import nnx
 import jaxattn as ja
@@ -26,8 +26,11 @@ cache, meta = manager.prepare(cache, {"a": 1})
 layers = [ja.LayerSpec(1, 8), ja.LayerSpec(1, 8, cross=True)]
 crossed = ja.CacheManager(ja.CacheSpec(layers, max_seq_len=8, max_encoder_len=8))
 steep = spec(max_step_tokens=N)
+HUGE = b'{"tokens": {"dtype": "U8", "shape": [%d], "data_offsets": [0, %d]}}' % (N, N)
+sealed = lambda body: body + hashlib.sha256(body).digest()
 used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
 resource.setrlimit(resource.RLIMIT_AS, (cap := used + 2**30, cap))
+assert 0 < ja.free_bytes(jax.devices("cpu")[0]) < 2**31
 
 for line in CALLS:
     try:
@@ -49,6 +52,9 @@ CALLS = [
     "ja.CacheManager(steep).prepare(ja.KVCache.create(steep), {}, pad_to=N)",
     "manager.add('b', range(N))",
     "manager.add('b', np.broadcast_to(1, 2**30))",
+    "manager.export_pages(cache, range(N))",
+    "ja.ExportedPages.from_bytes(sealed(N.to_bytes(8, 'little') + b'{}'))",
+    "ja.ExportedPages.from_bytes(sealed(len(HUGE).to_bytes(8, 'little') + HUGE))",
     "manager.extend('a', range(N))",
     "manager.extend('a', range(2**30))",
     "manager.reserve(cache, range(N), 1)",

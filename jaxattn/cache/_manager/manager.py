@@ -15,7 +15,6 @@ from jaxattn.cache._manager.arguments import CacheCheck, check_priority, new_cou
 from jaxattn.cache._manager.groups.base import Step
 from jaxattn.cache._manager.groups.together import Groups
 from jaxattn.cache._manager.prefix import Label, count_ids, encode_ids
-from jaxattn.cache._manager.sequences import Sequences
 from jaxattn.cache._manager.stats import CacheStats, PoolStats
 from jaxattn.cache._manager.store.events import CacheEvent
 from jaxattn.cache._manager.store.exported import ExportedPages
@@ -61,9 +60,9 @@ class CacheManager:
     ) -> None:
         if not isinstance(spec, CacheSpec):
             raise TypeError(f"spec must be a ja.CacheSpec, got {type(spec).__name__}.")
-        self.spec, self._seqs = spec, Sequences(spec.max_seqs)
         host_bytes = checks.count("host_bytes", host_bytes, least=0)
-        self._groups = Groups(spec, self._seqs, host_bytes, above_disk=disk_path is not None)
+        self._groups = Groups(spec, host_bytes, above_disk=disk_path is not None)
+        self.spec, self._seqs = spec, self._groups.seqs
         self._pools, self._paged = self._groups.pools, self._groups.paged
         self._tables, self._offers = self._paged.tables, self._paged.offers
         self._storage = Storage(self._groups, model_id, disk_path, disk_bytes, max_events)

@@ -24,9 +24,10 @@ from jaxattn.cache._spec import CacheSpec
 class Groups:
     """Iterates over the groups, in the order of their pools."""
 
-    def __init__(self, spec: CacheSpec, seqs: Sequences, host_bytes: int, above_disk: bool) -> None:
+    def __init__(self, spec: CacheSpec, host_bytes: int, above_disk: bool) -> None:
         host_pages = host_pages_for(spec, host_bytes, above_disk=above_disk)
         self.spec = spec
+        self.seqs = seqs = Sequences(spec.max_seqs)
         self.pools = [
             BlockPool(kind.pages, hosted, above_disk=above_disk and not kind.cross)
             for kind, hosted in zip(spec.pools, host_pages, strict=True)
