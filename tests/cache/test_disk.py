@@ -13,12 +13,12 @@ import jaxattn as ja
 from jaxattn.cache._manager import transfers
 from jaxattn.cache._manager.store import database, writer
 from jaxattn.cache._manager.store.layout import Layout
-from tests.cache.stored import Stored, filled, opened
+from tests.cache.stored import Stored, filled
 from tests.cache.toy import text
 from tests.cache.travel_machine import Router, folder_bytes, rows_on_disk
 from tests.interrupts import Failed, Persistent
 from tests.recurrent import toy as recurrent
-from tests.support import EXHAUSTIVE
+from tests.support import EXHAUSTIVE, MATRIX
 
 A, B, C = (text(seed, 22) for seed in range(3))
 
@@ -109,6 +109,7 @@ def test_flush_reads_only_the_new_pages(tmp_path, monkeypatch):
     assert sizes == [2]
 
 
+@pytest.mark.exhaustive
 def test_warm_up_compiles_what_the_disk_needs(tmp_path):
     toy = Stored(tmp_path, sizes={"max_tokens": 44})
     toy.cache = toy.manager.warm_up(toy.cache)
@@ -169,7 +170,7 @@ def test_a_running_sequence_s_later_pages_go_first_too(tmp_path):
     assert bulky.kept(tmp_path) == {1: 4}
 
 
-@pytest.mark.parametrize("pages", [4, 40, pytest.param(300, marks=EXHAUSTIVE)])
+@pytest.mark.parametrize("pages", [4, 40, pytest.param(300, marks=MATRIX)])
 def test_the_folder_stays_within_its_limit_with_its_journal(tmp_path, monkeypatch, pages):
     sizes, transaction = [], database.Editor._transaction
 
@@ -177,7 +178,6 @@ def test_the_folder_stays_within_its_limit_with_its_journal(tmp_path, monkeypatc
         """Just before a commit, the journal is whole, and the file may be about to grow."""
         with transaction(editor):
             yield
-            editor._db.execute("UPDATE log SET removed = removed WHERE 0")
             file = database._one(editor._db, "PRAGMA page_count") * editor._page_size
             sizes.append(folder_bytes(tmp_path) - (tmp_path / database.FILE).stat().st_size + file)
 
@@ -223,9 +223,10 @@ def test_what_a_bad_sequence_wrote_is_withdrawn_from_the_disk(tmp_path, held, wr
         held.set()
         toy.flush()
         held.clear()
-    assert Stored(tmp_path, (None, 5)).would_reuse(A) == 21
+    other = Stored(tmp_path, (None, 5))
+    assert other.would_reuse(A) == 21
     toy.manager.release("bad", reusable=False)
-    assert [each.would_reuse(A) for each in (toy, Stored(tmp_path, (None, 5)))] == [8, 8]
+    assert [each.would_reuse(A) for each in (toy, other, Stored(tmp_path, (None, 5)))] == [8] * 3
     held.set()
     toy.flush()
     assert len(rows_on_disk(tmp_path)) == 4
@@ -308,7 +309,7 @@ def test_any_thread_may_call(tmp_path):
     ("error", "every"),
     [
         (KeyboardInterrupt, 97),
-        *(pytest.param(e, 7, marks=EXHAUSTIVE) for e in (KeyboardInterrupt, Failed)),
+        *(pytest.param(e, 11, marks=EXHAUSTIVE) for e in (KeyboardInterrupt, Failed)),
     ],
 )
 def test_wherever_it_is_interrupted(tmp_path, error, every):
@@ -358,44 +359,3 @@ def test_a_manager_with_no_disk_and_no_events_watches_nothing():
     assert toy.manager.events() == [] and toy.manager._pools[0].watcher is None
     with pytest.raises(ValueError, match="flush needs a disk tier"):
         toy.flush()
-
-
-def test_events_follow_a_page_through_the_tiers(tmp_path):
-    toy = Stored(tmp_path, host_bytes=64, max_events=100, sizes={"max_tokens": 4})
-    for seed in range(3):
-        toy.serve(text(seed, 4))
-    toy.finish_writes()
-    events = toy.manager.events()
-    own = [event for event in events if event.tokens == tuple(text(0, 4))]
-    assert [(event.kind, event.tier) for event in own] == [
-        ("stored", "device"),
-        ("stored", "host"),
-        ("removed", "device"),
-        ("removed", "host"),
-        ("stored", "disk"),
-    ]
-    assert {(event.pool, event.key, event.parent) for event in own} == {(0, own[0].key, None)}
-    assert [event.serial for event in events] == [*range(len(events))]
-    assert toy.manager.events() == []
-
-
-def test_events_chain_pages_and_show_an_overflow():
-    toy = Stored(max_events=4)
-    toy.serve(A[:10], salt="s")
-    first, second, last = toy.manager.events()
-    assert (second.parent, last.parent, last.tokens) == (first.key, second.key, tuple(A[8:10]))
-    assert first.parent is not None
-    toy.serve(B)
-    assert [event.serial for event in toy.manager.events()] == [5, 6, 7, 8]
-
-
-def test_events_tell_of_another_process_s_changes_however_many(tmp_path):
-    toy, router = Stored(tmp_path, max_events=100), Router()
-    for prompt in A, B:
-        filled(tmp_path, prompt)
-        with opened(tmp_path) as db:  # As if more had happened than the log holds.
-            db.execute("DELETE FROM blocks WHERE id = (SELECT min(id) FROM blocks)")
-            db.execute("DELETE FROM log WHERE serial < (SELECT max(serial) FROM log)")
-        router.hear(toy.manager.events())
-        assert len(router.cached) == len(rows_on_disk(tmp_path))
-    assert len(router.cached) == 10

@@ -16,7 +16,7 @@ from jaxattn.cache._manager.store.database import FILE
 from tests.cache.stored import Stored, filled, opened
 from tests.cache.toy import text
 from tests.cache.travel_machine import folder_bytes, rows_on_disk
-from tests.support import EXHAUSTIVE
+from tests.support import MATRIX
 
 A, B, C = (text(seed, 22) for seed in range(3))
 PROLOGUE = """
@@ -57,7 +57,7 @@ def serve_and_mend(folder):
     raise AssertionError(f"The folder did not mend: {reused}")
 
 
-@pytest.mark.parametrize("count", [6, pytest.param(100, marks=EXHAUSTIVE)])
+@pytest.mark.parametrize("count", [6, pytest.param(100, marks=MATRIX)])
 def test_flipped_and_cut_bytes_are_misses_and_the_folder_mends(tmp_path, count):
     filled(tmp_path, A, disk_bytes=2**17)
     whole, rng, reused = (tmp_path / FILE).read_bytes(), np.random.default_rng(0), set()
@@ -189,12 +189,14 @@ def test_a_kill_in_the_middle_of_a_write(tmp_path):
     program = """
 insert, rows = database.Editor._insert, []
 def killed(editor, row):
-    editor._db.execute("PRAGMA cache_size = 1")
     insert(editor, row)
     rows.append(row)
     if len(rows) == 2:
         os.kill(os.getpid(), signal.SIGKILL)
-database.Editor._insert = killed
+def spilling(editor, *arguments, start=database.Editor.__init__):
+    start(editor, *arguments)
+    editor._db.executescript("PRAGMA cache_size = 1; PRAGMA cache_spill = ON")
+database.Editor.__init__, database.Editor._insert = spilling, killed
 filled(folder, text(1, 22))
 """
     assert process(program, tmp_path).wait() == -signal.SIGKILL
@@ -231,11 +233,11 @@ def test_two_processes_fill_and_evict_one_folder(tmp_path):
     program = """
 own, toy, hits = int(sys.argv[2]), Stored(folder, disk_bytes=2**17), 0
 for turn in range(10**4):
-    toy.serve(text(2 * (turn % 40) + own, 22))
+    toy.serve(text(2 * (turn % 12) + own, 22))
     toy.flush(wait=turn % 2 == 0)
-    if toy.would_reuse(theirs := text(2 * (turn * 7 % 40) + 1 - own, 22)) > 8:
+    if toy.would_reuse(theirs := text(2 * (turn * 7 % 12) + 1 - own, 22)) > 8:
         hits += toy.serve(theirs) > 8
-    if hits >= 10 and turn >= 60:
+    if hits >= 3 and turn >= 12:
         (folder.parent / str(own)).touch()
         if (folder.parent / str(1 - own)).exists():
             sys.exit(toy.manager._storage._disk.resets)

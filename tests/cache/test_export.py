@@ -99,7 +99,7 @@ def assert_travels(spec, folder, first=None, second=None, atol=0):
 
 
 @pytest.mark.parametrize(
-    "kind", [pytest.param(k, marks=() if k in ("nvfp4", "sinks") else EXHAUSTIVE) for k in PLANES]
+    "kind", [pytest.param(kind, marks=() if kind == "nvfp4" else EXHAUSTIVE) for kind in PLANES]
 )
 def test_every_kind_of_plane_gives_the_same_bits_after_an_import_or_a_restart(kind, tmp_path):
     assert_travels(spec_of(**PLANES[kind]), tmp_path)

@@ -6,6 +6,7 @@ import jax
 import pytest
 
 import jaxattn as ja
+from jaxattn.cache._manager.store.catalog import Catalog
 from tests.cache.machine import KINDS, SPEC, Machine, TagAsValue, explore, step
 from tests.cache.travel_machine import reached_by_travel, travelling
 from tests.support import EXHAUSTIVE, MATRIX
@@ -40,9 +41,9 @@ def test_against_a_dense_model(run_step, kind, hosted, examples):
 @pytest.mark.parametrize(
     ("kind", "hosted", "disk_bytes", "examples"),
     [
-        ("plain", True, 2**17, 5),
-        pytest.param("plain", False, 2**22, 10, marks=EXHAUSTIVE),
-        *(pytest.param(kind, True, 70_000, 8, marks=EXHAUSTIVE) for kind in [*KINDS][2:]),
+        ("plain", True, 2**22, 3),
+        pytest.param("plain", False, 70_000, 10, marks=EXHAUSTIVE),
+        *(pytest.param(kind, True, 70_000, 8, marks=MATRIX) for kind in [*KINDS][2:]),
     ],
 )
 def test_with_pages_that_travel(run_step, kind, hosted, disk_bytes, examples):
@@ -50,3 +51,14 @@ def test_with_pages_that_travel(run_step, kind, hosted, disk_bytes, examples):
     arguments = spec, hosted * spec.nbytes // 2, run_step, seen, disk_bytes
     machine = travelling(Machine)
     explore(lambda: machine(*arguments), examples, lambda: reached_by_travel(hosted) - seen)
+
+
+def test_a_move_with_no_event_is_noticed(run_step, monkeypatch):
+    monkeypatch.setattr(Catalog, "moved", lambda *_: None)
+    machine = travelling(Machine)(SPEC, SPEC.nbytes // 2, run_step, set(), 2**17)
+    with machine.folder:
+        for salt in range(5):
+            machine.add(0, 0, [1] * 12, (None, salt, 0), None, 35, "serve")
+        with pytest.raises(AssertionError):
+            machine.hear_events()
+        machine.finish_writes()

@@ -128,13 +128,21 @@ def travelling(base):
         def flush(self, wait, restart):
             assert self.attempt(self.manager.flush, self.cache, wait=wait) == [None]
             self.finish_writes()
-            if self.disk_bytes > 2**20 and isinstance(self.model, str):  # It never evicts.
+            if keeps_all := self.disk_bytes > 2**20 and isinstance(self.model, str):
                 truth = self.truth()
                 assert {(pool, "disk", key) for pool, _, key in truth} <= truth
             if restart:
                 self.past += [seq.ids for seq in self.seqs.values()]
-                self.seqs = {}
+                before, self.seqs = self.reusable_lengths(), {}
                 self.start()
+                assert not keeps_all or self.reusable_lengths() == before
+
+        def reusable_lengths(self):
+            options = self.options((None, None, 13))
+            exports = (
+                self.manager.export_pages(self.cache, ids, **options) for ids in self.past[-3:]
+            )
+            return [pages.length for pages in exports]
 
         @rule(chance=st.integers(0, 9))
         def update_weights(self, chance):

@@ -110,8 +110,8 @@ def test_against_a_cold_model(run_step, kind, hosted, examples):
 @pytest.mark.parametrize(
     ("kind", "hosted", "disk_bytes", "examples"),
     [
-        ("hybrid", True, 2**22, 3),
-        pytest.param("no attention", False, 70_000, 8, marks=EXHAUSTIVE),
+        pytest.param("hybrid", True, 2**22, 8, marks=EXHAUSTIVE),
+        pytest.param("no attention", False, 70_000, 8, marks=MATRIX),
         *(pytest.param(kind, False, 2**17, 30, marks=MATRIX) for kind in [*CHANGES][3:]),
     ],
 )

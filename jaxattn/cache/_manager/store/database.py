@@ -104,6 +104,7 @@ class Database:
         with contextlib.closing(self._open(timeout, "rwc")) as db, self._writable():
             _careful(db).execute("PRAGMA journal_mode = DELETE")
             db.execute("PRAGMA synchronous = NORMAL")
+            db.execute("PRAGMA cache_spill = OFF")  # Readers are then shut out only by a commit.
             db.execute("PRAGMA secure_delete = OFF")  # It would copy each value to the journal.
             if _is_empty(db):
                 _create(db, room)
@@ -127,7 +128,8 @@ class Database:
         """Not a context manager: Ctrl-C can skip its exit, and the traceback would keep a lock."""
         db = self._open(timeout, "rw")
         try:
-            return query(_careful(db))
+            _careful(db).execute("BEGIN")  # So that it waits for a lock only once.
+            return query(db)
         finally:
             db.close()
 
@@ -260,7 +262,6 @@ def _careful(db: sqlite3.Connection) -> sqlite3.Connection:
 
 
 def _news(db: sqlite3.Connection, owner: bytes, since: int) -> News:
-    db.execute("BEGIN")
     if _is_empty(db):
         return News(0, [], None)
     first, last = (_one(db, f"SELECT {end}(serial) FROM log") for end in ("min", "max"))

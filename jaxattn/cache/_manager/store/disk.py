@@ -84,7 +84,7 @@ class Disk:
         undo.keep_attributes(self)
         self.owner, self._serial = owner, 0
         for item in self.writer.waiting():  # An earlier manager may have left them.
-            if item.owner == owner:
+            if item.owner == owner and item.content:
                 self.index.expect(item.name, item)
         self.refresh(wait=True)
 

@@ -24,7 +24,7 @@ _logger = logging.getLogger("jaxattn")
 
 @dataclasses.dataclass(eq=False)
 class Item:
-    """A block to write. It has no `content` once that is done, or has failed."""
+    """A block to write. It has no `content` once that is done, has failed or is called off."""
 
     address: bytes
     owner: bytes
@@ -84,6 +84,8 @@ class Writer:
             started = self._thread is not None or self._start()
             self._bytes += nbytes
             self.doomed |= doomed
+            for item in _items(self._jobs) if doomed else ():
+                item.content = None if item.address in doomed else item.content
             self._jobs += [job]
         if not started:
             self._run()
@@ -99,7 +101,7 @@ class Writer:
 
     def waiting(self) -> list[Item]:
         with self._lock:
-            return _wanted(self._jobs)
+            return _items(self._jobs)
 
     def complain(self, error: BaseException) -> None:
         """Logs a problem, unless it is the same as the last."""
@@ -134,7 +136,7 @@ class Writer:
             done = self._attempt(jobs, doomed)
             with self._lock:
                 self.failures += not done
-                for item in (item for job in jobs for item in job.items):
+                for item in _items(jobs):
                     item.content = None
                     self._bytes -= item.nbytes
                 del self._jobs[: len(jobs)]
@@ -171,7 +173,7 @@ class Writer:
             with self._lock:
                 self.doomed = {at: job for at, job in self.doomed.items() if doomed.get(at) != job}
             editor.touch([use for job in jobs for use in job.uses])
-            for rows in _sealed(sorted(_wanted(jobs), key=lambda item: item.worth, reverse=True)):
+            for rows in _sealed(sorted(_items(jobs), key=lambda item: item.worth, reverse=True)):
                 editor.insert(rows)
 
 
@@ -180,14 +182,8 @@ def writer_for(folder: pathlib.Path) -> Writer:
     return Writer(folder)
 
 
-def _wanted(jobs: Iterable[Job]) -> list[Item]:
-    """Their items, but for those that a later job replaces or removes."""
-    items: dict[bytes, Item] = {}
-    for job in jobs:
-        for address in job.removals:
-            items.pop(address, None)
-        items |= {item.address: item for item in job.items}
-    return [*items.values()]
+def _items(jobs: Iterable[Job]) -> list[Item]:
+    return [item for job in jobs for item in job.items]
 
 
 def _sealed(items: Iterable[Item]) -> Iterator[list[Row]]:
