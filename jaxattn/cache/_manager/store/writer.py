@@ -24,7 +24,7 @@ _logger = logging.getLogger("jaxattn")
 
 @dataclasses.dataclass(eq=False)
 class Item:
-    """A block to write. It has no `content` once that is done, or has failed."""
+    """A block to write. It has no `content` once that is done, has failed or is called off."""
 
     address: bytes
     owner: bytes
@@ -67,7 +67,8 @@ class Writer:
         self.database, self.failures = Database(folder), 0
         self.doomed: dict[bytes, Job] = {}
         self._jobs: list[Job] = []
-        self._changed = threading.Condition()
+        self._lock = threading.Lock()  # Unlike that of a `Condition`, its `with` survives Ctrl-C.
+        self._changed = threading.Condition(self._lock)
         self._thread: threading.Thread | None = None
         self._bytes = self._finished = 0
         self._complaint = ""
@@ -79,17 +80,19 @@ class Writer:
     @undo.uninterrupted
     def submit(self, job: Job) -> None:
         nbytes, doomed = sum(item.nbytes for item in job.items), dict.fromkeys(job.removals, job)
-        with self._changed:
+        with self._lock:
             started = self._thread is not None or self._start()
             self._bytes += nbytes
             self.doomed |= doomed
+            for item in _items(self._jobs) if doomed else ():
+                item.content = None if item.address in doomed else item.content
             self._jobs += [job]
         if not started:
             self._run()
 
     def wait(self) -> None:
         """For the jobs so far."""
-        with self._changed:
+        with self._lock:
             goal, thread = self._finished + len(self._jobs), self._thread
         while not self._has_finished(goal):
             pass
@@ -97,8 +100,8 @@ class Writer:
             thread.join()
 
     def waiting(self) -> list[Item]:
-        with self._changed:
-            return _wanted(self._jobs)
+        with self._lock:
+            return _items(self._jobs)
 
     def complain(self, error: BaseException) -> None:
         """Logs a problem, unless it is the same as the last."""
@@ -109,7 +112,7 @@ class Writer:
     @undo.uninterrupted
     def _has_finished(self, goal: int) -> bool:
         """It waits briefly, since Ctrl-C is held off while it has the lock."""
-        with self._changed:
+        with self._lock:
             return self._changed.wait_for(lambda: self._finished >= goal, 0.05)
 
     def _start(self) -> bool:
@@ -125,15 +128,15 @@ class Writer:
 
     def _run(self) -> None:
         while True:
-            with self._changed:
+            with self._lock:
                 jobs, doomed = [*self._jobs], {**self.doomed}
                 if not jobs:
                     self._thread = None
                     return
             done = self._attempt(jobs, doomed)
-            with self._changed:
+            with self._lock:
                 self.failures += not done
-                for item in (item for job in jobs for item in job.items):
+                for item in _items(jobs):
                     item.content = None
                     self._bytes -= item.nbytes
                 del self._jobs[: len(jobs)]
@@ -156,7 +159,7 @@ class Writer:
                 self.complain(error)
                 self.database.discard()
                 self._write(jobs, doomed)
-        except Exception as error:  # A step that failed on the device shows here too.
+        except BaseException as error:  # A step that failed on the device shows here too.
             self.complain(error)
             if any(job.vital for job in self.doomed.copy().values()) and not is_locked(error):
                 with contextlib.suppress(OSError):
@@ -167,10 +170,10 @@ class Writer:
     def _write(self, jobs: list[Job], doomed: dict[bytes, Job]) -> None:
         with self.database.editing(jobs[-1].limit, LOCK_SECONDS) as editor:
             editor.remove([*doomed])
-            with self._changed:
+            with self._lock:
                 self.doomed = {at: job for at, job in self.doomed.items() if doomed.get(at) != job}
             editor.touch([use for job in jobs for use in job.uses])
-            for rows in _sealed(sorted(_wanted(jobs), key=lambda item: item.worth, reverse=True)):
+            for rows in _sealed(sorted(_items(jobs), key=lambda item: item.worth, reverse=True)):
                 editor.insert(rows)
 
 
@@ -179,14 +182,8 @@ def writer_for(folder: pathlib.Path) -> Writer:
     return Writer(folder)
 
 
-def _wanted(jobs: Iterable[Job]) -> list[Item]:
-    """Their items, but for those that a later job replaces or removes."""
-    items: dict[bytes, Item] = {}
-    for job in jobs:
-        for address in job.removals:
-            items.pop(address, None)
-        items |= {item.address: item for item in job.items}
-    return [*items.values()]
+def _items(jobs: Iterable[Job]) -> list[Item]:
+    return [item for job in jobs for item in job.items]
 
 
 def _sealed(items: Iterable[Item]) -> Iterator[list[Row]]:
