@@ -11,7 +11,8 @@ from pallas_kernels.scoring import BiasKind
 from pallas_kernels.sight import Visibility
 from pallas_kernels.target import SMEM_BYTES, Target
 
-ROWS = 64  # Query rows of one computing warpgroup.
+ROWS = 64  # Query rows of one computing warpgroup. With tensor memory it has twice as many.
+_TMEM_COLUMNS = 512
 MAX_HEAD_DIM = 256
 _MAX_LATENT = 576, 512  # Of a key, and of the value within it.
 _WIDE_HEAD_DIM = 512  # Gemma 4's, which only Hopper takes.
@@ -26,10 +27,11 @@ class Tuning:
     Attributes:
         keys: Keys in one step.
         stages: Steps that shared memory holds at once.
-        consumers: Computing warpgroups in a block, each with its own 64 rows.
+        consumers: Computing warpgroups in a block, each with its own query rows.
         overlap: Run a step's softmax while the last step's values are multiplied (Hopper).
         q_in_registers: Keep the queries in registers rather than shared memory (Hopper).
         blocks_per_sm: How many workers share an SM when keys are split.
+        tcgen05: Multiply in tensor memory, and not with `mma` (sm_100a and sm_103a).
     """
 
     keys: int
@@ -38,6 +40,7 @@ class Tuning:
     overlap: bool = False
     q_in_registers: bool = False
     blocks_per_sm: int = 1
+    tcgen05: bool = False
 
 
 class Registers(NamedTuple):
@@ -46,6 +49,7 @@ class Registers(NamedTuple):
     computing: int
     loading: int
     converting: int = 0
+    issuing: int = 0
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -125,6 +129,21 @@ class Config:
         return not self.latent and self.head_dim == self.v_dim == _WIDE_HEAD_DIM
 
     @property
+    def rows(self) -> int:
+        """Of one consumer."""
+        return 2 * ROWS if self.tuning.tcgen05 else ROWS
+
+    @property
+    def reads_smem_itself(self) -> bool:
+        """Whether the matmul does, as opposed to taking its operands from registers."""
+        return self.target.has_wgmma or self.tuning.tcgen05
+
+    @property
+    def wide_stages(self) -> int:
+        """Of converted tiles. Consumers may be at different steps, or one's two matmuls."""
+        return 2 if self.tuning.tcgen05 else self.tuning.consumers
+
+    @property
     def has_start(self) -> bool:
         """Whether a row may see less than everything from key 0 on."""
         return self.visibility is None or self.visibility.reach is not None
@@ -141,7 +160,7 @@ class Config:
 
     @property
     def row_parts(self) -> int:
-        """How many times 64 rows a tile has."""
+        """How many times `rows` a tile has."""
         if self.column_parts == 1:
             return self.tuning.consumers
         return 2 if self.split and self.max_q_len * self.group > ROWS else 1
@@ -176,7 +195,7 @@ class Config:
 
     @property
     def tile_rows(self) -> int:
-        return ROWS * self.row_parts
+        return self.rows * self.row_parts
 
     @property
     def slots(self) -> int:
@@ -201,10 +220,10 @@ class Config:
     @property
     def has_unmasked_loop(self) -> bool:
         """Decode waits for memory anyway, and a second loop makes large heads spill."""
-        widest = MAX_HEAD_DIM if self.target.has_wgmma else 128
+        widest = MAX_HEAD_DIM if self.reads_smem_itself else 128
         if self.batch_invariant or self.custom_mask or self.v_dim > widest:
             return False
-        return not self.split or self.tree or self.row_parts > 1
+        return not self.split or self.tree or self.row_parts > 1 or self.tuning.tcgen05
 
     @property
     def helpers(self) -> int:
@@ -213,13 +232,21 @@ class Config:
 
     @property
     def warpgroups(self) -> int:
-        return self.tuning.consumers + self.helpers
+        return self.tuning.consumers + self.helpers + self.tuning.tcgen05
 
     @property
     def registers(self) -> Registers | None:
         """How the warpgroups share them, if an even share is too few for a consumer."""
         if self.warpgroups < 3:
             return None
+        if self.tuning.tcgen05:
+            if self.kv_dtype is not None:
+                return Registers(216, 120, 120, 56) if self.fetches else Registers(216, 80, 168, 48)
+            return (
+                Registers(208, 56, 0, 40)
+                if self.tuning.consumers > 1
+                else Registers(256, 120, 0, 120)
+            )
         if self.kv_dtype is None:
             return Registers(224, 56) if self.split else Registers(232, 40)
         if self.tuning.consumers > 1:
@@ -228,7 +255,30 @@ class Config:
 
     def refusal(self) -> str | None:
         """Why no kernel can be built for this, if none can."""
-        return self._shape_refusal() or self._tuning_refusal()
+        own = self.tcgen05_refusal() if self.tuning.tcgen05 else self._tuning_refusal()
+        return self._shape_refusal() or own or self._smem_refusal()
+
+    def tcgen05_refusal(self) -> str | None:
+        tuning = self.tuning
+        if not self.target.has_tcgen05:
+            return f"{tuning} needs a GPU with tensor memory"
+        if self.latent or self.indexed or self.skip_softmax:
+            return "the tcgen05 kernel has no MLA, chosen keys or skip-softmax"
+        if any(size % 64 or size > MAX_HEAD_DIM for size in self.plane_dims):
+            return f"the tcgen05 kernel takes head sizes in multiples of 64 up to {MAX_HEAD_DIM}"
+        if tuning.keys not in (64, 128) or tuning.stages < 1:
+            return f"{tuning} needs 64 or 128 keys, and a stage"
+        if tuning.overlap or tuning.q_in_registers or tuning.blocks_per_sm != 1:
+            return f"{tuning} needs an SM for each block, and has none of Hopper's options"
+        if not 1 <= tuning.consumers <= self.most_in_tensor_memory:
+            return f"{tuning} has too many consumers for tensor memory, or for the registers"
+        return None
+
+    @property
+    def most_in_tensor_memory(self) -> int:
+        """Consumers. Each has its sum there, beside two buffers of scores."""
+        fit = (_TMEM_COLUMNS - 2 * self.tuning.keys) // self.v_dim
+        return min(fit, 2 if self.kv_dtype is None else 1)
 
     def _shape_refusal(self) -> str | None:
         if self.dtype not in (jnp.bfloat16, jnp.float16):
@@ -271,15 +321,18 @@ class Config:
             return f"{tuning} needs Hopper's matmul"
         if tuning.overlap and (not self.looks_ahead or self.kv_dtype is not None):
             return f"{tuning} needs Hopper's matmul, and 16-bit keys and values of their own"
+        return None
+
+    def _smem_refusal(self) -> str | None:
         if (needed := self._smem_bytes()) > SMEM_BYTES[self.target.arch]:
             return f"it needs {needed // 1024} KiB of shared memory, and the GPU has less"
         return None
 
     def _smem_bytes(self) -> int:
         tuning, step = self.tuning, self.tuning.keys * sum(self.plane_dims)
-        weights = self.relays if self.target.has_wgmma else tuning.consumers
-        elements = ROWS * (weights * tuning.keys + self.query_tiles * self.head_dim)
-        elements += tuning.consumers * step * self.widens
+        weights = self.relays if self.reads_smem_itself else tuning.consumers
+        elements = self.rows * (weights * tuning.keys + self.query_tiles * self.head_dim)
+        elements += self.wide_stages * step * self.widens
         in_ring = self.stored_dtype if self.widens else self.dtype
         other = tuning.stages * step * in_ring.itemsize + 1024 * self.relays
         other += 1024 * (self.kv_dtype == jnp.int8)  # One step's scales, padded as Pallas pads.

@@ -22,7 +22,14 @@ def tuned(**fields: Any) -> Config:
     if _override.value:
         return Config(**fields, tuning=_override.value)
     one_tile = fields["split"] and fields["max_q_len"] * fields["group"] <= ROWS
-    by_size = _stored()[fields["target"].arch]["decode" if one_tile else "prefill"]
+    table, phase = _stored()[fields["target"].arch], "decode" if one_tile else "prefill"
+    config = _fitted(table[phase], fields)
+    if config.tuning.tcgen05 and config.refusal():
+        return _fitted(table[f"mma {phase}"], fields)
+    return config
+
+
+def _fitted(by_size: dict[str, Any], fields: dict[str, Any]) -> Config:
     sizes, size = sorted(map(int, by_size)), max(fields["head_dim"], fields["v_dim"])
     fitting = next((most for most in sizes if most >= size), sizes[-1])
     config = Config(**fields, tuning=Tuning(**by_size[str(fitting)]))
@@ -54,6 +61,7 @@ def _limits(config: Config) -> list[tuple[bool, dict[str, Any]]]:
     computes = config.soft_cap is not None or config.custom_mask or config.custom_score
     narrow = config.kv_dtype is not None
     skips, hopper = config.skip_softmax, config.target.has_wgmma
+    tensor = config.tuning.tcgen05
     needs_registers = looks_up or narrow or skips or config.latent or computes
     return [
         # The loader has registers for the ids of eight copies.
@@ -67,6 +75,8 @@ def _limits(config: Config) -> list[tuple[bool, dict[str, Any]]]:
         # Converted tiles take shared memory, and their warpgroup takes registers.
         (narrow, {"keys": 128, "blocks_per_sm": 1}),
         (config.too_wide_for_two, {"consumers": 1}),
+        (tensor and (narrow or config.max_q_len * config.group <= config.rows), {"consumers": 1}),
+        (tensor and config.widens and config.head_dim > 128, {"keys": 64}),
         # The queries, and 64 keys with their values, fill shared memory. Keys and values have a
         # ring each, so one still loads while the other is multiplied.
         (config.wide, {"stages": 1}),
@@ -80,5 +90,8 @@ def _with(config: Config, **parameters: Any) -> Config:
 
 @functools.cache
 def _stored() -> dict[str, Any]:
-    """By architecture, then phase, then the largest head size that an entry serves."""
+    """By architecture, then phase, then the largest head size that an entry serves.
+
+    Where a phase has tcgen05, its "mma" entries are for the calls which that kernel refuses.
+    """
     return json.loads(importlib.resources.files(__package__).joinpath("tuning.json").read_text())

@@ -18,9 +18,9 @@ def nth_slice(index: jax.Array, size: int) -> pl.Slice:
     return pl.ds(pl.multiple_of(index * size, size), size)
 
 
-def check_registers(consumers: int, computing: int, loading: int, converting: int = 0) -> None:
+def check_registers(consumers: int, computing: int, *others: int) -> None:
     """A warpgroup that asks for more registers than the others gave up waits for ever."""
-    asked = [*[computing] * consumers, loading, *[converting] * (converting > 0)]
+    asked = [*[computing] * consumers, *filter(None, others)]
     shared = 512 // len(asked) // 8 * 8 * len(asked)
     if sum(asked) > shared:
         raise ValueError(f"{len(asked)} warpgroups share {shared} registers, not {asked}.")

@@ -15,7 +15,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.common._inline import any_row, gather
-from pallas_kernels.common._tiles import Ref, by_row, full
+from pallas_kernels.common._tiles import Layout, Ref, by_row, full
 from pallas_kernels.config import ROWS, Config
 from pallas_kernels.paged._logits import Logits
 from pallas_kernels.paged._matmul import Matmul, Wgmma
@@ -75,7 +75,7 @@ class Consumer:
             q = plgpu.load(q, layout=layout)
         rows = self.queries.rows(item, layout)
         logits = Logits(config, self.refs, item, rows, layout)
-        state = full((ROWS, config.own_columns), 0.0, layout), Softmax.empty(layout)
+        state = full((ROWS, config.own_columns), 0.0, layout), Softmax.empty(ROWS, layout)
         self.turns.take()
         if not config.looks_ahead:
             acc, softmax = self._one_by_one(item, q, logits, rows, state)
@@ -84,13 +84,7 @@ class Consumer:
             acc, softmax = loop(item, q, logits, state)
         self.turns.give()
 
-        sinks = self.refs.sinks
-        if sinks is not None:  # A sink counts once, in its segment's first piece.
-            sinks = gather(sinks, rows.head, layout=layout.reduce(1))
-            sinks = jnp.where(item.slot < 0, sinks, -jnp.inf)
-        factor, lse = softmax.finish(sinks)
-        if config.head_scaled:
-            factor *= self.refs.pages.scales[-1][item.head]
+        factor, lse = conclude(config, self.refs, item, rows, softmax, layout)
         self.relay.send(factor)
         self.queries.store(item, acc * by_row(factor, acc), lse, layout)
 
@@ -126,7 +120,7 @@ class Consumer:
             source.release(VALUES, item, i)
             return state
 
-        return self._steps(item.begin, item, step, state)
+        return over_steps(self.config, item.begin, item, step, state)
 
     def _in_order(self, item: Item, q: Ref, logits: Logits, state: State) -> State:
         """The same on Hopper. A turn lasts from one step's values to the next one's scores."""
@@ -155,7 +149,7 @@ class Consumer:
             return acc, softmax
 
         source.acquire(KEYS, item, item.begin)
-        return self._steps(item.begin, item, step, state)
+        return over_steps(self.config, item.begin, item, step, state)
 
     def _overlapped(self, item: Item, q: Ref, logits: Logits, state: State) -> State:
         """Values lag one step behind, and are multiplied while this step's softmax runs."""
@@ -187,20 +181,37 @@ class Consumer:
         softmax, weights, decay = state[1].update(scores, logits.factor)
         self.turns.take()
         lagging = state[0], weights.astype(dtype), decay, softmax
-        acc, weights, decay, softmax = self._steps(item.begin + 1, item, step, lagging)
+        acc, weights, decay, softmax = over_steps(self.config, item.begin + 1, item, step, lagging)
         v = source.acquire(VALUES, item, item.end - 1)
         acc = matmul.add_values(acc * by_row(decay, acc), weights, v)
         source.release(VALUES, item, item.end - 1)
         return acc, softmax
 
-    def _steps(self, begin: jax.Array, item: Item, step: Callable[..., Any], state: Any) -> Any:
-        """Runs the steps from `begin` on, masking the last and those at the edges of the mask."""
-        masked, clear = (functools.partial(step, masked=flag) for flag in (True, False))
-        if self.config.has_unmasked_loop:
-            first, last = item.tile.clear_first, item.tile.clear_end
-            if self.config.has_start:
-                first = jnp.minimum(jnp.maximum(first, begin), item.end)
-                state, begin = lax.fori_loop(begin, first, masked, state), first
-            last = jnp.maximum(jnp.minimum(last, item.end - 1), begin)
-            state, begin = lax.fori_loop(begin, last, clear, state), last
-        return lax.fori_loop(begin, item.end, masked, state)
+
+def over_steps(
+    config: Config, begin: jax.Array, item: Item, step: Callable[..., Any], state: Any
+) -> Any:
+    """Runs the steps from `begin` on, masking the last and those at the edges of the mask."""
+    masked, clear = (functools.partial(step, masked=flag) for flag in (True, False))
+    if config.has_unmasked_loop:
+        first, last = item.tile.clear_first, item.tile.clear_end
+        if config.has_start:
+            first = jnp.minimum(jnp.maximum(first, begin), item.end)
+            state, begin = lax.fori_loop(begin, first, masked, state), first
+        last = jnp.maximum(jnp.minimum(last, item.end - 1), begin)
+        state, begin = lax.fori_loop(begin, last, clear, state), last
+    return lax.fori_loop(begin, item.end, masked, state)
+
+
+def conclude(
+    config: Config, refs: Operands, item: Item, rows: Rows, softmax: Softmax, layout: Layout
+) -> tuple[jax.Array, jax.Array]:
+    """The factor that makes an item's weighted sum its output, and its log-sum-exp."""
+    sinks = refs.sinks
+    if sinks is not None:  # A sink counts once, in its segment's first piece.
+        sinks = gather(sinks, rows.head, layout=layout.reduce(1))
+        sinks = jnp.where(item.slot < 0, sinks, -jnp.inf)
+    factor, lse = softmax.finish(sinks)
+    if config.head_scaled:
+        factor *= refs.pages.scales[-1][item.head]
+    return factor, lse

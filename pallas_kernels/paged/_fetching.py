@@ -28,7 +28,7 @@ from pallas_kernels.common._tiles import (
     tiled_smem,
 )
 from pallas_kernels.config import Config
-from pallas_kernels.paged._pipeline import Pipeline
+from pallas_kernels.paged._pipeline import Pipeline, arrive_when_read, spent_barriers
 from pallas_kernels.paged._work import Item
 
 _MOST_ELEMENTS = {1: 32 * 128, 3: 128 * 128, 4: 16 * 128}  # In registers at once, by warpgroups.
@@ -43,9 +43,9 @@ class Fetching(Pipeline):
         ring = tuning.stages, tuning.keys
         types: dict[str, Any] = {"rings": [tiled_smem((*ring, n), config.dtype) for n in roles]}
         if config.target.has_tma:
-            for name, arrivals in ("full", _sharers(config)), ("free", tuning.consumers):
-                barriers = plgpu.Barrier(num_arrivals=arrivals, num_barriers=tuning.stages)
-                types[name] = [barriers for _ in roles]
+            full = plgpu.Barrier(num_arrivals=_sharers(config), num_barriers=tuning.stages)
+            types["full"] = [full] * len(roles)
+            types["free"] = [spent_barriers(config, tuning.stages)] * len(roles)
         return types
 
     def load(self, item: Item, helper: jax.Array) -> None:
@@ -80,7 +80,7 @@ class Fetching(Pipeline):
 
     def release(self, role: int, item: Item, step: jax.Array) -> None:
         if self.config.target.has_tma:
-            plgpu.barrier_arrive(self._barrier("free", role, item, step))
+            arrive_when_read(self.config, self._barrier("free", role, item, step))
 
     def _barrier(self, name: str, role: int, item: Item, step: jax.Array) -> Ref:
         return self.scratch[name][role].at[self._stage(item, step)]
@@ -96,7 +96,7 @@ class Fetching(Pipeline):
             return copy_rows(tile, self.pages.planes[role], *place, layout=layout)
 
         # All of a patch's loads start before any is used, so it is as large as registers allow.
-        most = _MOST_ELEMENTS[config.warpgroups]
+        most = _MOST_ELEMENTS[config.tuning.consumers + config.helpers]
         most //= 1 if config.fp4 else 2
         width = swizzle_columns(columns)
         height = next((n for n in (128, 64) if n <= rows and n * columns <= most), 32)

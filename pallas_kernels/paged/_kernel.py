@@ -1,7 +1,8 @@
 """The attention kernel: a block's warpgroups, and what each of them does.
 
 With TMA, one or two warpgroups compute, one loads pages, and for 8-bit pages one more converts
-them. Without, a single warpgroup does it all.
+them. Without, a single warpgroup does it all. With tensor memory, the last warpgroup has a warp for
+each consumer, which issues its matmuls.
 """
 
 import functools
@@ -11,9 +12,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import ptxas
+from pallas_kernels.blackwell._consumer import TensorConsumer
+from pallas_kernels.blackwell._issuer import issue
+from pallas_kernels.blackwell._memory import TensorMemory
 from pallas_kernels.common._launch import Output, run_kernel
 from pallas_kernels.common._rules import check_registers, nth_slice
 from pallas_kernels.common._tiles import Ref
@@ -48,29 +53,35 @@ def launch(config: Config, operands: Operands, outputs: Sequence[Output]) -> lis
     def body(refs: Operands, results: Sequence[Ref], scratch: dict[str, Any]) -> None:
         pipeline = pipeline_type(config, refs.pages, scratch)
         widening = Widening(config, pipeline, scratch)
-        warpgroup = lax.axis_index("warpgroup")
+        tiles: Source = widening if config.widens else pipeline
+        warpgroup, each = (
+            lax.axis_index("warpgroup"),
+            functools.partial(for_each_item, config, refs),
+        )
 
         def trade_registers(role: str) -> None:
             if registers:
-                action: Any = "increase" if role == "computing" else "decrease"
+                more = getattr(registers, role) > 512 // config.warpgroups
+                action: Any = "increase" if more else "decrease"
                 plgpu.set_max_registers(getattr(registers, role), action=action)
 
         def work(role: str, on_item: Callable[[Item], None]) -> None:
             trade_registers(role)
-            for_each_item(config, refs, on_item)
+            each(on_item)
 
         def compute() -> None:
             trade_registers("computing")
             me = warpgroup if consumers > 1 else jnp.int32(0)
-            part, turns = Part.of(config, me), Turns(config, scratch, me)
-            source: Source = widening if config.widens else pipeline
+            part, source = Part.of(config, me), tiles
             if config.latent or config.wide:
                 columns = nth_slice(part.columns, config.own_columns)
                 source = (Latent if config.latent else SomeValues)(source, columns)
             queries = Queries(config, QueryRefs(refs.q, *results), scratch, part)
-            matmul = matmul_type(config, scratch, me)
+            if config.tuning.tcgen05:
+                memory = TensorMemory(config, scratch, me)
+                return each(TensorConsumer(config, refs, source, queries, memory).attend)
+            matmul, turns = matmul_type(config, scratch, me), Turns(config, scratch, me)
             relay = Relay(config, scratch, matmul)
-            each = functools.partial(for_each_item, config, refs)
 
             def lead() -> None:
                 turns.open()
@@ -96,14 +107,29 @@ def launch(config: Config, operands: Operands, outputs: Sequence[Output]) -> lis
                 lambda: work("converting", widening.convert),
             )
 
-        if target.has_tma:
+        def multiply() -> None:
+            trade_registers("issuing")
+
+            @plgpu.warp_map
+            def own_consumer(warp: jax.Array) -> None:
+                me = warp if consumers > 1 else jnp.int32(0)
+                shared = tiles, scratch["q"].at[me], TensorMemory(config, scratch, me)
+                pl.when(warp < consumers)(lambda: each(functools.partial(issue, *shared)))
+
+        if config.tuning.tcgen05:
+            others = functools.partial(
+                lax.cond, warpgroup < config.warpgroups - 1, help_out, multiply
+            )
+            lax.cond(warpgroup < consumers, compute, others)
+        elif target.has_tma:
             lax.cond(warpgroup < consumers, compute, help_out)
         else:
             compute()
 
     if registers:
         check_registers(consumers, *registers)
-    pieces = pipeline_type, Widening, Queries, matmul_type, Turns, Relay
+    own: list[Any] = [TensorMemory] if config.tuning.tcgen05 else [matmul_type, Turns, Relay]
+    pieces = pipeline_type, Widening, Queries, *own
     return run_kernel(
         body,
         operands,

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 
 from pallas_kernels.common._scores import Queries, Scores
 from pallas_kernels.common._tiles import STRIP, Layout, by_row, iota, strips
-from pallas_kernels.config import ROWS, Config
+from pallas_kernels.config import Config
 from pallas_kernels.paged._operands import Operands
 from pallas_kernels.paged._queries import Rows
 from pallas_kernels.paged._work import Item
@@ -45,7 +45,7 @@ class Logits:
         # Bounds relative to a thread's own columns are compared with constants, which saves the
         # registers that a whole tile of key numbers would take.
         config, sight, queries = self._config, self._sight, self._queries
-        key = iota((ROWS, STRIP), 1, queries.layout)
+        key = iota((config.rows, STRIP), 1, queries.layout)
         key += step * scores.shape[1]
         position, start, stop = (by_row(bound, key) - key for bound in sight[:3])
         parts = []

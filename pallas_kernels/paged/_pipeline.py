@@ -50,7 +50,7 @@ class Source(abc.ABC):
 
     @abc.abstractmethod
     def release(self, role: int, item: Item, step: jax.Array) -> None:
-        """Lets it be overwritten. Every matmul that reads it must have finished."""
+        """Lets it be overwritten. Every matmul that reads it must have finished, or with tcgen05 begun."""
 
 
 class Latent(Source):
@@ -136,6 +136,21 @@ def zero_unused_rows(
             plgpu.commit_smem()
 
 
+def spent_barriers(config: Config, stages: int) -> Any:
+    """One for each stage of a ring that the consumers read."""
+    tuning = config.tuning
+    options: Any = {"num_barriers": stages, "orders_tensor_core": tuning.tcgen05}
+    return plgpu.Barrier(num_arrivals=tuning.consumers, **options)
+
+
+def arrive_when_read(config: Config, spent: Ref) -> None:
+    """With tensor memory, the matmuls that read the tile need only have been issued."""
+    if config.tuning.tcgen05:
+        plgpu.tcgen05_commit_arrive(spent)
+    else:
+        plgpu.barrier_arrive(spent)
+
+
 def _swizzle(config: Config, columns: int) -> int:
     """The width of a ring's tiles. `cp.async` needs a copy's tiles to divide among four warps."""
     width = swizzle_columns(columns)
@@ -201,15 +216,15 @@ class TmaPipeline(Pipeline):
     def scratch_types(cls, config: Config) -> dict[str, Any]:
         tuning = config.tuning
         copies = tuning.keys // config.copy_rows
-        readers = tuning.consumers if config.kv_dtype is None else 1
 
         def ring(arrivals: int) -> Any:
             return plgpu.Barrier(num_arrivals=arrivals, num_barriers=tuning.stages)
 
+        free = ring(1) if config.widens else spent_barriers(config, tuning.stages)
         # Values that the loader must clean report to `landed`; it then fills `full` itself.
         return super().scratch_types(config) | {
             "full": [ring(copies) for _ in config.plane_dims],
-            "free": [ring(readers) for _ in config.plane_dims],
+            "free": [free for _ in config.plane_dims],
             "landed": [plgpu.Barrier(num_arrivals=copies) for _ in ("in the loop", "after it")],
         }
 
@@ -275,13 +290,17 @@ class TmaPipeline(Pipeline):
     def acquire(self, role: int, item: Item, step: jax.Array) -> Ref:
         plgpu.barrier_wait(self.scratch["full"][role].at[self._stage(item, step)])
         if role == self.cleaned and not self._loader_cleans:
-            self._clean(role, item, step, commit=self.config.target.has_wgmma)
+            self._clean(role, item, step, commit=self.config.reads_smem_itself)
         return self.tile(role, item, step)
 
     def release(self, role: int, item: Item, step: jax.Array) -> None:
-        if not self.config.target.has_wgmma or self.config.widens:
-            plgpu.commit_smem()  # Orders ordinary loads of the tile before the copy over it.
-        plgpu.barrier_arrive(self.scratch["free"][role].at[self._stage(item, step)])
+        if self.config.reads_smem_itself and not self.config.widens:
+            return arrive_when_read(self.config, self._free(role, item, step))
+        plgpu.commit_smem()  # Orders ordinary loads of the tile before the copy over it.
+        return plgpu.barrier_arrive(self._free(role, item, step))
+
+    def _free(self, role: int, item: Item, step: jax.Array) -> Ref:
+        return self.scratch["free"][role].at[self._stage(item, step)]
 
 
 class AsyncCopyPipeline(Pipeline):

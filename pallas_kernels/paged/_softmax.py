@@ -1,5 +1,6 @@
 """The online softmax, on tiles in registers. Logits are in base 2."""
 
+import functools
 import math
 from typing import NamedTuple
 
@@ -7,7 +8,6 @@ import jax
 import jax.numpy as jnp
 
 from pallas_kernels.common._tiles import LOWEST, STRIP, Layout, by_row, full, strips
-from pallas_kernels.config import ROWS
 
 
 class Softmax(NamedTuple):
@@ -20,15 +20,22 @@ class Softmax(NamedTuple):
     totals: jax.Array  # [rows, 8]
 
     @classmethod
-    def empty(cls, layout: Layout) -> "Softmax":
+    def empty(cls, rows: int, layout: Layout) -> "Softmax":
         # The peak is finite, so a row that has seen no key gets weights of 0 and not NaN.
-        return cls(full((ROWS,), LOWEST, layout.reduce(1)), full((ROWS, STRIP), 0.0, layout))
+        return cls(full((rows,), LOWEST, layout.reduce(1)), full((rows, STRIP), 0.0, layout))
 
     def update(
-        self, logits: jax.Array, factor: jax.Array | None
+        self, logits: jax.Array, factor: jax.Array | None, slack: int = 0
     ) -> tuple["Softmax", jax.Array, jax.Array]:
-        """The new state, the tile's weights, and the factor by which earlier weights shrink."""
-        peak = jnp.maximum(self.peak, row_peaks(logits, factor))
+        """The new state, the tile's weights, and the factor by which earlier weights shrink.
+
+        A row keeps its peak, and so has a factor of 1, unless it would rise by more than `slack`.
+        """
+        if slack:
+            peak = row_peaks(functools.reduce(jnp.maximum, strips(logits).values()), factor)
+            peak = jnp.where(peak <= self.peak + slack, self.peak, peak)
+        else:
+            peak = jnp.maximum(self.peak, row_peaks(logits, factor))
         decay = jnp.exp2(self.peak - peak)
         weights = jnp.exp2((logits if factor is None else logits * factor) - by_row(peak, logits))
         totals = sum(strips(weights).values(), self.totals * by_row(decay, self.totals))

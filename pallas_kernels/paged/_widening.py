@@ -31,7 +31,9 @@ from pallas_kernels.paged._pipeline import (
     VALUES,
     Pipeline,
     Source,
+    arrive_when_read,
     for_each_patch,
+    spent_barriers,
     zero_unused_rows,
 )
 from pallas_kernels.paged._work import Item
@@ -40,13 +42,13 @@ from pallas_kernels.paged._work import Item
 class Widening(Source):
     def __init__(self, config: Config, narrow: Pipeline, scratch: dict[str, Any]) -> None:
         self.config, self.narrow, self.scratch = config, narrow, scratch
-        self.stages = config.tuning.consumers  # Each of them may be at another step.
+        self.stages = config.wide_stages
 
     @classmethod
     def scratch_types(cls, config: Config) -> dict[str, Any]:
         if not config.widens:
             return {}
-        ring = config.tuning.consumers, config.tuning.keys
+        ring = config.wide_stages, config.tuning.keys
         types: dict[str, Any] = {
             "wide": [
                 tiled_smem((*ring, n), config.dtype, _swizzle(config, role))
@@ -56,11 +58,9 @@ class Widening(Source):
         if not config.fp8:
             types["row_scales"] = plgpu.SMEM((THREADS,), jnp.float32)
         if config.target.has_tma:
-            for name, arrivals in ("widened", 1), ("spent", config.tuning.consumers):
-                barriers = plgpu.Barrier(
-                    num_arrivals=arrivals, num_barriers=config.tuning.consumers
-                )
-                types[name] = [barriers for _ in config.plane_dims]
+            roles, stages = len(config.plane_dims), config.wide_stages
+            types["widened"] = [plgpu.Barrier(num_barriers=stages)] * roles
+            types["spent"] = [spent_barriers(config, stages)] * roles
         return types
 
     def convert(self, item: Item) -> None:
@@ -94,7 +94,7 @@ class Widening(Source):
 
     def release(self, role: int, item: Item, step: jax.Array) -> None:
         if self.config.target.has_tma:
-            plgpu.barrier_arrive(self._barrier("spent", role, item, step))
+            arrive_when_read(self.config, self._barrier("spent", role, item, step))
 
     def _barrier(self, name: str, role: int, item: Item, step: jax.Array) -> Ref:
         return self.scratch[name][role].at[rem(step + item.lead, self.stages)]

@@ -1,0 +1,36 @@
+"""The warp that issues a consumer's matmuls. It never waits for one.
+
+A warp's matmuls run in order. So a step's scores can be issued straight after the product that
+reads the weights which they overwrite.
+"""
+
+import jax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_kernels.blackwell._memory import TensorMemory
+from pallas_kernels.common._tiles import Ref
+from pallas_kernels.paged._pipeline import KEYS, VALUES, Source
+from pallas_kernels.paged._work import Item
+
+
+def issue(source: Source, q: Ref, memory: TensorMemory, item: Item) -> None:
+    def score(step: jax.Array) -> None:
+        k = source.acquire(KEYS, item, step)
+        plgpu.tcgen05_mma(memory.scores(step), q, k.transpose((1, 0)), accumulate=False)
+        source.release(KEYS, item, step)
+        plgpu.tcgen05_commit_arrive(memory.scored(step))
+
+    def add_values(step: jax.Array) -> None:
+        plgpu.barrier_wait(memory.weighed)
+        v = source.tile(VALUES, item, step)
+        plgpu.tcgen05_mma(memory.total, memory.weights(step), v, accumulate=step > item.begin)
+        source.release(VALUES, item, step)
+        plgpu.tcgen05_commit_arrive(memory.summed)
+
+    plgpu.barrier_wait(memory.queried)
+
+    @pl.loop(item.begin - memory.ahead, item.end)
+    def one_step(step: jax.Array) -> None:
+        pl.when(step >= item.begin)(lambda: add_values(step))
+        pl.when(step + memory.ahead < item.end)(lambda: score(step + memory.ahead))
