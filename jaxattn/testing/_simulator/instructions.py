@@ -14,18 +14,18 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxattn.testing._failures import KernelError, OutOfBoundsError
 from jaxattn.testing._simulator.arithmetic import matmul
-from jaxattn.testing._simulator.memory import Locator, View, locator, poison
-from jaxattn.testing._simulator.ordering import Barrier, Kind, Warpgroup
+from jaxattn.testing._simulator.memory import Locator, Space, View, locator, poison
+from jaxattn.testing._simulator.ordering import Barrier, Kind, Wait, Warpgroup
 
 Instruction = Callable[..., Any]
 
 _TMA_ALIGNMENT = 128
 _WITHOUT_TMA = ("sm_80", "sm_86", "sm_89")
-_WITH_TMA = ("sm_90a", "sm_100a", "sm_120a")
+_WITH_TMA = ("sm_90a", "sm_100a", "sm_103a", "sm_120a")
 _TMA_STORE = (Kind.TMA_STORE_READ, Kind.TMA_STORE_WRITE)
 
 
-def _require_arch(group: Warpgroup, action: str, archs: Sequence[str]) -> None:
+def require_arch(group: Warpgroup, action: str, archs: Sequence[str]) -> None:
     if group.block.arch not in archs:
         raise KernelError(
             f"{group.block.arch} has no {action}; it needs {' or '.join(archs)}.\n"
@@ -44,6 +44,11 @@ def _locators(eqn: Any, trees: Sequence[str], first_index: int) -> list[Locator]
 
 def touch(group: Warpgroup, view: View, action: str, *, write: bool) -> np.ndarray:
     """A synchronous access."""
+    if view.buffer.space is Space.TENSOR:
+        raise KernelError(
+            f"Only async_load_tmem and async_store_tmem reach {view.buffer}.\n"
+            f"  {group.describe(action)}"
+        )
     view.require_inside(group, action)
     return view.buffer.access(view, group, group.stream, group.record(action), write=write)
 
@@ -78,7 +83,7 @@ def _check_tma_address(group: Warpgroup, view: View, action: str) -> None:
     view.require_inside(group, action)
     base, shape = 0, view.buffer.data.shape
     if view.member is not None:
-        base, shape, _ = view.buffer.members[view.member]
+        base, shape, *_ = view.buffer.members[view.member]
     offset = view.offset - base
     if tiling := view.buffer.tilings.get(view.member):
         tile = (1,) * (len(shape) - len(tiling)) + tiling
@@ -99,7 +104,7 @@ def _check_tma_address(group: Warpgroup, view: View, action: str) -> None:
         )
 
 
-def _barrier(group: Warpgroup, view: View) -> Barrier:
+def barrier_at(group: Warpgroup, view: View) -> Barrier:
     """A buffer of barriers holds their numbers. As in Mosaic, a slice means its first element."""
     view.require_inside(group, "use of a barrier")
     return group.block.barriers[view.buffer.data.flat[view.offset // view.dtype.itemsize]]
@@ -122,14 +127,14 @@ def _tma_load(eqn: Any) -> Instruction:
     predicated, mode = eqn.params["has_user_predicate"], eqn.params["oob_mode"]
 
     def tma_load(group: Warpgroup, *operands: Any) -> None:
-        _require_arch(group, "TMA load", _WITH_TMA)
+        require_arch(group, "TMA load", _WITH_TMA)
         if predicated and not operands[-1]:
             return  # There is no arrival either.
         source, target, signal = (locate(operands) for locate in locators)
         _check_tma_address(group, target, "TMA load")
         if mode is plgpu.OOBFillMode.PROMISE_IN_BOUNDS:
             source.require_inside(group, "TMA load")
-        barrier, event = _barrier(group, signal), group.record("TMA load")
+        barrier, event = barrier_at(group, signal), group.record("TMA load")
         values = target.buffer.access(target, group, barrier.loads, event, write=True)
         found: tuple[View, Any] | None = source, ...
         if not source.inside():
@@ -140,7 +145,7 @@ def _tma_load(eqn: Any) -> Instruction:
             part, where = found
             values[where] = part.buffer.access(part, group, barrier.loads, event, write=False)
             _count_copy(group, part)
-        barrier.arrive(group, load=event)
+        barrier.arrive(group, after={barrier.loads: event})
 
     return tma_load
 
@@ -151,7 +156,7 @@ def _cp_async(eqn: Any) -> Instruction:
         raise NotImplementedError("Mosaic GPU cannot predicate a cp.async copy. Use pl.when.")
 
     def cp_async(group: Warpgroup, *operands: Any) -> None:
-        _require_arch(group, "copy without a barrier", _WITHOUT_TMA)
+        require_arch(group, "copy without a barrier", _WITHOUT_TMA)
         source, target = (at(operands).require_inside(group, "cp.async") for at in locators)
         event = group.record("cp.async")
         stream = group.issue(Kind.CP_ASYNC, event)
@@ -184,7 +189,7 @@ def _tma_store(eqn: Any) -> Instruction:
             part.buffer.access(part, group, writing, event, write=True)[...] = values[where]
 
     def tma_store(group: Warpgroup, *operands: Any) -> None:
-        _require_arch(group, "TMA store", _WITH_TMA)
+        require_arch(group, "TMA store", _WITH_TMA)
         if not predicated or operands[-1]:
             copy(group, *(locate(operands) for locate in locators))
         if commits:  # The predicate does not cover the commit.
@@ -210,14 +215,14 @@ def _wait_stores(eqn: Any) -> Instruction:
 
 def _wait_cp_async(eqn: Any) -> Instruction:
     def wait(group: Warpgroup) -> None:
-        _require_arch(group, "wait_gmem_to_smem", _WITHOUT_TMA)
+        require_arch(group, "wait_gmem_to_smem", _WITHOUT_TMA)
         group.wait_groups(Kind.CP_ASYNC, eqn.params["n"])
 
     return wait
 
 
 def _commit_smem(group: Warpgroup) -> None:
-    _require_arch(group, "commit_smem", _WITH_TMA)
+    require_arch(group, "commit_smem", _WITH_TMA)
     group.commit_smem()
 
 
@@ -227,7 +232,7 @@ def _wgmma(eqn: Any) -> Instruction:
     a_in_registers = isinstance(eqn.invars[1].aval, jax.core.ShapedArray)
 
     def wgmma(group: Warpgroup, *operands: Any) -> None:
-        _require_arch(group, "wgmma", ("sm_90a",))
+        require_arch(group, "wgmma", ("sm_90a",))
         event = group.record("wgmma")
         stream = group.issue(Kind.WGMMA, event)
 
@@ -263,7 +268,7 @@ def _arrive(eqn: Any) -> Instruction:
 
     def arrive(group: Warpgroup, *operands: Any) -> None:
         if not predicated or operands[-1]:
-            _barrier(group, locate(operands)).arrive(group)
+            barrier_at(group, locate(operands)).arrive(group)
 
     return arrive
 
@@ -272,8 +277,8 @@ def _wait(eqn: Any) -> Instruction:
     locate = locator(0, eqn.params["transforms_treedef"], 1)
     arrives = eqn.primitive.name == "barrier_arrive_and_wait"
 
-    def wait(group: Warpgroup, *operands: Any) -> Generator[Barrier, None, None]:
-        barrier = _barrier(group, locate(operands))
+    def wait(group: Warpgroup, *operands: Any) -> Generator[Wait, None, None]:
+        barrier = barrier_at(group, locate(operands))
         if arrives:
             barrier.arrive(group)
         yield from barrier.wait(group)
@@ -315,7 +320,7 @@ def _axis_index(eqn: Any) -> Instruction:
 
 def _set_max_registers(eqn: Any) -> Instruction:
     def set_max_registers(group: Warpgroup) -> None:
-        _require_arch(group, "set_max_registers", _WITH_TMA)
+        require_arch(group, "set_max_registers", _WITH_TMA)
         group.registers = eqn.params["n"]
 
     return set_max_registers

@@ -21,11 +21,19 @@ class Kernel:
     """A kernel that is ready to run. Launches share no state, so they may overlap."""
 
     def __init__(
-        self, name: str, arch: str, mesh: Any, jaxpr: Any, aliases: Mapping[int, int]
+        self,
+        name: str,
+        arch: str,
+        mesh: Any,
+        jaxpr: Any,
+        aliases: Mapping[int, int],
+        *,
+        auto_barriers: bool,
     ) -> None:
         if math.prod(mesh.cluster) > 1:
             raise NotImplementedError("interpret_gpu cannot run clusters of several blocks.")
         self._name, self._arch, self._mesh = name, arch, mesh
+        self._auto_barriers = auto_barriers
         self._program = Program(jaxpr)
         self._avals = [v.aval for v in jaxpr.invars]
         self._aliases = aliases  # From an input to the output that overwrites it.
@@ -44,7 +52,14 @@ class Kernel:
             with np.errstate(all="ignore"):
                 for i, position in enumerate(np.ndindex(grid)):
                     block = Block(
-                        self._arch, position, size, events, deadline, copied[i], loaded[i]
+                        self._arch,
+                        position,
+                        size,
+                        events,
+                        deadline,
+                        copied[i],
+                        loaded[i],
+                        self._auto_barriers,
                     )
                     self._run_block(block, buffers)
         except KernelError as error:
@@ -83,12 +98,12 @@ class Kernel:
             blocked = {group: next(run, None) for group, run in running.items()}
             running = {group: run for group, run in running.items() if blocked[group]}
             if running and block.arrivals == arrivals:
-                states = (
-                    f"{group.describe('wait')}\n    on {blocked[group]}"
-                    if group in running
-                    else f"warpgroup {group.index} has finished"
-                    for group in groups
-                )
+                states = [
+                    f"{thread.describe('wait')}\n    on {barrier}"
+                    for wait in blocked.values()
+                    for thread, barrier in wait or ()
+                ]
+                states += [f"warpgroup {g.index} has finished" for g in groups if g not in running]
                 raise DeadlockError("Deadlock: no warpgroup can go on.\n  " + "\n  ".join(states))
         _check_registers(groups)
         for buffer in buffers:

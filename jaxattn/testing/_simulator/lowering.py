@@ -39,7 +39,9 @@ class Simulator(Runner):
 
     def prepare(self, params: Mapping[str, Any], inputs: Sequence[Any]) -> Run:
         [jaxpr], aliases = params["jaxprs"], dict(params["input_output_aliases"])
-        kernel = Kernel(params["name"], self.arch, params["meshes"][0], jaxpr, aliases)
+        unsafe = getattr(params["compiler_params"], "unsafe_no_auto_barriers", False)
+        mesh = params["meshes"][0]
+        kernel = Kernel(params["name"], self.arch, mesh, jaxpr, aliases, auto_barriers=not unsafe)
         return lambda arrays, recording: kernel.run(arrays, recording.timeout)
 
 

@@ -17,7 +17,10 @@ from jaxattn.testing._failures import OutOfBoundsError, RaceError
 from jaxattn.testing._simulator.ordering import Block, Clock, Kind, Stream, Warpgroup
 from jaxattn.testing._simulator.unions import ExtractAliasedRef, Member
 
-_ASYNC_PROXY = frozenset({Kind.WGMMA, Kind.TMA_LOAD, Kind.TMA_STORE_READ})
+_ASYNC_PROXY = frozenset({Kind.WGMMA, Kind.MMA_SHARED, Kind.TMA_LOAD, Kind.TMA_STORE_READ})
+_OUTLASTING = _ASYNC_PROXY | {Kind.MMA_TENSOR, Kind.TMEM_STORE}
+_UNTIL_COMMIT = "A tcgen05_mma runs until a barrier_wait sees it committed."
+_BETWEEN_THREADS = " Only barriers with orders_tensor_core=True tell another thread so."
 _REMEDIES = {
     Kind.THREAD: "Order the two with a barrier.",
     Kind.COMMITTED: "A commit_smem must come between the two.",
@@ -26,6 +29,10 @@ _REMEDIES = {
     Kind.TMA_LOAD: "The copy runs until a barrier_wait sees its phase complete.",
     Kind.TMA_STORE_READ: "The copy runs until a wait_smem_to_gmem retires it.",
     Kind.TMA_STORE_WRITE: "The copy writes until a full wait_smem_to_gmem retires it.",
+    Kind.MMA_SHARED: _UNTIL_COMMIT,
+    Kind.MMA_TENSOR: _UNTIL_COMMIT + _BETWEEN_THREADS,
+    Kind.TMEM_LOAD: "The load reads until a wait_load_tmem." + _BETWEEN_THREADS,
+    Kind.TMEM_STORE: "The store writes until a commit_tmem." + _BETWEEN_THREADS,
     Kind.OTHER_BLOCK: "Blocks run in any order, so they cannot share what one of them writes.",
 }
 
@@ -33,6 +40,7 @@ _REMEDIES = {
 class Space(enum.Enum):
     GLOBAL = "global memory"
     SHARED = "shared memory"
+    TENSOR = "tensor memory"
     REGISTERS = "registers"
 
 
@@ -84,10 +92,13 @@ class Buffer:
             self._mark(view, Stream(Kind.OTHER_BLOCK, 0), write, event)
         self._in_this_block.clear()
 
+    def last_read(self, stream: Stream) -> int:
+        return self._latest.get((stream, False), 0)
+
     def free(self, block: Block, clock: Clock) -> None:
-        """Checks that TMA and `wgmma` are known to have finished with this buffer."""
+        """Checks that copies and matmuls are known to have finished with this buffer."""
         for (stream, _), event in self._latest.items():
-            if stream.kind in _ASYNC_PROXY and event > clock.get(stream, 0):
+            if stream.kind in _OUTLASTING and event > clock.get(stream, 0):
                 raise RaceError(
                     f"Race on {self}: it is freed while still in use.\n"
                     f"  {block.events[event - 1]}\n{_REMEDIES[stream.kind]}"
@@ -99,8 +110,8 @@ class Buffer:
             stream, wrote = key
             if not (write or wrote):
                 continue
-            if self.space is Space.REGISTERS and stream == by:
-                continue  # Successive wgmmas may share an accumulator.
+            if stream == by and (self.space is Space.REGISTERS or by.kind is Kind.MMA_TENSOR):
+                continue  # One thread's matmuls run in order.
             required = stream
             if needs_commit and stream.kind is Kind.THREAD:
                 required = Stream(Kind.COMMITTED, stream.owner)
@@ -125,7 +136,7 @@ class Buffer:
         self._latest[key] = event
 
     def _elements(self, events: np.ndarray, view: "View") -> np.ndarray:
-        """The entries of `events` under `view`. A union has one per byte."""
+        """The entries of `events` under `view`. A union may have several for an element."""
         size, width = self.data.itemsize, events.itemsize
         shape = (*view.shape, view.dtype.itemsize // size)
         strides = [stride // size * width for stride in view.strides] + [width]
@@ -147,9 +158,17 @@ class View(NamedTuple):
     picked: Any = ...  # Arrays of indices, if an access is to only those elements.
 
     @classmethod
-    def of(cls, buffer: Buffer, offset: int, shape: Sequence[int], dtype: Any) -> "View":
+    def of(
+        cls,
+        buffer: Buffer,
+        offset: int,
+        shape: Sequence[int],
+        dtype: Any,
+        strides: tuple[int, ...] | None = None,
+    ) -> "View":
         dtype = np.dtype(dtype)
-        strides = tuple(dtype.itemsize * math.prod(shape[i + 1 :]) for i in range(len(shape)))
+        if strides is None:
+            strides = tuple(dtype.itemsize * math.prod(shape[i + 1 :]) for i in range(len(shape)))
         return cls(buffer, dtype, offset, tuple(shape), strides, tuple((0, n) for n in shape))
 
     @property

@@ -8,17 +8,20 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 from jax._src import source_info_util
+from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend.core import Literal
 
+from jaxattn.testing._simulator import tcgen05
 from jaxattn.testing._simulator.arithmetic import function_for
 from jaxattn.testing._simulator.inline import inline
 from jaxattn.testing._simulator.instructions import BUILDERS, Instruction
 from jaxattn.testing._simulator.memory import Buffer, Space
-from jaxattn.testing._simulator.ordering import Barrier, Kind, Warpgroup
+from jaxattn.testing._simulator.ordering import Kind, Wait, Warpgroup
 from jaxattn.testing._simulator.scopes import Scope
+from jaxattn.testing._simulator.warps import run_warps
 
-Run = Generator[Barrier, None, Sequence[Any]]
-"""Yields the barrier that it is blocked on, and returns its results."""
+Run = Generator[Wait, None, Sequence[Any]]
+"""Yields what it is blocked on, and returns its results."""
 
 
 class _Mode(enum.Enum):
@@ -83,7 +86,7 @@ class Program:
 
     def _step(self, eqn: Any) -> _Step:
         name = eqn.primitive.name
-        if builder := BUILDERS.get(name) or _CONTROL_FLOW.get(name):
+        if builder := BUILDERS.get(name) or tcgen05.BUILDERS.get(name) or _CONTROL_FLOW.get(name):
             function = builder(eqn)
             mode = _Mode.BLOCKING if inspect.isgeneratorfunction(function) else _Mode.EFFECT
         elif arithmetic := function_for(eqn):
@@ -172,20 +175,36 @@ def _run_scoped(eqn: Any) -> Instruction:
 
     def run_scoped(group: Warpgroup, *operands: Any) -> Run:
         block = group.block
+        if group.warp is not None:
+            raise NotImplementedError("interpret_gpu cannot run a run_scoped in a warp mesh.")
         if collective and block.size > 1:
+            block.all_threads.arrive(group)
+            yield from block.all_threads.wait(group)
             if group.scopes_entered == len(block.scopes):
                 block.scopes.append(Scope(eqn, block, users=block.size))
             scope = block.scopes[group.scopes_entered]
             group.scopes_entered += 1
-            block.all_threads.arrive(group)
-            yield from block.all_threads.wait(group)
         else:
             scope = Scope(eqn, block, users=1)
+        scope.enter(group)
         results = yield from body.run(group, [*operands, *scope.buffers])
         scope.leave(group)
         return results
 
     return run_scoped
+
+
+def _warp_map(eqn: Any) -> Instruction:
+    mesh, *others = eqn.params["meshes"]
+    if others or eqn.outvars or not isinstance(mesh, plgpu.WarpMesh):
+        raise NotImplementedError("Inside a kernel, interpret_gpu maps only over one warp mesh.")
+    body = Program(eqn.params["jaxprs"][0])
+
+    def warp_map(group: Warpgroup, *operands: Any) -> Run:
+        yield from run_warps(group, mesh.axis_name, lambda warp: body.run(warp, operands))
+        return ()
+
+    return warp_map
 
 
 _CONTROL_FLOW: dict[str, Callable[[Any], Instruction]] = {
@@ -196,6 +215,7 @@ _CONTROL_FLOW: dict[str, Callable[[Any], Instruction]] = {
     "eval_jaxpr": _call,
     "inline_mgpu": inline,
     "jit": _call,
+    "mpmd_map": _warp_map,
     "run_scoped": _run_scoped,
     "run_state": _run_state,
     "scan": _scan,

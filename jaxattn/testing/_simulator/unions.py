@@ -17,20 +17,27 @@ class Member(NamedTuple):
     offset: int
     shape: tuple[int, ...]
     dtype: np.dtype
+    strides: tuple[int, ...] | None = None  # In bytes, unless it is contiguous.
 
     @property
     def end(self) -> int:
         return self.offset + math.prod(self.shape) * self.dtype.itemsize
 
 
+def selectors(union: Any) -> list[Any]:
+    """For each member, the transform that selects it."""
+    groups = _home.flatten_ref_union(union)
+    refs = jax.tree.leaves(groups, is_leaf=lambda x: isinstance(x, TransformedRef))
+    return [ref.transforms[0] for ref in refs]
+
+
 def members(union: Any) -> list[tuple[Any, Member]]:
-    """Each member, with the transform that selects it. Every group starts at the first byte."""
+    """Each member in shared memory, with its selector. Every group starts at the first byte."""
     found = []
-    for avals, refs in zip(union.refs, _home.flatten_ref_union(union), strict=True):
-        refs, end = jax.tree.leaves(refs, is_leaf=lambda x: isinstance(x, TransformedRef)), 0
-        for aval, ref in zip(jax.tree.leaves(avals), refs, strict=True):
+    for avals in union.refs:
+        end = 0
+        for aval in jax.tree.leaves(avals):
             offset = gpu_core.align_to(end, gpu_core.SMEM_ALIGNMENT)
-            member = Member(offset, aval.shape, np.dtype(aval.dtype))
-            found.append((ref.transforms[0], member))
-            end = member.end
-    return found
+            found.append(Member(offset, aval.shape, np.dtype(aval.dtype)))
+            end = found[-1].end
+    return list(zip(selectors(union), found, strict=True))
