@@ -46,8 +46,8 @@ def run_ptx(gpu, *, sms=3, fill=0xFFFF, seed=0, edit=str, timeout=300.0):
         gpu: A key of `GPUS`.
         sms: How many SMs the kernels are told of. With few, a block takes enough steps for its
             rings to wrap.
-        fill: What each 16 bits of shared memory hold at first. The default is NaN.
-        seed: For the order of the warps, and the moments at which copies land.
+        fill: What each 16 bits of shared and tensor memory hold at first. The default is NaN.
+        seed: For the order of the warps, and the moments at which copies and matmuls land.
         edit: Rewrites the text of the PTX and of the launch code, to plant a fault.
         timeout: The most seconds that one launch may take.
     """

@@ -1,9 +1,10 @@
 """Warps, blocks, and the order in which they run.
 
 Blocks run one after another. A block's warps take turns in a random order, each going as far as it
-can, and TMA loads land at random moments between turns.
+can. TMA loads land at random moments between turns. So do `tcgen05` matmuls, each warp's in order.
 """
 
+import collections
 import itertools
 import random
 import time
@@ -12,7 +13,8 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxattn.testing import DeadlockError, KernelError, KernelTimeoutError, RaceError
-from tests.ptx.memory import SMEM_BASE, SharedMemory, new_clock
+from tests.ptx.memory import MULTIPLIED, SMEM_BASE, SharedMemory, new_clock
+from tests.ptx.tensor_memory import TensorMemory
 
 BLOCKED, EXITED = -1, -2
 _TURN = 100_000  # Instructions, after which a warp that is in a loop lets the others run.
@@ -46,6 +48,8 @@ class Warp:
         R: The slots. Each is an unsigned array of 32 lanes that is replaced and never changed, so
             its identity follows a value through moves.
         mask: The lanes that run the statement, or None for all.
+        parts: While its lanes are apart, those that are at each statement.
+        tensor: Its clock for tensor memory.
         pending: By identity, the accumulators that a `wgmma` has yet to deliver.
         fenced: By identity, the values that a `wgmma` may use.
         early: Whether the kernel before this one may still be running.
@@ -53,7 +57,7 @@ class Warp:
 
     def __init__(self, block, index, registers):
         self.block, self.index, self.R, self.pc, self.mask = block, index, registers, 0, None
-        self.clock = new_clock()
+        self.clock, self.tensor, self.parts = new_clock(), new_clock(rows=3), {}
         self.groups = {kind: Groups() for kind in ("cp.async", "cp.async.bulk", "wgmma")}
         self.pending, self.fenced = {}, {}
         self.meeting, self.registers = None, block.program.registers
@@ -122,11 +126,15 @@ class _Load(NamedTuple):
 
 
 class Block:
-    def __init__(self, program, spec, memory, index, fill):
+    """`not_started` has the positions of the blocks whose work this one may take over."""
+
+    def __init__(self, program, spec, memory, index, fill, not_started):
         self.program, self.maps, self.memory, self.index = program, spec.maps, memory, index
         self.size, self.dependent = spec.threads // 32, spec.dependent
         self.shared = SharedMemory(spec.smem, self.size, fill, program.statements)
         self.mbarriers, self.meetings, self.spare_registers, self._loads = {}, {}, 0, []
+        self.tensor, self.not_started = TensorMemory(fill), not_started
+        self._queues, self._last_queued = collections.defaultdict(collections.deque), {}
 
     def mbarrier(self, address):
         if address not in self.mbarriers:
@@ -137,9 +145,17 @@ class Block:
         self._loads.append(_Load(warp.clock.copy(), cells, data, self.mbarrier(barrier), warp.pc))
         warp.tick()
 
-    def run(self, live, rng, deadline):
+    def start_in_order(self, warp, number, effect):
+        """While a warp's queue of matmuls and commits has any, it stands among the loads."""
+        queue, self._last_queued[warp.index] = self._queues[warp.index], number
+        if not queue:
+            self._loads.append(queue)
+        queue.append((effect, warp.pc))
+        warp.tick()
+
+    def run(self, warps, rng, deadline):
         """Returns how many instructions the warps ran."""
-        total = 0
+        total, live = 0, warps.copy()
         while live:
             if time.monotonic() > deadline:
                 raise KernelTimeoutError(f"Block {self.index} is still running at the time limit.")
@@ -155,17 +171,35 @@ class Block:
             elif total == before and not in_flight:
                 waits = sorted({str(self.program.statements[warp.pc]) for warp in live})
                 raise DeadlockError(f"Block {self.index} hangs at:\n  " + "\n  ".join(waits))
+        for index, number in self._last_queued.items():
+            if all(warp.clock[MULTIPLIED, index] < number for warp in warps):
+                raise RaceError(f"Block {self.index} ends while a matmul or commit is in flight.")
+        self.tensor.end_block()
         if self._loads or any(barrier.bytes for barrier in self.mbarriers.values()):
             raise RaceError(f"Block {self.index} ends with bytes that an mbarrier has not counted.")
         return total
 
     def _land(self, rng):
-        clock, cells, data, barrier, pc = self._loads.pop(rng.randrange(len(self._loads)))
+        chosen = self._loads.pop(rng.randrange(len(self._loads)))
+        if isinstance(chosen, collections.deque):
+            self._drain(chosen, rng.randint(1, len(chosen)))
+            return
+        clock, cells, data, barrier, pc = chosen
         try:
             self.shared.write(clock, cells, data, barrier.agent, barrier.phase + 1, pc)
             barrier.arrive(clock, 0, -2 * cells.size)
         except KernelError as error:
             raise type(error)(f"{error}\n  in the copy at {self.program.statements[pc]}") from None
+
+    def _drain(self, queue, count):
+        for _ in range(count):
+            effect, pc = queue.popleft()
+            try:
+                effect()
+            except (KernelError, NotImplementedError) as error:
+                raise type(error)(f"{error}\n  in {self.program.statements[pc]}") from None
+        if queue:
+            self._loads.append(queue)
 
     def _advance(self, warp):
         code, reads, count = self.program.code, self.program.reads, 0
@@ -198,9 +232,11 @@ def execute(program, spec, memory, fill, seed, deadline):
     if spec.threads * program.registers > _REGISTERS_PER_SM:
         raise KernelError("A block needs more registers than an SM has.")
     rng, total = random.Random(seed), 0
+    not_started, indices = [*np.ndindex(spec.grid)][::-1], itertools.count()
     with np.errstate(all="ignore"):
-        for index, position in enumerate(np.ndindex(spec.grid)):
-            block = Block(program, spec, memory, index, fill)
+        while not_started:
+            position = not_started.pop()
+            block = Block(program, spec, memory, next(indices), fill, not_started)
             registers = (program.new_registers(spec, position, i) for i in range(block.size))
             warps = [Warp(block, i, own) for i, own in enumerate(registers)]
             total += block.run(warps, rng, deadline)

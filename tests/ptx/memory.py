@@ -1,8 +1,10 @@
 """Global and shared memory, which check bounds, alignment and races.
 
 Races in shared memory are found with vector clocks. An *agent* is a warp, or an mbarrier, which
-stands for the TMA loads that report to it. A clock is `[2, AGENTS]`: row 0 has the time of each
-agent that is known to have passed, and row 1 the part of it that a proxy fence has covered.
+stands for the TMA loads that report to it. A clock is `[6, AGENTS]`: row 0 has the time of each
+agent that is known to have passed, and row 1 the part of it that a proxy fence has covered. Row 2
+has each warp's last `tcgen05.mma` that is known to be over, and the rest carry a `tensor` clock
+from one warp's fence to another's (see `tensor_memory`).
 """
 
 import numpy as np
@@ -10,13 +12,14 @@ import numpy as np
 from jaxattn.testing import KernelError, OutOfBoundsError, RaceError
 
 AGENTS = 128
+MULTIPLIED, FENCED_TENSOR = 2, slice(3, 6)  # Rows of a clock.
 IN_FLIGHT = 2**30  # The time of an asynchronous access that no wait has retired.
 SMEM_BASE = 1024  # Swizzles go by the absolute address, so this is aligned to the longest.
 _SPACING = 40  # Buffers lie 2**40 bytes apart, so that no stray address reaches another.
 
 
-def new_clock():
-    return np.zeros((2, AGENTS), np.int32)
+def new_clock(rows=6):
+    return np.zeros((rows, AGENTS), np.int32)
 
 
 def swizzled(addresses, span):
@@ -85,6 +88,7 @@ class SharedMemory:
         self._writer, self._write_pc = np.zeros(count, np.uint8), np.zeros(count, np.int32)
         self.written = np.zeros(count, np.int32)  # When, by its writer's time.
         self.read = np.zeros((2, warps, count), np.int32)  # Ordinarily, and asynchronously.
+        self._multiplied = {}  # By warp, the last of its `tcgen05.mma`s to read each cell.
 
     def cells(self, addresses, width, align):
         """The cells `[addresses, width // 2]` of an access."""
@@ -103,6 +107,14 @@ class SharedMemory:
         self.read[int(asynchronous), warp.index][cells] = IN_FLIGHT if asynchronous else warp.now
         return self._cells.take(cells)
 
+    def multiply(self, clock, warp, number, cells):
+        """A load by the `tcgen05.mma` that `warp` issued as operation `number`."""
+        self._check_writes(clock, cells, True, "read")
+        if warp not in self._multiplied:
+            self._multiplied[warp] = np.zeros_like(self.written)
+        self._multiplied[warp][cells] = number
+        return self._cells.take(cells)
+
     def store(self, warp, cells, data, *, in_flight=False):
         self.write(
             warp.clock, cells, data, warp.index, IN_FLIGHT if in_flight else warp.now, warp.pc
@@ -119,6 +131,12 @@ class SharedMemory:
                 f"A write near shared byte {2 * cells.min() - SMEM_BASE} is not ordered after "
                 f"{'an asynchronous' if asynchronous else 'a'} read by warp {warp}."
             )
+        for warp, numbers in self._multiplied.items():
+            if numbers.take(cells).max() > clock[MULTIPLIED, warp]:
+                raise RaceError(
+                    f"A write near shared byte {2 * cells.min() - SMEM_BASE} is not ordered after "
+                    f"a tcgen05.mma by warp {warp}."
+                )
         self._cells[cells], self._writer[cells] = data, agent
         self.written[cells], self._write_pc[cells] = time, pc
 

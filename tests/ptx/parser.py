@@ -32,6 +32,8 @@ class Entry:
     """By scope and name, the index of the statement that follows."""
     registers: dict[tuple[int, str], str] = dataclasses.field(default_factory=dict)
     """By scope and name, the type."""
+    tables: dict[str, list[str]] = dataclasses.field(default_factory=dict)
+    """By name, the labels among which a `brx` chooses."""
 
 
 def parse(text):
@@ -51,6 +53,9 @@ def parse(text):
             source = files.get(token["file"], ""), int(token["line"])
         elif token["label"]:
             entry.labels[scopes[-1], token["label"]] = len(entry.statements)
+        elif statement.startswith(".branchtargets"):
+            (_, name), _ = entry.labels.popitem()
+            entry.tables[name] = split(statement.removeprefix(".branchtargets"))
         elif declared := re.match(r"\.reg \.(\w+) (.*)", statement):
             entry.registers |= {(scopes[-1], name): declared[1] for name in _names(declared[2])}
         elif statement and not statement.startswith((".pragma", ".shared")):

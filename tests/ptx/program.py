@@ -4,13 +4,12 @@ import re
 
 import numpy as np
 
-from tests.ptx import isa
+from tests.ptx import divergence, isa
 from tests.ptx.isa.common import LANES, TYPES, bits
 from tests.ptx.memory import SMEM_BASE
 from tests.ptx.parser import parse, split
 
 _UNSET = 0x7FC5A5A57FC5FFA5  # NaN in 16 and 32 bits, and far out of range as an address.
-_ALL, _NONE = bytes([1] * 32), bytes(32)
 _INSTRUCTION = re.compile(r"(?:@(!?)(\S+) )?([\w.:]+) ?(.*)")
 
 
@@ -21,6 +20,8 @@ class Program:
         code: For each statement, a function of a warp. It returns None to go on, the index to
             jump to, `BLOCKED` or `EXITED`.
         reads: For each statement, the slots that must not be an accumulator in flight.
+        writes: For each statement, the slots that it sets.
+        whole_warp: For each statement, whether all 32 lanes must come to it together.
         reached: The statements that some warp has come to, in any launch.
     """
 
@@ -28,7 +29,7 @@ class Program:
         self.entry, self.registers = parse(text), registers
         self.statements, self.reached = self.entry.statements, set()
         self.initial, self._slots, self._special = [], {}, {}
-        self.code, self.reads = [], []
+        self.code, self.reads, self.writes, self.whole_warp = [], [], [], []
         for statement in self.statements:
             self._decode(statement)
 
@@ -49,7 +50,9 @@ class Program:
             raise NotImplementedError(f"A block of shape {spec.block}.")
         known = {"%tid.x": LANES + 32 * warp, "%tid.y": 0, "%tid.z": 0, "%laneid": LANES}
         known["__dynamic_shmem__0"] = SMEM_BASE
-        for kind, values in ("ctaid", position), ("nctaid", spec.grid), ("ntid", spec.block):
+        triples = {"ctaid": position, "nctaid": spec.grid, "ntid": spec.block}
+        triples |= {"clusterid": position, "cluster_ctaid": (0, 0, 0)}  # Each block is a cluster.
+        for kind, values in triples.items():
             known |= {f"%{kind}.{axis}": value for axis, value in zip("xyz", values, strict=True)}
         known |= dict(zip(self.entry.params, spec.params, strict=True))
         registers = self.initial.copy()
@@ -68,10 +71,15 @@ class Program:
             raise NotImplementedError(f"{error}\n  at {statement}") from None
         # A move only renames a value, and one wgmma may follow another on the same accumulator.
         self.reads.append(() if opcode.startswith(("mov", "wgmma")) else tuple(operands.read))
+        self.writes.append(operands.written)
+        self.whole_warp.append(divergence.needs_whole_warp(opcode))
         if guard:
-            whole_warp = opcode.startswith(("bra", "ret", "exit", "bar")) or ".sync" in opcode
-            flag = operands.source(guard, "pred")
-            run = _guarded(run, flag, bool(negated), operands.written, whole_warp)
+            test = operands.source(guard, "pred"), bool(negated)
+            if opcode.startswith("bra"):
+                run = divergence.branch(*test, operands.label(operands[0]))
+            else:
+                alike = self.whole_warp[-1] or opcode.startswith("brx")
+                run = divergence.guarded(run, *test, operands.written, alike)
 
         def first_time(warp):
             self.reached.add(statement)
@@ -117,10 +125,20 @@ class Operands:
         labels = self._program.entry.labels
         return next(labels[scope, name] for scope in self._scopes if (scope, name) in labels)
 
+    def table(self, name):
+        return [*map(self.label, self._program.entry.tables[name])]
+
+    def opaque(self, word):
+        """A 128-bit register, of which only 64 are kept."""
+        scope = next(s for s in self._scopes if (s, word) in self._program.entry.registers)
+        return self._program.slot((scope, word), _UNSET, TYPES["b64"])
+
     def _slot(self, word, dtype):
         program = self._program
         for scope in self._scopes:
             if kind := program.entry.registers.get((scope, word)):
+                if kind not in TYPES:
+                    raise NotImplementedError(f"A register of type {kind}.")
                 return program.slot((scope, word), _UNSET, bits(TYPES[kind]))
         if word == "_":
             return program.slot("sink", 0, TYPES["b64"])
@@ -133,24 +151,3 @@ class Operands:
         else:
             value = int(word.rstrip("U"), 0)
         return program.slot(("constant", value, bits(dtype)), value, bits(dtype))
-
-
-def _guarded(run, flag, negated, written, whole_warp):
-    """`@p instruction`: the lanes that are off keep their registers and touch no memory."""
-
-    def guarded(warp):
-        mask = ~warp.R[flag] if negated else warp.R[flag]
-        lanes = mask.tobytes()
-        if lanes == _ALL:
-            return run(warp)
-        if lanes == _NONE:
-            return None
-        if whole_warp:
-            raise NotImplementedError("The lanes of a warp diverge.")
-        before, warp.mask = [warp.R[slot] for slot in written], mask
-        result, warp.mask = run(warp), None
-        for slot, old in zip(written, before, strict=True):
-            warp.R[slot] = np.where(mask, warp.R[slot], old)
-        return result
-
-    return guarded

@@ -31,6 +31,20 @@ class TestControls:
             out = theirs.matmul(a, b, None, theirs.TuningConfig(64, 64, swizzle // 2, 2))
         np.testing.assert_array_equal(out, (a.astype(float) @ b.astype(float)).astype(jnp.bfloat16))
 
+    @pytest.mark.parametrize(
+        ("swizzle", "dtype"), [(128, "bfloat16"), (64, "float16"), (32, "bfloat16")]
+    )
+    def test_blackwell_matmul(self, swizzle, dtype):
+        """One block takes over all four tiles, so both of its accumulators are used twice."""
+        from jax.experimental.pallas.ops.gpu import blackwell_matmul_mgpu as theirs
+
+        a, b = integers(256, 192, dtype=dtype), integers(192, 256, dtype=dtype)
+        # It ends with a TMA store in flight, which the runner does not allow.
+        ending = "cp.async.bulk.wait_group.read 0; ret;"
+        with run_ptx("b200", edit=lambda text: text.replace("ret;", ending)):
+            out = theirs.matmul_kernel(a, b, theirs.TuningConfig(128, 128, swizzle // 2, 2, False))
+        np.testing.assert_array_equal(out, (a.astype(float) @ b.astype(float)).astype(dtype))
+
     def test_hopper_attention(self, monkeypatch):
         from jax.experimental.pallas.ops.gpu import attention_mgpu as theirs
 
@@ -44,6 +58,9 @@ class TestControls:
         weights = np.exp(logits - logits.max(-1, keepdims=True))
         want = weights / weights.sum(-1, keepdims=True) @ v
         np.testing.assert_allclose(out[0, :, 0], want, atol=3e-3)
+
+
+FEW = "setp.lt.u32 %p0, %r0, 3;"
 
 
 def run(body, *, warps=1, blocks=1, deadline=np.inf):
@@ -84,6 +101,26 @@ def run(body, *, warps=1, blocks=1, deadline=np.inf):
         ("mov.b32 %r1, 7; setp.lt.u32 %p0, %r0, 3; @!%p0 mov.b32 %r1, 9;", [7] * 3 + [9] * 29),
         ("mov.b32 %r1, 1; { .reg .b32 %r1; mov.b32 %r1, 2; }", 1),
         ("ld.shared.b32 %r1, [%r3];", 0xFFFFFFFF),
+        ("max.f32 %r1, 0f3F800000, 0f7FC00000, 0f40000000;", 0x40000000),
+        (
+            "mov.b64 %rd2, {0x40000000, 0x40400000}; fma.rn.f32x2 %rd2, %rd2, %rd2, %rd2;"
+            "mov.b64 {%r2, %r1}, %rd2; sub.f32 %r1, %r1, %r2;",
+            0x40C00000,  # (3 * 3 + 3) - (2 * 2 + 2).
+        ),
+        (f"{FEW} vote.sync.ballot.b32 %r1, !%p0, -1;", ~7),
+        (f"{FEW} vote.sync.any.pred %p1, %p0, -1; selp.b32 %r1, 1, 0, %p1;", 1),
+        (f"{FEW} vote.sync.all.pred %p1, %p0, -1; selp.b32 %r1, 1, 0, %p1;", 0),
+        ("T: .branchtargets A, B; mov.b32 %r1, 1; brx.idx 1, T; A: mov.b32 %r1, 2; B:", 1),
+        (f"{FEW} mov.b32 %r1, 7; @%p0 bra END; mov.b32 %r1, 9; END:", [7] * 3 + [9] * 29),
+        (
+            f"{FEW} mov.b32 %r1, 7; @%p0 bra FAR; BACK: shfl.sync.idx.b32 %r1, %r1, 1, 31, -1;"
+            "bra END; FAR: mov.b32 %r1, 9; bra BACK; END:",
+            9,
+        ),
+        (
+            "mov.b32 %r1, 0; AGAIN: add.u32 %r1, %r1, 2;setp.lt.u32 %p0, %r1, %r0; @%p0 bra AGAIN;",
+            np.maximum(2, (np.arange(32) + 1) // 2 * 2),
+        ),
     ],
 )
 def test_an_instruction(body, want):
@@ -112,7 +149,9 @@ def test_warps_exchange_through_a_barrier():
         ("div.u32 %r1, 1, %r0;", {}, KernelError, "by zero"),
         ("AGAIN: bra AGAIN;", {"deadline": 0}, KernelTimeoutError, "time limit"),
         ("brev.b32 %r1, %r0;", {}, NotImplementedError, "brev"),
-        ("setp.lt.u32 %p0, %r0, 3; @%p0 bra END; END:", {}, NotImplementedError, "diverge"),
+        (f"{FEW} @%p0 bra END; bar.sync 0; END:", {}, NotImplementedError, "diverge"),
+        (f"{FEW} @%p0 bar.sync 0;", {}, NotImplementedError, "diverge"),
+        ("T: .branchtargets END; brx.idx 1, T; END:", {}, KernelError, "no entry 1"),
     ],
 )
 def test_what_a_card_leaves_undefined_or_the_runner_lacks(body, options, error, message):

@@ -4,7 +4,16 @@ To add one, decorate a builder with `@instruction(pattern)`. It is given the sta
 and the pattern's groups, once, and returns a function of a warp.
 """
 
-from tests.ptx.isa import arithmetic, control, copies, loads, tensor_cores
+from tests.ptx.isa import arithmetic, cancelling, control, copies, loads, tcgen05, tensor_cores
 from tests.ptx.isa.common import build
 
-__all__ = ["arithmetic", "build", "control", "copies", "loads", "tensor_cores"]
+__all__ = [
+    "arithmetic",
+    "build",
+    "cancelling",
+    "control",
+    "copies",
+    "loads",
+    "tcgen05",
+    "tensor_cores",
+]

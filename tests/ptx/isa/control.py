@@ -21,6 +21,22 @@ def _branch(operands):
     return lambda warp: index
 
 
+@instruction(r"brx\.idx(?:\.uni)?")
+def _branch_by_index(operands):
+    index, table = operands.source(operands[0]), operands.table(operands[1])
+
+    def branch(warp):
+        chosen = warp.active(warp.R[index])
+        if chosen.min() != chosen.max():
+            raise NotImplementedError("The lanes of a warp diverge at a table of branches.")
+        if chosen[0] >= len(table):
+            raise KernelError(f"A table of {len(table)} branches has no entry {chosen[0]}.")
+        return table[chosen[0]]
+
+    return branch
+
+
+@instruction(r"fence\.proxy\.async::generic\.\w+\.sync_restrict::shared::\w+\.cluster")
 @instruction(r"prefetch\.tensormap|fence\.mbarrier_init\.release\.cluster|bar\.warp\.sync")
 def _nothing(operands):
     """A warp's lanes are always in step here, and a block is alone in its cluster."""
@@ -56,11 +72,27 @@ def _shuffle(operands, mode):
     return lanewise(operands, ["b32"] * 2, shuffle, operands[:3])
 
 
+@instruction(r"vote\.sync\.(any|all|uni|ballot)\.(?:pred|b32)")
+def _vote(operands, mode):
+    if operands[2] not in ("-1", "0xffffffff"):
+        raise NotImplementedError("A vote within part of a warp.")
+    negated = operands[1][0] == "!"
+    count = {
+        "any": np.any,
+        "all": np.all,
+        "uni": lambda flags: flags.all() or not flags.any(),
+        "ballot": lambda flags: np.bitwise_or.reduce(flags << LANES),
+    }[mode]
+    words = [operands[0], operands[1].lstrip("!")]
+    return lanewise(operands, ["pred"], lambda flags: np.full(32, count(flags ^ negated)), words)
+
+
 class _Meeting:
     """One use of a named barrier."""
 
     def __init__(self, warps, vote):
         self.form, self.missing, self.clock, self.flags = (warps, vote), warps, new_clock(), []
+        self.tensor = new_clock(rows=3)
 
 
 @instruction(r"(?:bar|barrier)\.(?:sync|red\.(or|and)\.pred)(?:\.aligned)?")
@@ -77,6 +109,7 @@ def _named_barrier(operands, vote):
         if number > 15 or meeting.form != (warps, vote):
             raise KernelError(f"Barrier {number} does not exist, or is used in two ways at once.")
         np.maximum(meeting.clock, warp.clock, out=meeting.clock)
+        np.maximum(meeting.tensor, warp.tensor, out=meeting.tensor)
         meeting.missing -= 1
         if vote:
             meeting.flags.append(warp.R[flag])
@@ -90,7 +123,7 @@ def _named_barrier(operands, vote):
             return BLOCKED
         if vote:
             warp.R[result] = np.full(32, (np.any if vote == "or" else np.all)(meeting.flags))
-        warp.clock, warp.meeting = meeting.clock.copy(), None
+        warp.clock, warp.tensor, warp.meeting = meeting.clock.copy(), meeting.tensor.copy(), None
         return warp.tick()
 
     return wait
@@ -141,8 +174,8 @@ def _make_mbarrier(operands):
     return make
 
 
-@instruction(rf"mbarrier\.arrive(\.expect_tx)?(?:\.release\.cta)?\.{_SHARED}")
-def _arrive(operands, expects):
+@instruction(rf"mbarrier\.arrive(\.expect_tx)?(\.noComplete)?(?:\.release\.cta)?\.{_SHARED}")
+def _arrive(operands, expects, must_not_complete):
     """Every active lane arrives, and each expects its own share of the bytes."""
     address = operands.address(operands[1])
     amount = operands.source(operands[2] if len(operands) > 2 else "1")
@@ -150,7 +183,10 @@ def _arrive(operands, expects):
     def arrive(warp):
         amounts = warp.active(warp.R[amount])
         counts = (len(amounts), int(amounts.sum())) if expects else (int(amounts.sum()), 0)
-        warp.block.mbarrier(uniform(address(warp))).arrive(warp.clock, *counts)
+        barrier = warp.block.mbarrier(uniform(address(warp)))
+        if must_not_complete and counts[0] >= barrier.missing:
+            raise KernelError("An arrival marked noComplete may complete its phase.")
+        barrier.arrive(warp.clock, *counts)
         warp.tick()
 
     return arrive
@@ -163,7 +199,7 @@ def _wait(operands):
     parity, yes = operands.source(operands[2]), np.ones(32, bool)
 
     def wait(warp):
-        if (wanted := uniform(warp.R[parity])) > 1:
+        if (wanted := uniform(warp.active(warp.R[parity]))) > 1:
             raise KernelError(f"A parity of {wanted}.")
         if not warp.block.mbarrier(uniform(address(warp))).lets_pass(warp, wanted):
             return BLOCKED

@@ -6,7 +6,7 @@ from tests.ptx.isa.common import TYPES, bits, instruction, lanewise
 from tests.ptx.parser import vector
 
 _SPACE = r"(?:\.(global|shared)(?:::cta)?)?"
-_TYPE = r"(?:\.v\d)?\.([busf]\d+)"
+_TYPE = r"(?:\.v\d)?\.([busf](?:8|16|32|64))"
 
 
 @instruction(r"cvta\.(?:to\.global|global|param)\.u64")

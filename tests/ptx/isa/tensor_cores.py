@@ -10,7 +10,7 @@ from tests.ptx.memory import SMEM_BASE, swizzled
 from tests.ptx.parser import vector
 
 
-def _numbers(cells, kind):
+def numbers(cells, kind):
     if kind == "bf16":
         return (cells.astype(np.uint32) << 16).view(np.float32).astype(np.float64)
     return cells.view(np.float16).astype(np.float64)
@@ -19,7 +19,7 @@ def _numbers(cells, kind):
 def _matrices(warp, slots, kind):
     """A register is an 8 × 8 matrix, of which lane l holds elements 2l and 2l + 1."""
     cells = np.stack([warp.R[slot] for slot in slots]).view(np.uint16)
-    return _numbers(cells, kind).reshape(-1, 8, 8)
+    return numbers(cells, kind).reshape(-1, 8, 8)
 
 
 def _left(warp, slots, kind):
@@ -52,7 +52,7 @@ def _mma(operands, kind):
 
 
 @functools.lru_cache(4096)
-def _described(descriptor, rows, transposed):
+def described(descriptor, rows, transposed):
     """The shared cells `[M or N, 16]` of a matrix descriptor, and the bytes that they span."""
     start, leading, stride = ((descriptor >> shift & 0x3FFF) << 4 for shift in (0, 16, 32))
     span = (16, 128, 64, 32)[descriptor >> 62]
@@ -88,11 +88,11 @@ def _wgmma(operands, columns, kind):
     must_be_fenced = targets + left * in_registers
 
     def from_shared(warp, slot, rows, transposed, own=slice(None)):
-        cells, low, high = _described(uniform(warp.R[slot]), rows, transposed)
+        cells, low, high = described(uniform(warp.R[slot]), rows, transposed)
         if low < SMEM_BASE or high > warp.block.shared.end:
             raise OutOfBoundsError("An operand of a wgmma leaves shared memory.")
         warp.groups["wgmma"].open.append(cells[own])
-        return _numbers(warp.block.shared.load(warp, cells[own], asynchronous=True), kind)
+        return numbers(warp.block.shared.load(warp, cells[own], asynchronous=True), kind)
 
     def wgmma(warp):
         if not all(id(warp.R[slot]) in warp.fenced for slot in must_be_fenced):
