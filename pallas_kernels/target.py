@@ -14,6 +14,7 @@ SMEM_BYTES = {
     "sm_89": 99 * 1024,
     "sm_90a": 227 * 1024,
     "sm_100a": 227 * 1024,
+    "sm_103a": 227 * 1024,
     "sm_120a": 99 * 1024,
 }
 
@@ -32,6 +33,10 @@ class Target:
     @property
     def has_fp8(self) -> bool:
         return self.arch not in ("sm_80", "sm_86")
+
+    @property
+    def has_tcgen05(self) -> bool:
+        return self.arch in ("sm_100a", "sm_103a")
 
     @property
     def has_wgmma(self) -> bool:

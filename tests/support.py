@@ -21,6 +21,7 @@ FEATURE_PAIRS = [
 ]
 EXHAUSTIVE = [pytest.mark.exhaustive]
 MATRIX = [*EXHAUSTIVE, pytest.mark.matrix]
+REPEATS = ("b300", "sm_103a")  # It runs the B200's kernels, so its tests are in the matrix.
 fresh_trace = jax.make_user_context(None)  # Under a new value, nothing comes from JAX's caches.
 
 needs_interpreter = pytest.mark.skipif(
@@ -42,6 +43,11 @@ def _why_not_compile():
 
 
 needs_compiler = pytest.mark.skipif(bool(reason := _why_not_compile()), reason=reason)
+
+
+def marks_for(gpu, usual=()):
+    """The marks of a test that runs on each GPU or architecture."""
+    return MATRIX if gpu in REPEATS else usual
 
 
 def mesh_of(shape, names, types=None):

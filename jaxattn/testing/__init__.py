@@ -11,6 +11,7 @@ from jaxattn.testing._failures import (
 )
 from jaxattn.testing._gpus import GPU, GPUS
 from jaxattn.testing._interpret import interpret_gpu
+from jaxattn.testing._loops import Loop
 from jaxattn.testing._recording import Launch, Recording
 from jaxattn.testing._reports import CompileReport, KernelReport
 
@@ -24,6 +25,7 @@ __all__ = [
     "KernelReport",
     "KernelTimeoutError",
     "Launch",
+    "Loop",
     "OutOfBoundsError",
     "RaceError",
     "Recording",

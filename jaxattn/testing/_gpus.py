@@ -37,6 +37,7 @@ GPUS: Mapping[str, GPU] = types.MappingProxyType(
         "l4": GPU("NVIDIA L4", "sm_89", 58, 24 * _GIB, 300 * _GB),
         "h100": GPU("NVIDIA H100 80GB HBM3", "sm_90a", 132, 80 * _GIB, 3350 * _GB),
         "b200": GPU("NVIDIA B200", "sm_100a", 148, 180 * _GIB, 7700 * _GB),
+        "b300": GPU("NVIDIA B300 SXM6 AC", "sm_103a", 148, 268 * _GIB, 7700 * _GB),
         "rtx6000": GPU("NVIDIA RTX PRO 6000 Blackwell", "sm_120a", 188, 96 * _GIB, 1600 * _GB),
     }
 )

@@ -3,6 +3,8 @@
 import collections
 import dataclasses
 
+from jaxattn.testing._loops import Loop, find_loops
+
 
 @dataclasses.dataclass(frozen=True)
 class KernelReport:
@@ -20,6 +22,11 @@ class KernelReport:
     """The opcodes of each innermost loop that holds a matrix instruction, in code order."""
     sass: str = dataclasses.field(repr=False)
     ptxas_log: str = dataclasses.field(repr=False)
+
+    @property
+    def all_loops(self) -> tuple[Loop, ...]:
+        """Every loop, in code order, with its opcodes and the cycles that ptxas scheduled."""
+        return find_loops(self.sass)
 
 
 @dataclasses.dataclass(frozen=True)

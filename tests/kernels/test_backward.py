@@ -21,7 +21,14 @@ from pallas_kernels.sight import Sight
 from tests.gradients.dense import pull, randoms
 from tests.kernels.backward_proofs import SMALL, USUAL
 from tests.kernels.test_machine_code import assert_fits
-from tests.support import EXHAUSTIVE, MATRIX, fresh_trace, needs_compiler, needs_interpreter
+from tests.support import (
+    EXHAUSTIVE,
+    MATRIX,
+    fresh_trace,
+    marks_for,
+    needs_compiler,
+    needs_interpreter,
+)
 
 SIZES = {"head_dim": 128}, {"head_dim": 64}, {"head_dim": 192, "v_dim": 128}
 
@@ -126,7 +133,7 @@ def variants():
     for gpu in GPUS:
         big = gpu in ("h100", "a100")
         sizes = SIZES[2:] if big else SIZES[:2]
-        yield pytest.param(gpu, sizes, marks=EXHAUSTIVE, id=f"{gpu}-sizes")
+        yield pytest.param(gpu, sizes, marks=marks_for(gpu, EXHAUSTIVE), id=f"{gpu}-sizes")
         yield pytest.param(
             gpu, custom, marks=EXHAUSTIVE if gpu == "h100" else MATRIX, id=f"{gpu}-custom"
         )

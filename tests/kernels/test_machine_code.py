@@ -12,7 +12,7 @@ from bench.offline import compile_calls, compile_kernels, large_call
 from jaxattn.testing import GPUS, conformance
 from pallas_kernels import assume_arch
 from pallas_kernels.config import Tuning
-from tests.support import FEATURE_PAIRS, MATRIX, fresh_trace, needs_compiler
+from tests.support import FEATURE_PAIRS, MATRIX, REPEATS, fresh_trace, marks_for, needs_compiler
 
 pytestmark = needs_compiler
 
@@ -72,7 +72,7 @@ def test_hopper_main_loop(page_size):
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("gpu", GPUS)
+@pytest.mark.parametrize("gpu", [pytest.param(gpu, marks=marks_for(gpu)) for gpu in GPUS])
 def test_every_generation(gpu):
     kernels = compile_calls(gpu, [large_call(head_dim=size) for size in (64, 128, 256)])
     names = sorted(kernel.name.removeprefix("paged_") for kernel in kernels)
@@ -174,7 +174,7 @@ def test_features_that_stand_for_others_do_have_their_kernels(monkeypatch):
 def combinations():
     """CI takes each feature on Hopper and on one other card. `OTHER_SHAPES` has models' pairs."""
     alone = sorted({same_kernels([name]) for name in conformance.FEATURES})
-    others = itertools.cycle(gpu for gpu in GPUS if gpu != "h100")
+    others = itertools.cycle(gpu for gpu in GPUS if gpu not in ("h100", *REPEATS))
     second = {features: next(others) for features in alone} | {("latent",): "b200"}
     for gpu in GPUS:
         pairs = set(map(same_kernels, FEATURE_PAIRS)) if gpu == "h100" else set()

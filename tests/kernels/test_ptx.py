@@ -32,6 +32,7 @@ from tests.kernels import backward_proofs, indexed_proofs, recurrent_proofs, sce
 from tests.support import (
     check_last_pages_of_a_huge_pool,
     fresh_trace,
+    marks_for,
     needs_compiler,
     needs_interpreter,
     run_ptx,
@@ -109,6 +110,7 @@ PATHS = {
     "a10": [(BOTH, "float16")],
     "l4": [(BOTH.using("fp8"), "bfloat16")],  # The one card with fp8 and no TMA.
     "b200": [(BOTH, "bfloat16")],
+    "b300": [(BOTH, "float16")],
     "rtx6000": [(BOTH.using("int8"), "bfloat16")],
 }
 
@@ -328,7 +330,7 @@ def proofs():
             checks["huge pool"] = (check_huge_pool,)
         for name, (check, *arguments) in checks.items():
             quick = (gpu, name) in [("h100", "prefill-bfloat16"), ("h100", "no proxy fence")]
-            marks = () if quick else EXHAUSTIVE
+            marks = () if quick else marks_for(gpu, EXHAUSTIVE)
             yield pytest.param(gpu, check, arguments, id=f"{gpu}-{name}", marks=marks)
 
 

@@ -15,7 +15,14 @@ from pallas_kernels import assume_arch
 from tests.kernels import recurrent_proofs
 from tests.kernels.recurrent_proofs import BY_NAME
 from tests.kernels.test_machine_code import assert_fits
-from tests.support import EXHAUSTIVE, MATRIX, able_to_run, needs_compiler, needs_interpreter
+from tests.support import (
+    EXHAUSTIVE,
+    MATRIX,
+    able_to_run,
+    marks_for,
+    needs_compiler,
+    needs_interpreter,
+)
 
 RULES = "gated_delta_rule", "mamba2", "causal_conv"
 
@@ -71,7 +78,7 @@ def test_auto_takes_xla_for_what_is_refused(name, changes, dtype, message, monke
 @pytest.mark.parametrize(
     ("gpu", "rule"),
     [
-        pytest.param(gpu, rule, marks=EXHAUSTIVE if usual else MATRIX)
+        pytest.param(gpu, rule, marks=marks_for(gpu, EXHAUSTIVE) if usual else MATRIX)
         for gpu in GPUS
         for rule in RULES[:2]
         for usual in [rule == RULES[0] or gpu in ("h100", "rtx6000")]

@@ -11,7 +11,14 @@ from bench.offline import compile_kernels
 from jaxattn.sparse._skip_softmax import SkipSoftmaxParams
 from jaxattn.testing import GPUS, conformance, interpret_gpu
 from pallas_kernels import assume_arch
-from tests.support import MATRIX, able_to_run, needs_compiler, needs_interpreter
+from tests.support import (
+    EXHAUSTIVE,
+    MATRIX,
+    able_to_run,
+    marks_for,
+    needs_compiler,
+    needs_interpreter,
+)
 
 pytestmark = pytest.mark.strict
 
@@ -65,7 +72,7 @@ def test_slight_blocks_are_skipped_in_their_phase_and_within_the_bound(backend, 
 @pytest.mark.parametrize(
     ("arch", "keys"),
     [("sm_90a", 128)]
-    + [pytest.param(GPUS[g].arch, 64, marks=pytest.mark.exhaustive) for g in GPUS if g != "h100"],
+    + [pytest.param(GPUS[g].arch, 64, marks=marks_for(g, EXHAUSTIVE)) for g in GPUS if g != "h100"],
 )
 def test_the_kernel_keeps_just_the_blocks_that_some_row_needs(arch, keys):
     given = peaked()

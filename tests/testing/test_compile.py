@@ -15,9 +15,11 @@ from jax.sharding import AbstractMesh, AxisType
 
 import pallas_kernels
 from jaxattn.testing import GPUS, CompileError, compile_for
+from jaxattn.testing._loops import find_loops
 from jaxattn.testing._sass import matrix_loops
 from pallas_kernels import ptxas
-from tests.support import fake_ptxas, needs_compiler
+from tests.support import MATRIX, fake_ptxas, needs_compiler
+from tests.testing.blackwell_kernels import K, Q, V, chained_matmuls
 from tests.testing.tiny_kernels import (
     TILED,
     N,
@@ -196,3 +198,46 @@ def test_only_innermost_loops_with_a_matrix_instruction_are_counted():
     /*0090*/      BRA `(.L_x_2)
 """
     assert matrix_loops(sass) == ({"SYNCS": 1, "BRA": 3, "HGMMA": 1, "MUFU": 1},)
+
+
+def test_every_loop_is_found_with_its_schedule():
+    """The jump to .L_x_0 goes backwards and is no loop. .L_x_4 is a wait's slow path."""
+    sass = """
+  -:-:-:Y:05 /*0000*/      BRA.U UP0, `(.L_x_1)
+.L_x_0:
+  -:-:-:Y:01 /*0010*/      STG.E [R2], R3
+  -:-:-:Y:05 /*0020*/      BRA `(.L_x_5)
+.L_x_1:
+  0:-:0:Y:02 /*0030*/      SYNCS.PHASECHK.TRANS64.TRYWAIT P0, [R2], R3
+1&0:-:-:Y:05 /*0040*/ @!P0 BRA `(.L_x_4)
+.L_x_2:
+  -:-:1:Y:01 /*0050*/      LDTM.x32 R4, tmem[UR4]
+  1:-:-:-:12 /*0060*/      MUFU.EX2 R4, R4
+  -:-:-:Y:05 /*0070*/      BRA.U UP1, `(.L_x_2)
+  -:-:-:Y:05 /*0080*/  @P1 BRA `(.L_x_1)
+  -:-:-:Y:05 /*0090*/  @P2 BRA `(.L_x_0)
+.L_x_5:
+  -:-:-:Y:05 /*00a0*/      EXIT
+.L_x_4:
+  -:-:-:Y:09 /*00b0*/      NANOSLEEP 0x10
+  -:-:-:Y:05 /*00c0*/ @!P0 BRA `(.L_x_4)
+  -:-:-:Y:05 /*00d0*/      BRA `(.L_x_2)
+"""
+    assert [(loop.opcodes, loop.cycles, loop.depth) for loop in find_loops(sass)] == [
+        ({"SYNCS": 1, "LDTM": 1, "MUFU": 1, "BRA": 3}, 30, 0),
+        ({"LDTM": 1, "MUFU": 1, "BRA": 1}, 18, 1),
+    ]
+    with pytest.raises(CompileError, match="no control code"):
+        find_loops("/*0000*/ EXIT")
+
+
+@needs_compiler
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("gpu", ["b200", pytest.param("b300", marks=MATRIX)])
+def test_the_loops_of_a_blackwell_kernel(gpu):
+    [kernel] = compile_for(gpu, chained_matmuls, Q, K, V).kernels
+    assert f"for '{GPUS[gpu].arch}'" in kernel.ptxas_log
+    assert kernel.loops and all(loop["UTCHMMA"] and not loop["LDTM"] for loop in kernel.loops)
+    for opcode in "UTCHMMA", "LDTM":
+        [loop] = (loop for loop in kernel.all_loops if loop.opcodes[opcode])
+        assert loop.opcodes.total() < loop.cycles < 16 * loop.opcodes.total()
