@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxattn as ja
-from bench import backward, launches, recurrent
+from bench import backward, blackwell, launches, recurrent
 from bench.rows import dsa_traffic, widening
 from jaxattn.testing import GPUS, KernelReport, compile_for, conformance, interpret_gpu
 from jaxattn.testing.timing import Call
@@ -83,8 +83,9 @@ def decode_traffic(
     page_size: int = 16,
     kv_heads: int = 8,
     kv_dtype: str | None = None,
+    arch: str = "sm_90a",
 ) -> tuple[float, float]:
-    """Runs Hopper's decode and merge in the interpreter, and counts every byte that they read.
+    """Runs the decode and merge in the interpreter, and counts every byte that they read.
 
     Returns them as a multiple of the live keys and values, and the busiest SM's of the mean.
     """
@@ -94,7 +95,7 @@ def decode_traffic(
     pages = ja.Quantized.zeros(shape, kv_dtype) if kv_dtype else np.zeros(shape, jnp.bfloat16)
     table = np.resize(np.arange(32, dtype=np.int32), (seqs, max(kv_lens) // page_size + 1))
     arrays: Any = q, pages, pages, table, np.array(kv_lens), np.arange(seqs + 1)
-    with interpret_gpu(timeout=900) as recording, assume_arch("sm_90a", sms=sms):
+    with interpret_gpu(arch, timeout=900) as recording, assume_arch(arch, sms=sms):
         ja.paged_attention(*arrays, max_q_len=1, backend="mosaic")
     by_sm, merged = ((x.copied_bytes + x.loaded_bytes).sum(axis=1) for x in recording.launches)
     pool = sum(x.nbytes for x in jax.tree.leaves(pages) if x.ndim == 4)
@@ -135,6 +136,19 @@ def _main_loop(head_dim: int, page_size: int) -> list[dict[str, Any]]:
     ]
 
 
+def _tensor_loops(head_dim: int) -> list[dict[str, Any]]:
+    kernels, name = compile_kernels("b200", head_dim=head_dim), f"head size {head_dim}"
+    prefill, decode = (blackwell.step_loops(kernels[phase]) for phase in ("prefill", "decode"))
+    tile = "Blackwell prefill, unmasked 128 x 128 tile"
+    return [
+        _row(f"{tile}, {role}", name, loop.opcodes.total(), "instructions")
+        for role, loop in prefill._asdict().items()
+    ] + [
+        _row(f"Blackwell decode, a step, {role}", name, loop.cycles, "scheduled cycles")
+        for role, loop in decode._asdict().items()
+    ]
+
+
 def _resources(gpu: str) -> list[dict[str, Any]]:
     rows = []
     for size in 64, 128, 256:
@@ -145,8 +159,9 @@ def _resources(gpu: str) -> list[dict[str, Any]]:
     return rows
 
 
-def _traffic(name: str) -> list[dict[str, Any]]:
-    fetched, busiest = decode_traffic(DECODE_BATCHES[name])
+def _traffic(name: str, gpu: str) -> list[dict[str, Any]]:
+    fetched, busiest = decode_traffic(DECODE_BATCHES[name], sms=GPUS[gpu].sms, arch=GPUS[gpu].arch)
+    name = f"{gpu}, {name}"
     return [
         _row("decode, bytes read", name, fetched, "x live KV"),
         _row("decode, busiest SM", name, busiest, "x mean"),
@@ -253,6 +268,7 @@ CASES: dict[str, Callable[[], list[dict[str, Any]]]] = {
         f"main loop {size} page {page}": functools.partial(_main_loop, size, page)
         for size, page in ((128, 16), (128, 64), (64, 16))
     },
+    **{f"Blackwell loops {n}": functools.partial(_tensor_loops, n) for n in blackwell.TOKAMAX},
     **{f"layer {name}": functools.partial(_layer, name) for name in launches.STEPS},
     **{f"recurrent {name}": functools.partial(_recurrent_layer, name) for name in recurrent.STEPS},
     **{f"step {name}": functools.partial(_step, name) for name in ("unrolled", "scanned")},
@@ -264,7 +280,11 @@ CASES: dict[str, Callable[[], list[dict[str, Any]]]] = {
     },
     **{f"prefill balance {new}": functools.partial(_balance, new) for new in (32, 64, 256)},
     **{f"resources {gpu}": functools.partial(_resources, gpu) for gpu in GPUS},
-    **{f"decode traffic {name}": functools.partial(_traffic, name) for name in DECODE_BATCHES},
+    **{
+        f"decode traffic {gpu} {name}": functools.partial(_traffic, name, gpu)
+        for gpu in ("h100", "b200")
+        for name in DECODE_BATCHES
+    },
     "decode traffic NVFP4": _nvfp4_traffic,
     **{f"DSA traffic {heads}": functools.partial(_dsa_traffic, heads) for heads in (64, 128)},
     **{f"widening {name}": functools.partial(_widening, name) for name in ("fp8", "nvfp4")},

@@ -10,7 +10,7 @@ from bench import measure, tunings
 from bench.case import Case, Row
 from jaxattn.testing.timing import Workload
 from pallas_kernels.config import Tuning
-from pallas_kernels.target import H100, SMEM_BYTES, current_target
+from pallas_kernels.target import H100, SMEM_BYTES, Target, current_target
 from pallas_kernels.tuning import override_tuning
 
 _EITHER = False, True
@@ -35,16 +35,20 @@ def candidates(workload: Workload) -> list[Tuning]:
     if _arch() not in SMEM_BYTES:
         return []
     stored, choices = _stored(workload), _CHOICES[workload.phase]
+    # Where there are two kernels, each one's stored parameters come first.
+    firsts = [stored, *([_other_kernel(workload)] if _target().has_tcgen05 else [])]
     grid = (
-        dataclasses.replace(stored, **dict(zip(choices, values, strict=True)))
+        dataclasses.replace(first, **dict(zip(choices, values, strict=True)))
+        for first in firsts
         for values in itertools.product(*choices.values())
     )
 
     def distance(tuning: Tuning) -> int:
-        return sum(getattr(tuning, field) != getattr(stored, field) for field in choices)
+        [first] = (each for each in firsts if each.tcgen05 == tuning.tcgen05)
+        return sum(getattr(tuning, field) != getattr(first, field) for field in choices)
 
     near = sorted((tuning for tuning in grid if _plausible(workload, tuning)), key=distance)
-    return [tuning for tuning in dict.fromkeys([stored, *near]) if _accepted(workload, tuning)]
+    return [tuning for tuning in dict.fromkeys([*firsts, *near]) if _accepted(workload, tuning)]
 
 
 def _plausible(workload: Workload, tuning: Tuning) -> bool:
@@ -53,7 +57,7 @@ def _plausible(workload: Workload, tuning: Tuning) -> bool:
     registers = (keys + dim) / 2 + (keys * tuning.overlap + dim * tuning.q_in_registers) / 4
     in_flight = tuning.blocks_per_sm * tuning.stages * keys * dim * 4
     enough = workload.phase == "prefill" or in_flight >= 64 * 1024
-    return registers <= 200 and enough and in_flight < SMEM_BYTES[_arch()]
+    return (tuning.tcgen05 or registers <= 200) and enough and in_flight < SMEM_BYTES[_arch()]
 
 
 def _accepted(workload: Workload, tuning: Tuning) -> bool:
@@ -71,11 +75,20 @@ def _time(workload: Workload, tuning: Tuning) -> list[Row]:
 
 
 def _arch() -> str:
-    return (current_target() or H100).arch
+    return _target().arch
 
 
-def _stored(workload: Workload) -> Tuning:
-    return Tuning(**tunings.stored()[_arch()][workload.phase][str(workload.head_dim)])
+def _target() -> Target:
+    return current_target() or H100
+
+
+def _stored(workload: Workload, kernel: str = "") -> Tuning:
+    return Tuning(**tunings.stored()[_arch()][kernel + workload.phase][str(workload.head_dim)])
+
+
+def _other_kernel(workload: Workload) -> Tuning:
+    """Once `mma` has won a sweep, tcgen05 starts again from parameters that every size takes."""
+    return _stored(workload, "mma ") if _stored(workload).tcgen05 else Tuning(64, 2, tcgen05=True)
 
 
 def _fields(tuning: Tuning) -> dict[str, Any]:

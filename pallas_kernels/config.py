@@ -7,17 +7,13 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
+from pallas_kernels import limits
+from pallas_kernels.limits import MAX_HEAD_DIM
 from pallas_kernels.scoring import BiasKind
 from pallas_kernels.sight import Visibility
-from pallas_kernels.target import SMEM_BYTES, Target
+from pallas_kernels.target import Target
 
 ROWS = 64  # Query rows of one computing warpgroup. With tensor memory it has twice as many.
-_TMEM_COLUMNS = 512
-MAX_HEAD_DIM = 256
-_MAX_LATENT = 576, 512  # Of a key, and of the value within it.
-_WIDE_HEAD_DIM = 512  # Gemma 4's, which only Hopper takes.
-MAX_SOFT_CAP = 1000
-RESERVED_SMEM = 1024  # Barriers and alignment.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -126,7 +122,7 @@ class Config:
     @property
     def wide(self) -> bool:
         """Whether keys and values of their own are as wide as a latent."""
-        return not self.latent and self.head_dim == self.v_dim == _WIDE_HEAD_DIM
+        return not self.latent and self.head_dim == self.v_dim == limits.WIDE_HEAD_DIM
 
     @property
     def rows(self) -> int:
@@ -241,12 +237,9 @@ class Config:
             return None
         if self.tuning.tcgen05:
             if self.kv_dtype is not None:
-                return Registers(216, 120, 120, 56) if self.fetches else Registers(216, 80, 168, 48)
-            return (
-                Registers(208, 56, 0, 40)
-                if self.tuning.consumers > 1
-                else Registers(256, 120, 0, 120)
-            )
+                return Registers(208, 120, 120, 64) if self.fetches else Registers(208, 80, 160, 64)
+            two = self.tuning.consumers > 1
+            return Registers(208, 56, issuing=40) if two else Registers(256, 120, issuing=120)
         if self.kv_dtype is None:
             return Registers(224, 56) if self.split else Registers(232, 40)
         if self.tuning.consumers > 1:
@@ -255,85 +248,4 @@ class Config:
 
     def refusal(self) -> str | None:
         """Why no kernel can be built for this, if none can."""
-        own = self.tcgen05_refusal() if self.tuning.tcgen05 else self._tuning_refusal()
-        return self._shape_refusal() or own or self._smem_refusal()
-
-    def tcgen05_refusal(self) -> str | None:
-        tuning = self.tuning
-        if not self.target.has_tcgen05:
-            return f"{tuning} needs a GPU with tensor memory"
-        if self.latent or self.indexed or self.skip_softmax:
-            return "the tcgen05 kernel has no MLA, chosen keys or skip-softmax"
-        if any(size % 64 or size > MAX_HEAD_DIM for size in self.plane_dims):
-            return f"the tcgen05 kernel takes head sizes in multiples of 64 up to {MAX_HEAD_DIM}"
-        if tuning.keys not in (64, 128) or tuning.stages < 1:
-            return f"{tuning} needs 64 or 128 keys, and a stage"
-        if tuning.overlap or tuning.q_in_registers or tuning.blocks_per_sm != 1:
-            return f"{tuning} needs an SM for each block, and has none of Hopper's options"
-        if not 1 <= tuning.consumers <= self.most_in_tensor_memory:
-            return f"{tuning} has too many consumers for tensor memory, or for the registers"
-        return None
-
-    @property
-    def most_in_tensor_memory(self) -> int:
-        """Consumers. Each has its sum there, beside two buffers of scores."""
-        fit = (_TMEM_COLUMNS - 2 * self.tuning.keys) // self.v_dim
-        return min(fit, 2 if self.kv_dtype is None else 1)
-
-    def _shape_refusal(self) -> str | None:
-        if self.dtype not in (jnp.bfloat16, jnp.float16):
-            return f"the tensor cores take bfloat16 or float16, not {self.dtype}"
-        # `cp.async` spreads a copy over all 128 threads, which needs at least 16 rows of 64.
-        columns, rows = (16, 8) if self.target.has_tma else (64, 16)
-        columns = 64 if self.latent else columns * 2 // self.stored_dtype.itemsize
-        if self.fetches:
-            columns, rows = 64 if self.latent or self.kv_dtype is None else 32, 1
-        for size, most in zip((self.head_dim, self.v_dim), _MAX_LATENT, strict=True):
-            most = most if self.latent else MAX_HEAD_DIM
-            if size % columns or (size > most and not (self.wide and self.target.has_wgmma)):
-                also = f", or both {_WIDE_HEAD_DIM} on Hopper" * (size > most and not self.latent)
-                return f"head sizes must be multiples of {columns} up to {most}{also}, not {size}"
-        if self.latent and self.own_columns % 64:
-            return f"a latent wider than {MAX_HEAD_DIM} must be a multiple of 128, not {self.v_dim}"
-        if self.page_size % rows:
-            return f"page_size must be a multiple of {rows}, not {self.page_size}"
-        if self.soft_cap is not None and self.soft_cap > MAX_SOFT_CAP:
-            return f"a soft_cap above {MAX_SOFT_CAP} would round small logits too much"
-        return None
-
-    def _tuning_refusal(self) -> str | None:
-        tuning = self.tuning
-        sizes = (
-            [64, 128, 256]
-            if self.target.has_wgmma and not (self.wide and self.widens)
-            else [32, 64, 128]
-        )
-        sizes = [size for size in sizes if size <= 128 or self.kv_dtype is None]
-        if tuning.keys not in sizes or tuning.stages < 1 + tuning.overlap:
-            return f"{tuning} needs keys in {sizes}, and a stage for each step in flight"
-        if not 1 <= tuning.consumers <= 1 + self.target.has_tma:
-            return f"{tuning} has too many consumers: a GPU with TMA can have two"
-        if tuning.consumers > 1 and self.slot_rows < ROWS and not self.relays:
-            return f"{tuning} has too many consumers: decode has too few rows for two"
-        if tuning.consumers > 1 and self.too_wide_for_two:
-            return f"{tuning} has too many consumers for 8-bit pages of this size"
-        if (tuning.q_in_registers or self.relays) and not self.target.has_wgmma:
-            return f"{tuning} needs Hopper's matmul"
-        if tuning.overlap and (not self.looks_ahead or self.kv_dtype is not None):
-            return f"{tuning} needs Hopper's matmul, and 16-bit keys and values of their own"
-        return None
-
-    def _smem_refusal(self) -> str | None:
-        if (needed := self._smem_bytes()) > SMEM_BYTES[self.target.arch]:
-            return f"it needs {needed // 1024} KiB of shared memory, and the GPU has less"
-        return None
-
-    def _smem_bytes(self) -> int:
-        tuning, step = self.tuning, self.tuning.keys * sum(self.plane_dims)
-        weights = self.relays if self.reads_smem_itself else tuning.consumers
-        elements = self.rows * (weights * tuning.keys + self.query_tiles * self.head_dim)
-        elements += self.wide_stages * step * self.widens
-        in_ring = self.stored_dtype if self.widens else self.dtype
-        other = tuning.stages * step * in_ring.itemsize + 1024 * self.relays
-        other += 1024 * (self.kv_dtype == jnp.int8)  # One step's scales, padded as Pallas pads.
-        return elements * self.dtype.itemsize + other + RESERVED_SMEM
+        return limits.refusal(self)

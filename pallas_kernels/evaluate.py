@@ -15,8 +15,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from pallas_kernels.config import MAX_SOFT_CAP
 from pallas_kernels.functions import Function, Signature
+from pallas_kernels.limits import MAX_SOFT_CAP
 from pallas_kernels.program import CannotLower, Program, Step
 
 LOG2_E = math.log2(math.e)

@@ -75,7 +75,10 @@ def _limits(config: Config) -> list[tuple[bool, dict[str, Any]]]:
         # Converted tiles take shared memory, and their warpgroup takes registers.
         (narrow, {"keys": 128, "blocks_per_sm": 1}),
         (config.too_wide_for_two, {"consumers": 1}),
+        # In tensor memory, a second consumer takes a converter's registers and 128 more rows.
         (tensor and (narrow or config.max_q_len * config.group <= config.rows), {"consumers": 1}),
+        (tensor and computes, {"keys": 64}),
+        # Two converted steps take most of shared memory.
         (tensor and config.widens and config.head_dim > 128, {"keys": 64}),
         # The queries, and 64 keys with their values, fill shared memory. Keys and values have a
         # ring each, so one still loads while the other is multiplied.

@@ -117,6 +117,10 @@ class Backend(abc.ABC):
         """`None` if this backend can run `problem`, else the reason why not."""
         return None
 
+    def variant(self, problem: Problem) -> str | None:
+        """Which of its kernels would run, for `ja.backends.describe`, if it has a choice."""
+        return None
+
     def plan(self, problem: Problem, batch: Batch) -> Any:
         """Work that all layers of a step can share, as a pytree of arrays for `run`."""
         return ()

@@ -74,9 +74,14 @@ def _answers(columns: dict[str, tuple[str, Target | None]]) -> tuple[list[list[s
     for label, problem, refusal in rows:
         table.append([label])
         for name, gpu in columns.values():
-            if reason := refusal(_registry.find(name), dataclasses.replace(problem, gpu=gpu)):
-                note = reasons.setdefault(f"{name}: {reason}", len(reasons) + 1)
-            table[-1].append(f"no ({note})" if reason else "yes")
+            choice, own = _registry.find(name), dataclasses.replace(problem, gpu=gpu)
+            if reason := refusal(choice, own):
+                answer = f"no ({reasons.setdefault(f'{name}: {reason}', len(reasons) + 1)})"
+            else:
+                forward = isinstance(own, Problem) and refusal is Choice.refusal
+                variant = choice.backend.variant(own) if forward else None
+                answer = f"yes, {variant}" if variant else "yes"
+            table[-1].append(answer)
     return table, [f"({note}) {reason}" for reason, note in reasons.items()]
 
 

@@ -44,6 +44,12 @@ class MosaicBackend(Backend):
         reasons = (config.refusal() for config in _configs(problem).values())
         return next(filter(None, reasons), None)
 
+    def variant(self, problem: Problem) -> str | None:
+        if problem.gpu is None or not problem.gpu.has_tcgen05:
+            return None
+        names = ("tcgen05" if c.tuning.tcgen05 else "mma" for c in _configs(problem).values())
+        return "+".join(dict.fromkeys(names))
+
     def supports_backward(self, problem: Problem) -> str | None:
         reason = _cannot_build(problem.gpu) or _functions(problem, "slope")[0]
         return reason or backward_config.Config(**_shared(problem)).refusal()

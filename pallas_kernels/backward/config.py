@@ -6,7 +6,8 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from pallas_kernels.config import MAX_HEAD_DIM, MAX_SOFT_CAP, RESERVED_SMEM, ROWS
+from pallas_kernels.config import ROWS
+from pallas_kernels.limits import MAX_HEAD_DIM, MAX_SOFT_CAP, RESERVED_SMEM
 from pallas_kernels.scoring import BiasKind
 from pallas_kernels.target import SMEM_BYTES, Target
 

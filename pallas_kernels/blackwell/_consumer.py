@@ -6,7 +6,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.blackwell._memory import TensorMemory, columns
 from pallas_kernels.common._inline import any_row
-from pallas_kernels.common._tiles import by_row
+from pallas_kernels.common._tiles import by_row, changing_zero
 from pallas_kernels.config import Config
 from pallas_kernels.paged._consumer import conclude, over_steps
 from pallas_kernels.paged._logits import Logits
@@ -42,7 +42,7 @@ class TensorConsumer:
             scores = logits.of(scores, i, masked=masked)
             softmax, weights, decay = softmax.update(scores, logits.factor, _SLACK)
             plgpu.async_store_tmem(memory.weights(i), weights.astype(config.dtype))
-            pl.when(i > item.begin)(lambda: self._rescale(decay))
+            pl.when(i > item.begin)(lambda: self._rescale(decay, i))
             plgpu.commit_tmem()
             self.source.acquire(VALUES, item, i)
             plgpu.barrier_arrive(memory.weighed)
@@ -51,13 +51,14 @@ class TensorConsumer:
         softmax = over_steps(config, item.begin, item, step, Softmax.empty(config.rows, _LAYOUT))
         self._store(item, *conclude(config, self.refs, item, rows, softmax, _LAYOUT))
 
-    def _rescale(self, decay: jax.Array) -> None:
+    def _rescale(self, decay: jax.Array, step: jax.Array) -> None:
         """Shrinks the sum of the earlier steps, if any row's peak has moved."""
         plgpu.barrier_wait(self.memory.summed)
 
         @pl.when(any_row(decay != 1.0, _LAYOUT.reduce(1)))
         def multiply() -> None:
-            @pl.loop(0, self.config.v_dim // _RESCALED_AT_ONCE)
+            # This is rare, so it stays a short loop, whose length the compiler does not know.
+            @pl.loop(0, self.config.v_dim // _RESCALED_AT_ONCE + changing_zero(step))
             def some_columns(index: jax.Array) -> None:
                 part = columns(self.memory.total, index, _RESCALED_AT_ONCE)
                 total = plgpu.async_load_tmem(part, layout=_LAYOUT)

@@ -5,6 +5,7 @@ reads the weights which they overwrite.
 """
 
 import jax
+import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
@@ -29,8 +30,12 @@ def issue(source: Source, q: Ref, memory: TensorMemory, item: Item) -> None:
         plgpu.tcgen05_commit_arrive(memory.summed)
 
     plgpu.barrier_wait(memory.queried)
+    pl.loop(item.begin, jnp.minimum(item.begin + memory.ahead, item.end))(score)
+    draining = jnp.maximum(item.end - memory.ahead, item.begin)
 
-    @pl.loop(item.begin - memory.ahead, item.end)
+    @pl.loop(item.begin, draining)
     def one_step(step: jax.Array) -> None:
-        pl.when(step >= item.begin)(lambda: add_values(step))
-        pl.when(step + memory.ahead < item.end)(lambda: score(step + memory.ahead))
+        add_values(step)
+        score(step + memory.ahead)
+
+    pl.loop(draining, item.end)(add_values)

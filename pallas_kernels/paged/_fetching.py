@@ -64,8 +64,10 @@ class Fetching(Pipeline):
                     plgpu.commit_smem()
                     plgpu.barrier_arrive(full)
 
-        if self.config.kv_dtype is None or self.config.latent:
+        if _sharers(self.config) == self.config.helpers:
             return run(*self.roles)
+        if self.config.latent:
+            return lax.cond(helper == 0, lambda: run(0), lambda: None)
         return lax.cond(helper == 0, lambda: run(0), lambda: run(1))
 
     def start(self, item: Item) -> None:
@@ -156,5 +158,5 @@ class Fetching(Pipeline):
 
 
 def _sharers(config: Config) -> int:
-    """How many helpers fill one tile."""
-    return max(config.helpers, 1) if config.latent else 1
+    """How many helpers fill one tile. Each takes at least 32 rows."""
+    return min(max(config.helpers, 1), config.tuning.keys // 32) if config.latent else 1

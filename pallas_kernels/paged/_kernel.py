@@ -30,6 +30,7 @@ from pallas_kernels.paged._operands import Operands
 from pallas_kernels.paged._pipeline import (
     AsyncCopyPipeline,
     Latent,
+    Pipeline,
     SomeValues,
     Source,
     TmaPipeline,
@@ -43,100 +44,113 @@ from pallas_kernels.target import on_a_card
 
 def launch(config: Config, operands: Operands, outputs: Sequence[Output]) -> list[jax.Array]:
     """Runs one worker for each of `operands.runs`. The outputs are those of `QueryRefs`."""
-    target, consumers, registers = config.target, config.tuning.consumers, config.registers
-    copying = TmaPipeline if target.has_tma else AsyncCopyPipeline
-    pipeline_type = Fetching if config.fetches else copying
-    matmul_type: type[Matmul] = Wgmma if target.has_wgmma else Mma
     if on_a_card():
         ptxas.warn_if_it_miscompiles()
-
-    def body(refs: Operands, results: Sequence[Ref], scratch: dict[str, Any]) -> None:
-        pipeline = pipeline_type(config, refs.pages, scratch)
-        widening = Widening(config, pipeline, scratch)
-        tiles: Source = widening if config.widens else pipeline
-        warpgroup, each = (
-            lax.axis_index("warpgroup"),
-            functools.partial(for_each_item, config, refs),
-        )
-
-        def trade_registers(role: str) -> None:
-            if registers:
-                more = getattr(registers, role) > 512 // config.warpgroups
-                action: Any = "increase" if more else "decrease"
-                plgpu.set_max_registers(getattr(registers, role), action=action)
-
-        def work(role: str, on_item: Callable[[Item], None]) -> None:
-            trade_registers(role)
-            each(on_item)
-
-        def compute() -> None:
-            trade_registers("computing")
-            me = warpgroup if consumers > 1 else jnp.int32(0)
-            part, source = Part.of(config, me), tiles
-            if config.latent or config.wide:
-                columns = nth_slice(part.columns, config.own_columns)
-                source = (Latent if config.latent else SomeValues)(source, columns)
-            queries = Queries(config, QueryRefs(refs.q, *results), scratch, part)
-            if config.tuning.tcgen05:
-                memory = TensorMemory(config, scratch, me)
-                return each(TensorConsumer(config, refs, source, queries, memory).attend)
-            matmul, turns = matmul_type(config, scratch, me), Turns(config, scratch, me)
-            relay = Relay(config, scratch, matmul)
-
-            def lead() -> None:
-                turns.open()
-                each(Consumer(config, refs, source, queries, matmul, turns, relay).attend)
-
-            def follow() -> None:
-                relay.free()
-                each(functools.partial(relay.follow, source, queries))
-
-            lax.cond(me == 0, lead, follow) if config.relays else lead()
-
-        def help_out() -> None:
-            if isinstance(pipeline, Fetching):
-                return work(
-                    "loading", functools.partial(pipeline.load, helper=warpgroup - consumers)
-                )
-            assert isinstance(pipeline, TmaPipeline)
-            if config.kv_dtype is None:
-                return work("loading", pipeline.load)
-            lax.cond(
-                warpgroup == consumers,
-                lambda: work("loading", pipeline.load),
-                lambda: work("converting", widening.convert),
-            )
-
-        def multiply() -> None:
-            trade_registers("issuing")
-
-            @plgpu.warp_map
-            def own_consumer(warp: jax.Array) -> None:
-                me = warp if consumers > 1 else jnp.int32(0)
-                shared = tiles, scratch["q"].at[me], TensorMemory(config, scratch, me)
-                pl.when(warp < consumers)(lambda: each(functools.partial(issue, *shared)))
-
-        if config.tuning.tcgen05:
-            others = functools.partial(
-                lax.cond, warpgroup < config.warpgroups - 1, help_out, multiply
-            )
-            lax.cond(warpgroup < consumers, compute, others)
-        elif target.has_tma:
-            lax.cond(warpgroup < consumers, compute, help_out)
-        else:
-            compute()
-
-    if registers:
-        check_registers(consumers, *registers)
-    own: list[Any] = [TensorMemory] if config.tuning.tcgen05 else [matmul_type, Turns, Relay]
-    pieces = pipeline_type, Widening, Queries, *own
+    if config.registers:
+        check_registers(config.tuning.consumers, *config.registers)
+    own: list[Any] = [TensorMemory] if config.tuning.tcgen05 else [_matmul(config), Turns, Relay]
+    pieces = _pipeline(config), Widening, Queries, *own
     return run_kernel(
-        body,
+        lambda *refs: _Block(config, *refs).run(),
         operands,
         outputs,
         name="paged_decode" if config.split else "paged_prefill",
-        target=target,
+        target=config.target,
         blocks=len(operands.runs) * config.blocks_per_worker,
         warpgroups=config.warpgroups,
         scratch={k: v for piece in pieces for k, v in piece.scratch_types(config).items()},
     )
+
+
+def _pipeline(config: Config) -> type[Pipeline]:
+    copying = TmaPipeline if config.target.has_tma else AsyncCopyPipeline
+    return Fetching if config.fetches else copying
+
+
+def _matmul(config: Config) -> type[Matmul]:
+    return Wgmma if config.target.has_wgmma else Mma
+
+
+class _Block:
+    def __init__(
+        self, config: Config, refs: Operands, results: Sequence[Ref], scratch: dict[str, Any]
+    ) -> None:
+        self.config, self.refs, self.results, self.scratch = config, refs, results, scratch
+        self.pipeline = _pipeline(config)(config, refs.pages, scratch)
+        self.widening = Widening(config, self.pipeline, scratch)
+        self.tiles: Source = self.widening if config.widens else self.pipeline
+        self.warpgroup, self.consumers = lax.axis_index("warpgroup"), config.tuning.consumers
+        self.each = functools.partial(for_each_item, config, refs)
+
+    def run(self) -> None:
+        def others() -> None:
+            if not self.config.tuning.tcgen05:
+                return self._help_out()
+            last = self.config.warpgroups - 1
+            return lax.cond(self.warpgroup < last, self._help_out, self._issue)
+
+        if not self.config.target.has_tma:
+            return self._compute()
+        return lax.cond(self.warpgroup < self.consumers, self._compute, others)
+
+    def _compute(self) -> None:
+        config, refs, scratch = self.config, self.refs, self.scratch
+        self._trade_registers("computing")
+        me = self._consumer(self.warpgroup)
+        part, source = Part.of(config, me), self.tiles
+        if config.latent or config.wide:
+            columns = nth_slice(part.columns, config.own_columns)
+            source = (Latent if config.latent else SomeValues)(source, columns)
+        queries = Queries(config, QueryRefs(refs.q, *self.results), scratch, part)
+        if config.tuning.tcgen05:
+            memory = TensorMemory(config, scratch, me)
+            return self.each(TensorConsumer(config, refs, source, queries, memory).attend)
+        matmul, turns = _matmul(config)(config, scratch, me), Turns(config, scratch, me)
+        relay = Relay(config, scratch, matmul)
+
+        def lead() -> None:
+            turns.open()
+            self.each(Consumer(config, refs, source, queries, matmul, turns, relay).attend)
+
+        def follow() -> None:
+            relay.free()
+            self.each(functools.partial(relay.follow, source, queries))
+
+        return lax.cond(me == 0, lead, follow) if config.relays else lead()
+
+    def _help_out(self) -> None:
+        def work(role: str, on_item: Callable[[Item], None]) -> None:
+            self._trade_registers(role)
+            self.each(on_item)
+
+        pipeline = self.pipeline
+        if isinstance(pipeline, Fetching):
+            helper = self.warpgroup - self.consumers
+            return work("loading", functools.partial(pipeline.load, helper=helper))
+        assert isinstance(pipeline, TmaPipeline)
+        if self.config.kv_dtype is None:
+            return work("loading", pipeline.load)
+        return lax.cond(
+            self.warpgroup == self.consumers,
+            lambda: work("loading", pipeline.load),
+            lambda: work("converting", self.widening.convert),
+        )
+
+    def _issue(self) -> None:
+        self._trade_registers("issuing")
+
+        @plgpu.warp_map
+        def for_its_consumer(warp: jax.Array) -> None:
+            me = self._consumer(warp)
+            q, memory = self.scratch["q"].at[me], TensorMemory(self.config, self.scratch, me)
+            on_item = functools.partial(issue, self.tiles, q, memory)
+            pl.when(warp < self.consumers)(lambda: self.each(on_item))
+
+    def _consumer(self, index: jax.Array) -> jax.Array:
+        return index if self.consumers > 1 else jnp.int32(0)
+
+    def _trade_registers(self, role: str) -> None:
+        if registers := self.config.registers:
+            count = getattr(registers, role)
+            more = count > 512 // self.config.warpgroups
+            plgpu.set_max_registers(count, action="increase" if more else "decrease")

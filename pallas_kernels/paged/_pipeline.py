@@ -231,7 +231,9 @@ class TmaPipeline(Pipeline):
     @property
     def _loader_cleans(self) -> bool:
         # A lone consumer has time to spare, and then the loader never has to wait for a copy.
-        return self.config.tuning.consumers > 1
+        # In tensor memory's prefill, though, the softmax is the slowest part.
+        tuning = self.config.tuning
+        return tuning.consumers > 1 or (tuning.tcgen05 and not self.config.split)
 
     def load(self, item: Item) -> None:
         rows, pool = self.config.copy_rows, self.pages.planes[KEYS].shape[0]

@@ -27,7 +27,8 @@ from pallas_kernels.common._tiles import (
     swizzle_columns,
     tiled_smem,
 )
-from pallas_kernels.config import MAX_HEAD_DIM, Config
+from pallas_kernels.config import ROWS, Config
+from pallas_kernels.limits import MAX_HEAD_DIM
 from pallas_kernels.paged._work import Item, Part
 
 
@@ -74,8 +75,11 @@ class Queries:
         return Rows(div(row, group), item.head * group + rem(row, group), own < item.tile.rows, own)
 
     def load(self, item: Item) -> Ref:
-        columns = self.config.head_dim
-        shape = self.config.rows, columns if columns <= MAX_HEAD_DIM else swizzle_columns(columns)
+        height, columns = self.config.rows, self.config.head_dim
+        shape = (
+            height,
+            columns if height * columns <= ROWS * MAX_HEAD_DIM else swizzle_columns(columns),
+        )
         layout = copy_layout(shape, self.config.dtype)
         rows = self.rows(item, layout)
 

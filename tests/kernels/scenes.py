@@ -10,6 +10,7 @@ import numpy as np
 import jaxattn as ja
 from jaxattn.sparse import _bounds
 from jaxattn.sparse._skip_softmax import SkipSoftmaxParams
+from jaxattn.testing import conformance
 from pallas_kernels import assume_arch, current_target
 from tests.sparse.rocket_rules import rocket
 from tests.sparse.served import Served, softmax, text
@@ -82,6 +83,20 @@ def check_skipped_latent(device):
         out = np.asarray(ja.paged_attention(*arrays, **options, backend="mosaic"), float)
     wanted = np.delete(keys, slice(64, 192), axis=0)[:, :512].astype(float).mean(axis=0)
     np.testing.assert_allclose(out, np.broadcast_to(wanted, out.shape), atol=5e-3)
+
+
+def check_rising_peak(device, tokens):
+    """Every 128 keys, head `h`'s logits rise by `h` in base 2: by less than a slack, or by more."""
+    rng, keys, heads = np.random.default_rng(0), 700, 12
+    k, v = rng.standard_normal((2, keys + 4, 64)).astype(np.float16)
+    q = (0.1 * rng.standard_normal((tokens, heads, 64))).astype(np.float16)
+    k[:, 0], q[..., 0] = np.arange(keys + 4) // 128, np.arange(heads)
+    pages = (x.reshape(-1, 1, 16, 64) for x in (k, v))
+    arrays = np.arange(44)[None], np.array([keys]), np.array([0, tokens])
+    given, options = conformance.Inputs(q, *pages, *arrays), {"scale": float(np.log(2))}
+    with device(), assume_arch("sm_100a", sms=1):
+        result = ja.paged_attention(*given, **options, return_lse=True, backend="mosaic")
+    conformance.compare(result, given, mask=ja.Causal(), **options)
 
 
 def check_rocket(device, kv_dtype=None, **options):

@@ -1,8 +1,10 @@
-"""Runs Hopper's prefill, decode and merge in JAX's own interpreter, and prints their errors.
+"""Runs a GPU's prefill, decode and merge in JAX's own interpreter, and prints their errors.
 
 That cannot run inline MLIR, so our gather and scatter become loops of plain loads and stores. Nor
 does it know dependent launches.
 """
+
+import sys
 
 import jax.numpy as jnp
 from jax import lax
@@ -11,6 +13,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxattn.testing import conformance
 from pallas_kernels import assume_arch
+from pallas_kernels.blackwell import _consumer
 from pallas_kernels.paged import _merging, _queries
 
 CASE = conformance.Case("both phases", ((1, 600), (40, 430)), head_dim=128, page_size=64)
@@ -44,7 +47,8 @@ def scatter(ref, indices, values, mask, *, layout, in_runs=False, after_reads=Fa
 if __name__ == "__main__":
     for module in _merging, _queries:
         module.gather, module.scatter = gather, scatter
+    _consumer.any_row = lambda flags, layout: flags.any()
     plgpu.griddepcontrol_wait = plgpu.griddepcontrol_launch_dependents = lambda: None
     params = plgpu.InterpretGPUParams(detect_races=True)
-    with plgpu.force_gpu_interpret_mode(params), assume_arch("sm_90a"):
+    with plgpu.force_gpu_interpret_mode(params), assume_arch(sys.argv[1]):
         print(conformance.check(CASE, backend="mosaic"))

@@ -150,9 +150,10 @@ def test_merging_reads_only_the_pieces_that_exist():
 
 
 @pytest.mark.exhaustive
-def test_jax_own_interpreter_agrees():
+@pytest.mark.parametrize("arch", ["sm_90a", "sm_100a"])
+def test_jax_own_interpreter_agrees(arch):
     """A second opinion on `interpret_gpu`. It needs spare threads, or it may hang."""
     environment = os.environ | {"JAX_PLATFORMS": "cpu", "PJRT_NPROC": "8"}
-    command = [sys.executable, "-m", "tests.kernels.second_opinion"]
+    command = [sys.executable, "-m", "tests.kernels.second_opinion", arch]
     done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=400)
     assert done.stdout.startswith("Errors("), done.stderr[-3000:]

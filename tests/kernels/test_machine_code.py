@@ -42,6 +42,9 @@ OTHER_SHAPES = [
     ("h100", conformance.FEATURES["latent"] | DECODE | {"group": 128, "page_size": 64}),
     ("a100", {"mask": WINDOW, "page_size": 256, "dtype": "float16", "group": 7}),
     ("b200", {"mask": WINDOW, "head_dim": 80, "group": 3}),
+    ("b200", {"head_dim": 256, "group": 2, "soft_cap": 50.0, "mask": WINDOW}),
+    ("b200", {"head_dim": 64, "group": 8, "sinks": True, "kv_dtype": "float8_e4m3fn"}),
+    ("b200", {"head_dim": 192, "v_dim": 128, "kv_dtype": "float4_e2m1fn", "dtype": "float16"}),
 ]
 
 
@@ -54,7 +57,9 @@ def assert_fits(gpu, kernels):
             # The warpgroups can share only what the launch took.
             *helpers, computing = sorted(int(count, 16) for count in asked)
             warpgroups = {168: 3, 128: 4}[kernel.registers]
-            if warpgroups == 4 and len(helpers) == 1:  # Equal requests may share an instruction.
+            if "UTCHMMA" in kernel.sass:
+                assert warpgroups - len(helpers) <= 2
+            elif warpgroups == 4 and len(helpers) == 1:  # Equal requests may share an instruction.
                 helpers *= 2
             consumers = warpgroups - len(helpers)
             assert consumers * computing + sum(helpers) == warpgroups * kernel.registers
@@ -86,7 +91,7 @@ def test_every_generation(gpu):
     [
         ("h100", ja.LayerSpec(8, 256, heads=16), {"kv_dtype": "int8"}),
         ("a10", ja.LayerSpec(2, 128, heads=32), {"sparse": WIDE_BOUNDS}),
-        pytest.param("b200", ja.LayerSpec(4, 80, heads=28), {}, marks=MATRIX),
+        pytest.param("b200", ja.LayerSpec(4, 128, heads=28), {}, marks=MATRIX),
         pytest.param("l4", ja.LayerSpec(8, 128, heads=32), {"kv_dtype": "int8"}, marks=MATRIX),
     ],
     ids=["h100", "a10", "b200", "l4"],
@@ -177,7 +182,7 @@ def combinations():
     others = itertools.cycle(gpu for gpu in GPUS if gpu not in ("h100", *REPEATS))
     second = {features: next(others) for features in alone} | {("latent",): "b200"}
     for gpu in GPUS:
-        pairs = set(map(same_kernels, FEATURE_PAIRS)) if gpu == "h100" else set()
+        pairs = set(map(same_kernels, FEATURE_PAIRS)) if gpu in ("h100", "b200") else set()
         for features in sorted({*alone, *pairs}):
             if "latent" not in features or gpu not in SMALL:
                 # Only in decode does a shared prefix have a kernel of its own.

@@ -109,7 +109,11 @@ PATHS = {
     "a100": EVERY_PATH,
     "a10": [(BOTH, "float16")],
     "l4": [(BOTH.using("fp8"), "bfloat16")],  # The one card with fp8 and no TMA.
-    "b200": [(BOTH, "bfloat16")],
+    "b200": [
+        *(path for path in EVERY_PATH if path[0] not in (INT8, MLA, CUSTOM)),
+        (changed(BOTH, "head-256", head_dim=256), "bfloat16"),
+        (MLA.using("nvfp4"), "bfloat16"),  # With `mma`, and steps too short for two helpers.
+    ],
     "b300": [(BOTH, "float16")],
     "rtx6000": [(BOTH.using("int8"), "bfloat16")],
 }
@@ -326,6 +330,8 @@ def proofs():
             checks["skipped latent"] = check_scene, scenes.check_skipped_latent
             invariant = functools.partial(scenes.check_rocket, batch_invariant=True)
             checks["rocket in prefill's kernel"] = check_scene, invariant
+        if gpu == "b200":
+            checks["rising peak"] = check_scene, scenes.check_rising_peak, 24
         if gpu == "a100":  # With TMA, the addresses are the hardware's work.
             checks["huge pool"] = (check_huge_pool,)
         for name, (check, *arguments) in checks.items():

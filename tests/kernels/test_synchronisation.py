@@ -26,7 +26,10 @@ SYNCHRONISING = (
     "barrier_arrive",
     "barrier_wait",
     "commit_smem",
+    "commit_tmem",
+    "tcgen05_commit_arrive",
     "wait_gmem_to_smem",
+    "wait_load_tmem",
     "wait_smem_to_gmem",
     "wgmma_accumulator_load",
 )
@@ -42,6 +45,10 @@ SCENES += [("sm_90a", PREFILL.using("fp8"))]
 SCENES += [("sm_90a", PREFILL.using("nvfp4"))]
 # Several items to a block, whose two consumers share their queries.
 SCENES += [("sm_90a", conformance.Case("mla", ((1, 70),) * 7, max_q_len=1).using("latent"))]
+# The logits are large enough for peaks to move, and a block has several items.
+LEAPING = conformance.Case("leaping", ((1, 500),) * 4, head_dim=128, max_q_len=1, scale=2.0)
+TCGEN05 = [("sm_100a", LEAPING)]
+SCENES += TCGEN05
 
 
 def calls():
@@ -91,7 +98,8 @@ def test_the_scenes_pass_as_they_stand():
 def test_each_one_is_needed(monkeypatch, file, line, name):
     at_site = changed(monkeypatch, name, removed, where=lambda *site: site == (file, line))
     with at_site, pytest.raises((RaceError, DeadlockError)):  # A timeout would prove nothing.
-        for scene in SCENES[3:] if name == "wait_gmem_to_smem" else SCENES:
+        own = TCGEN05 if "blackwell" in file or "tcgen05" in name else SCENES
+        for scene in SCENES[3:] if name == "wait_gmem_to_smem" else own:
             run(*scene)
 
 
