@@ -239,7 +239,7 @@ class Config:
             if self.kv_dtype is not None:
                 return Registers(208, 120, 120, 64) if self.fetches else Registers(208, 80, 160, 64)
             two = self.tuning.consumers > 1
-            return Registers(208, 56, issuing=40) if two else Registers(256, 120, issuing=120)
+            return Registers(216, 40, issuing=40) if two else Registers(256, 128, issuing=120)
         if self.kv_dtype is None:
             return Registers(224, 56) if self.split else Registers(232, 40)
         if self.tuning.consumers > 1:

@@ -53,7 +53,8 @@ class TensorConsumer:
 
     def _rescale(self, decay: jax.Array, step: jax.Array) -> None:
         """Shrinks the sum of the earlier steps, if any row's peak has moved."""
-        plgpu.barrier_wait(self.memory.summed)
+        if self.memory.ahead > 1:
+            plgpu.barrier_wait(self.memory.summed)
 
         @pl.when(any_row(decay != 1.0, _LAYOUT.reduce(1)))
         def multiply() -> None:
@@ -71,7 +72,7 @@ class TensorConsumer:
         @pl.loop(0, self.config.v_dim // _STORED_AT_ONCE)
         def some_columns(index: jax.Array) -> None:
             part = columns(self.memory.total, index, _STORED_AT_ONCE)
+            # The next item's first step waits for this load, before the sum is overwritten.
             total = plgpu.async_load_tmem(part, layout=_LAYOUT)
-            plgpu.wait_load_tmem()
             out = total * by_row(factor, total)
             self.queries.store_columns(item, out, index * _STORED_AT_ONCE, lse, _LAYOUT)

@@ -17,17 +17,17 @@ from pallas_kernels.paged._work import Item
 
 def issue(source: Source, q: Ref, memory: TensorMemory, item: Item) -> None:
     def score(step: jax.Array) -> None:
-        k = source.acquire(KEYS, item, step)
-        plgpu.tcgen05_mma(memory.scores(step), q, k.transpose((1, 0)), accumulate=False)
+        k = source.acquire(KEYS, item, step).transpose((1, 0))
+        plgpu.tcgen05_mma(memory.scores(step), q, k, memory.scored(step), accumulate=False)
         source.release(KEYS, item, step)
-        plgpu.tcgen05_commit_arrive(memory.scored(step))
 
-    def add_values(step: jax.Array) -> None:
+    def add_values(step: jax.Array, tell: bool = True) -> None:
         plgpu.barrier_wait(memory.weighed)
         v = source.tile(VALUES, item, step)
         plgpu.tcgen05_mma(memory.total, memory.weights(step), v, accumulate=step > item.begin)
         source.release(VALUES, item, step)
-        plgpu.tcgen05_commit_arrive(memory.summed)
+        if tell:  # Last, so that no commit outlives the kernel.
+            plgpu.tcgen05_commit_arrive(memory.summed)
 
     plgpu.barrier_wait(memory.queried)
     pl.loop(item.begin, jnp.minimum(item.begin + memory.ahead, item.end))(score)
@@ -35,7 +35,7 @@ def issue(source: Source, q: Ref, memory: TensorMemory, item: Item) -> None:
 
     @pl.loop(item.begin, draining)
     def one_step(step: jax.Array) -> None:
-        add_values(step)
+        add_values(step, tell=memory.ahead > 1)
         score(step + memory.ahead)
 
     pl.loop(draining, item.end)(add_values)

@@ -29,7 +29,8 @@ class TensorMemory:
         total: The weighted sum of the values.
         queried: The consumer has put an item's queries in shared memory.
         weighed: It has stored a step's weights, and the step's values are there.
-        summed: Those have been added to `total`.
+        summed: Those have been added to `total`. With one buffer, only an item's last step tells
+            so: the others are followed by the next one's scores.
     """
 
     def __init__(self, config: Config, scratch: dict[str, Any], consumer: jax.Array) -> None:

@@ -50,7 +50,7 @@ class Source(abc.ABC):
 
     @abc.abstractmethod
     def release(self, role: int, item: Item, step: jax.Array) -> None:
-        """Lets it be overwritten. Every matmul that reads it must have finished, or with tcgen05 begun."""
+        """Lets it be overwritten. Its matmuls must have finished or, with tcgen05, been issued."""
 
 
 class Latent(Source):

@@ -1,7 +1,8 @@
 """Runs a GPU's prefill, decode and merge in JAX's own interpreter, and prints their errors.
 
 That cannot run inline MLIR, so our gather and scatter become loops of plain loads and stores. Nor
-does it know dependent launches.
+does it know dependent launches. And it takes members of a union to overlap everywhere, so here
+they are apart.
 """
 
 import sys
@@ -20,16 +21,21 @@ CASE = conformance.Case("both phases", ((1, 600), (40, 430)), head_dim=128, page
 
 
 def one_by_one(ref, indices, shape, in_runs):
-    """The first index of each access, and its shape. Here every run is part of a whole row."""
+    """The first index of each access, and its shape. Here runs join to rows, or parts of rows."""
     flat = jnp.stack([jnp.broadcast_to(index, shape).ravel() for index in indices], axis=1)
-    return (flat[:: ref.shape[-1], :-1], ref.shape[-1:]) if in_runs else (flat, ())
+    width = 64 if shape[-1] == 64 else ref.shape[-1]
+    return (flat[::width], (width,)) if in_runs else (flat, ())
+
+
+def at(place, each):
+    return (*place[:-1], pl.ds(place[-1], *each)) if each else (*place,)
 
 
 def gather(ref, *indices, layout, in_runs=False):
     shape = jnp.broadcast_shapes(*map(jnp.shape, indices))
     places, each = one_by_one(ref, indices, shape, in_runs)
     empty = jnp.zeros((len(places), *each), ref.dtype)
-    found = lax.fori_loop(0, len(places), lambda i, x: x.at[i].set(ref[*places[i]]), empty)
+    found = lax.fori_loop(0, len(places), lambda i, x: x.at[i].set(ref[at(places[i], each)]), empty)
     return found.reshape(shape)
 
 
@@ -41,13 +47,14 @@ def scatter(ref, indices, values, mask, *, layout, in_runs=False, after_reads=Fa
     def store(i):
         @pl.when(wanted[i])
         def write():
-            ref[*places[i]] = values.reshape(len(places), *each)[i]
+            ref[at(places[i], each)] = values.reshape(len(places), *each)[i]
 
 
 if __name__ == "__main__":
     for module in _merging, _queries:
         module.gather, module.scatter = gather, scatter
     _consumer.any_row = lambda flags, layout: flags.any()
+    plgpu.RefUnion = lambda *members: members
     plgpu.griddepcontrol_wait = plgpu.griddepcontrol_launch_dependents = lambda: None
     params = plgpu.InterpretGPUParams(detect_races=True)
     with plgpu.force_gpu_interpret_mode(params), assume_arch(sys.argv[1]):

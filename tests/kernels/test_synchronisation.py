@@ -47,7 +47,7 @@ SCENES += [("sm_90a", PREFILL.using("nvfp4"))]
 SCENES += [("sm_90a", conformance.Case("mla", ((1, 70),) * 7, max_q_len=1).using("latent"))]
 # The logits are large enough for peaks to move, and a block has several items.
 LEAPING = conformance.Case("leaping", ((1, 500),) * 4, head_dim=128, max_q_len=1, scale=2.0)
-TCGEN05 = [("sm_100a", LEAPING)]
+TCGEN05 = [("sm_100a", LEAPING), ("sm_100a", conformance.Case("two", ((140, 400),), scale=2.0))]
 SCENES += TCGEN05
 
 
