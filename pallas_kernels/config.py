@@ -7,16 +7,13 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
+from pallas_kernels import limits
+from pallas_kernels.limits import MAX_HEAD_DIM
 from pallas_kernels.scoring import BiasKind
 from pallas_kernels.sight import Visibility
-from pallas_kernels.target import SMEM_BYTES, Target
+from pallas_kernels.target import Target
 
-ROWS = 64  # Query rows of one computing warpgroup.
-MAX_HEAD_DIM = 256
-_MAX_LATENT = 576, 512  # Of a key, and of the value within it.
-_WIDE_HEAD_DIM = 512  # Gemma 4's, which only Hopper takes.
-MAX_SOFT_CAP = 1000
-RESERVED_SMEM = 1024  # Barriers and alignment.
+ROWS = 64  # Query rows of one computing warpgroup. With tensor memory it has twice as many.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,10 +23,11 @@ class Tuning:
     Attributes:
         keys: Keys in one step.
         stages: Steps that shared memory holds at once.
-        consumers: Computing warpgroups in a block, each with its own 64 rows.
+        consumers: Computing warpgroups in a block, each with its own query rows.
         overlap: Run a step's softmax while the last step's values are multiplied (Hopper).
         q_in_registers: Keep the queries in registers rather than shared memory (Hopper).
         blocks_per_sm: How many workers share an SM when keys are split.
+        tcgen05: Multiply in tensor memory, and not with `mma` (sm_100a and sm_103a).
     """
 
     keys: int
@@ -38,6 +36,7 @@ class Tuning:
     overlap: bool = False
     q_in_registers: bool = False
     blocks_per_sm: int = 1
+    tcgen05: bool = False
 
 
 class Registers(NamedTuple):
@@ -46,6 +45,7 @@ class Registers(NamedTuple):
     computing: int
     loading: int
     converting: int = 0
+    issuing: int = 0
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -122,7 +122,22 @@ class Config:
     @property
     def wide(self) -> bool:
         """Whether keys and values of their own are as wide as a latent."""
-        return not self.latent and self.head_dim == self.v_dim == _WIDE_HEAD_DIM
+        return not self.latent and self.head_dim == self.v_dim == limits.WIDE_HEAD_DIM
+
+    @property
+    def rows(self) -> int:
+        """Of one consumer."""
+        return 2 * ROWS if self.tuning.tcgen05 else ROWS
+
+    @property
+    def reads_smem_itself(self) -> bool:
+        """Whether the matmul does, as opposed to taking its operands from registers."""
+        return self.target.has_wgmma or self.tuning.tcgen05
+
+    @property
+    def wide_stages(self) -> int:
+        """Of converted tiles. Consumers may be at different steps, or one's two matmuls."""
+        return 2 if self.tuning.tcgen05 else self.tuning.consumers
 
     @property
     def has_start(self) -> bool:
@@ -141,7 +156,7 @@ class Config:
 
     @property
     def row_parts(self) -> int:
-        """How many times 64 rows a tile has."""
+        """How many times `rows` a tile has."""
         if self.column_parts == 1:
             return self.tuning.consumers
         return 2 if self.split and self.max_q_len * self.group > ROWS else 1
@@ -176,7 +191,7 @@ class Config:
 
     @property
     def tile_rows(self) -> int:
-        return ROWS * self.row_parts
+        return self.rows * self.row_parts
 
     @property
     def slots(self) -> int:
@@ -201,10 +216,10 @@ class Config:
     @property
     def has_unmasked_loop(self) -> bool:
         """Decode waits for memory anyway, and a second loop makes large heads spill."""
-        widest = MAX_HEAD_DIM if self.target.has_wgmma else 128
+        widest = MAX_HEAD_DIM if self.reads_smem_itself else 128
         if self.batch_invariant or self.custom_mask or self.v_dim > widest:
             return False
-        return not self.split or self.tree or self.row_parts > 1
+        return not self.split or self.tree or self.row_parts > 1 or self.tuning.tcgen05
 
     @property
     def helpers(self) -> int:
@@ -213,13 +228,18 @@ class Config:
 
     @property
     def warpgroups(self) -> int:
-        return self.tuning.consumers + self.helpers
+        return self.tuning.consumers + self.helpers + self.tuning.tcgen05
 
     @property
     def registers(self) -> Registers | None:
         """How the warpgroups share them, if an even share is too few for a consumer."""
         if self.warpgroups < 3:
             return None
+        if self.tuning.tcgen05:
+            if self.kv_dtype is not None:
+                return Registers(208, 120, 120, 64) if self.fetches else Registers(208, 80, 160, 64)
+            two = self.tuning.consumers > 1
+            return Registers(216, 40, issuing=40) if two else Registers(256, 128, issuing=120)
         if self.kv_dtype is None:
             return Registers(224, 56) if self.split else Registers(232, 40)
         if self.tuning.consumers > 1:
@@ -228,59 +248,4 @@ class Config:
 
     def refusal(self) -> str | None:
         """Why no kernel can be built for this, if none can."""
-        return self._shape_refusal() or self._tuning_refusal()
-
-    def _shape_refusal(self) -> str | None:
-        if self.dtype not in (jnp.bfloat16, jnp.float16):
-            return f"the tensor cores take bfloat16 or float16, not {self.dtype}"
-        # `cp.async` spreads a copy over all 128 threads, which needs at least 16 rows of 64.
-        columns, rows = (16, 8) if self.target.has_tma else (64, 16)
-        columns = 64 if self.latent else columns * 2 // self.stored_dtype.itemsize
-        if self.fetches:
-            columns, rows = 64 if self.latent or self.kv_dtype is None else 32, 1
-        for size, most in zip((self.head_dim, self.v_dim), _MAX_LATENT, strict=True):
-            most = most if self.latent else MAX_HEAD_DIM
-            if size % columns or (size > most and not (self.wide and self.target.has_wgmma)):
-                also = f", or both {_WIDE_HEAD_DIM} on Hopper" * (size > most and not self.latent)
-                return f"head sizes must be multiples of {columns} up to {most}{also}, not {size}"
-        if self.latent and self.own_columns % 64:
-            return f"a latent wider than {MAX_HEAD_DIM} must be a multiple of 128, not {self.v_dim}"
-        if self.page_size % rows:
-            return f"page_size must be a multiple of {rows}, not {self.page_size}"
-        if self.soft_cap is not None and self.soft_cap > MAX_SOFT_CAP:
-            return f"a soft_cap above {MAX_SOFT_CAP} would round small logits too much"
-        return None
-
-    def _tuning_refusal(self) -> str | None:
-        tuning = self.tuning
-        sizes = (
-            [64, 128, 256]
-            if self.target.has_wgmma and not (self.wide and self.widens)
-            else [32, 64, 128]
-        )
-        sizes = [size for size in sizes if size <= 128 or self.kv_dtype is None]
-        if tuning.keys not in sizes or tuning.stages < 1 + tuning.overlap:
-            return f"{tuning} needs keys in {sizes}, and a stage for each step in flight"
-        if not 1 <= tuning.consumers <= 1 + self.target.has_tma:
-            return f"{tuning} has too many consumers: a GPU with TMA can have two"
-        if tuning.consumers > 1 and self.slot_rows < ROWS and not self.relays:
-            return f"{tuning} has too many consumers: decode has too few rows for two"
-        if tuning.consumers > 1 and self.too_wide_for_two:
-            return f"{tuning} has too many consumers for 8-bit pages of this size"
-        if (tuning.q_in_registers or self.relays) and not self.target.has_wgmma:
-            return f"{tuning} needs Hopper's matmul"
-        if tuning.overlap and (not self.looks_ahead or self.kv_dtype is not None):
-            return f"{tuning} needs Hopper's matmul, and 16-bit keys and values of their own"
-        if (needed := self._smem_bytes()) > SMEM_BYTES[self.target.arch]:
-            return f"it needs {needed // 1024} KiB of shared memory, and the GPU has less"
-        return None
-
-    def _smem_bytes(self) -> int:
-        tuning, step = self.tuning, self.tuning.keys * sum(self.plane_dims)
-        weights = self.relays if self.target.has_wgmma else tuning.consumers
-        elements = ROWS * (weights * tuning.keys + self.query_tiles * self.head_dim)
-        elements += tuning.consumers * step * self.widens
-        in_ring = self.stored_dtype if self.widens else self.dtype
-        other = tuning.stages * step * in_ring.itemsize + 1024 * self.relays
-        other += 1024 * (self.kv_dtype == jnp.int8)  # One step's scales, padded as Pallas pads.
-        return elements * self.dtype.itemsize + other + RESERVED_SMEM
+        return limits.refusal(self)
