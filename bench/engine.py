@@ -176,9 +176,10 @@ def _speculation() -> list[Row]:
     """The first round compiles, and the median of three more counts."""
     engines = _new_engine(), _new_engine(draft=engine.NgramDraft())
     tokenizer, rows = models.Checkpoint(MODEL).load_tokenizer(), []
-    tasks = {"copy a passage": f"{PASSAGE}\n\n{PASSAGE}\n\nThe", "go on with a passage": PASSAGE}
-    for task, text in tasks.items():
-        job = [tokenizer.encode(text)], engine.Sampling(max_new_tokens=72)
+    copying, drawn = f"{PASSAGE}\n\n{PASSAGE}\n\nThe", {"temperature": 1.0, "seed": 0}
+    tasks: Any = {"copy a passage": (copying, {}), "write on at temperature 1": (PASSAGE, drawn)}
+    for task, (text, options) in tasks.items():
+        job = [tokenizer.encode(text)], engine.Sampling(max_new_tokens=72, **options)
         before = engines[1].stats()
         rounds = [[_timed(each.generate, *job) for each in engines] for _ in range(4)]
         if any(plain[0].tokens != drafted[0].tokens for (_, plain), (_, drafted) in rounds):

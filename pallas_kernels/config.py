@@ -183,7 +183,7 @@ class Config:
 
     @property
     def has_many_descriptors(self) -> bool:
-        return self.head_dim >= MAX_HEAD_DIM and self.target.has_wgmma
+        return self.head_dim >= MAX_HEAD_DIM and self.reads_smem_itself
 
     @property
     def own_columns(self) -> int:
@@ -239,7 +239,7 @@ class Config:
             if self.kv_dtype is not None:
                 return Registers(208, 120, 120, 64) if self.fetches else Registers(208, 80, 160, 64)
             two = self.tuning.consumers > 1
-            return Registers(216, 40, issuing=40) if two else Registers(256, 128, issuing=120)
+            return Registers(216, 40, issuing=40) if two else Registers(248, 96, issuing=160)
         if self.kv_dtype is None:
             return Registers(224, 56) if self.split else Registers(232, 40)
         if self.tuning.consumers > 1:

@@ -10,13 +10,14 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.blackwell._memory import TensorMemory
-from pallas_kernels.common._tiles import Ref
 from pallas_kernels.paged._pipeline import KEYS, VALUES, Source
+from pallas_kernels.paged._queries import Queries
 from pallas_kernels.paged._work import Item
 
 
-def issue(source: Source, q: Ref, memory: TensorMemory, item: Item) -> None:
+def issue(source: Source, queries: Queries, memory: TensorMemory, item: Item) -> None:
     def score(step: jax.Array) -> None:
+        q = queries.in_step(queries.tile, step)
         k = source.acquire(KEYS, item, step).transpose((1, 0))
         plgpu.tcgen05_mma(memory.scores(step), q, k, memory.scored(step), accumulate=False)
         source.release(KEYS, item, step)

@@ -101,7 +101,7 @@ class _Block:
         if config.latent or config.wide:
             columns = nth_slice(part.columns, config.own_columns)
             source = (Latent if config.latent else SomeValues)(source, columns)
-        queries = Queries(config, QueryRefs(refs.q, *self.results), scratch, part)
+        queries = self._queries(part)
         if config.tuning.tcgen05:
             memory = TensorMemory(config, scratch, me)
             return self.each(TensorConsumer(config, refs, source, queries, memory).attend)
@@ -142,9 +142,13 @@ class _Block:
         @plgpu.warp_map
         def for_its_consumer(warp: jax.Array) -> None:
             me = self._consumer(warp)
-            q, memory = self.scratch["q"].at[me], TensorMemory(self.config, self.scratch, me)
-            on_item = functools.partial(issue, self.tiles, q, memory)
+            memory = TensorMemory(self.config, self.scratch, me)
+            queries = self._queries(Part.of(self.config, me))
+            on_item = functools.partial(issue, self.tiles, queries, memory)
             pl.when(warp < self.consumers)(lambda: self.each(on_item))
+
+    def _queries(self, part: Part) -> Queries:
+        return Queries(self.config, QueryRefs(self.refs.q, *self.results), self.scratch, part)
 
     def _consumer(self, index: jax.Array) -> jax.Array:
         return index if self.consumers > 1 else jnp.int32(0)
