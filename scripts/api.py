@@ -24,7 +24,7 @@ MODULES += ["jaxattn.testing.conformance.recurrent", "jaxattn.testing.conformanc
 MODULES += ["pallas_kernels"]
 
 # These serve the library itself, and are not promised to users.
-MADE_BY_US = {"AttentionMetadata", "Call", "KVCache", "PoolSpec", "Request"}
+MADE_BY_US = {"AttentionMetadata", "Call", "ExportedPages", "KVCache", "PoolSpec", "Request"}
 PLUMBING = {
     "Batch": ("clamped", "shards", "spans"),
     "CacheSpec": ("first_page", "stacks", "state_stacks", "table_width"),

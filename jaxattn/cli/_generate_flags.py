@@ -20,7 +20,9 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("model and cache").add_argument
     add("--model", required=True, metavar="NAME_OR_FOLDER", help="a model in safetensors")
     add("--adapter", metavar="NAME_OR_FOLDER", help="a LoRA adapter that PEFT saved")
-    add("--dtype", choices=("float32", "bfloat16"), help="default: bfloat16 on a GPU, else float32")
+    dtypes: Any = {"choices": ("float32", "bfloat16"), "dest": "dtype"}
+    add("--dtype", **dtypes, help="default: bfloat16 on a GPU, else float32")
+    add("--d", **dtypes, help=argparse.SUPPRESS)  # Its abbreviation, which `--draft` would take.
     add("--kv-dtype", choices=KV_DTYPES, help="store keys and values in 8 or 4 bits")
     add("--sparse", metavar="FILE_OR_JSON", help="a sparse attention config, in YAML or JSON")
     add("--backend", default="auto", metavar="B", help="see `jaxattn backends` (default: auto)")

@@ -384,8 +384,8 @@ def explore(machine, examples, unreached):
         database=None,
         suppress_health_check=list(HealthCheck),
     )
-    for turn in range(8):
+    for turn in range(24):
         run_state_machine_as_test(seed(turn)(machine), settings=options)
         if not unreached():
             break
-    assert not unreached()
+    assert not unreached(), unreached()
