@@ -14,6 +14,10 @@ class StepLoops(NamedTuple):
     matmuls: Loop
     loads: Loop
 
+    def per_tile(self, loop: Loop) -> int:
+        """One of these loops' instructions for 128 keys. A step has an exponential for each."""
+        return loop.opcodes.total() * round(128 / self.softmax.opcodes["MUFU"])
+
 
 def step_loops(kernel: KernelReport) -> StepLoops:
     def innermost(opcode: str, least: int = 1) -> list[Loop]:

@@ -141,7 +141,7 @@ def _tensor_loops(head_dim: int) -> list[dict[str, Any]]:
     prefill, decode = (blackwell.step_loops(kernels[phase]) for phase in ("prefill", "decode"))
     tile = "Blackwell prefill, unmasked 128 x 128 tile"
     return [
-        _row(f"{tile}, {role}", name, loop.opcodes.total(), "instructions")
+        _row(f"{tile}, {role}", name, prefill.per_tile(loop), "instructions")
         for role, loop in prefill._asdict().items()
     ] + [
         _row(f"Blackwell decode, a step, {role}", name, loop.cycles, "scheduled cycles")

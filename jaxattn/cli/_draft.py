@@ -7,6 +7,13 @@ from typing import Any
 import jaxattn as ja
 
 
+def with_room(spec: ja.CacheSpec, draft_tokens: int) -> ja.CacheSpec:
+    """`spec`, with steps that take every sequence's guesses."""
+    tokens = spec.max_seqs * (min(draft_tokens, spec.max_seq_len) + 1)
+    most = max(spec.max_step_tokens, 1 << (tokens - 1).bit_length())
+    return dataclasses.replace(spec, max_step_tokens=most)
+
+
 def draft_loader(name: str | None, tokenizer: Any, spec: ja.CacheSpec) -> Callable[[], Any]:
     """Checks a draft, and returns a function that loads its weights."""
     from jaxattn import engine, models

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 
 import jaxattn as ja
-from jaxattn.cli._draft import draft_loader
+from jaxattn.cli._draft import draft_loader, with_room
 from jaxattn.cli._generate_flags import KV_DTYPES, sampling_options
 from jaxattn.cli._monitor import Monitor
 from jaxattn.cli._output import as_json, as_text
@@ -85,7 +85,9 @@ def _generate(args: argparse.Namespace, texts: list[str], status: Status) -> str
     if adapter is not None:
         with _blame("--adapter"):
             models.Adapters.check(checkpoint.config, adapter, dtype=dtype)
+    draft_tokens = args.draft_tokens or 4
     with _blame("--draft"):
+        spec = spec if args.draft is None else with_room(spec, draft_tokens)
         load_draft = draft_loader(args.draft, tokenizer, spec)
 
     if args.as_program:
@@ -111,7 +113,7 @@ def _generate(args: argparse.Namespace, texts: list[str], status: Status) -> str
         on_compile=None if args.warm_up else monitor.on_compile,
         detokenize=detokenizer(tokenizer, continues) if args.stop else None,
         draft=draft,
-        **{"draft_tokens": args.draft_tokens} if args.draft_tokens else {},
+        draft_tokens=draft_tokens,
     )
     if args.warm_up:
         served.warm_up(

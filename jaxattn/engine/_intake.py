@@ -28,6 +28,7 @@ class Intake:
     ) -> None:
         self.vocab_size, self._adapters, self._has_text = vocab_size, adapters, has_text
         self.limits = capacity(spec, cross=False), capacity(spec, cross=True)
+        self._recomputable = spec.recomputable
         self._end_tokens = token_set("end_tokens", end_tokens)
 
     def sampled(
@@ -64,6 +65,11 @@ class Intake:
         request = self._request(prompt, _SCORING, adapter, salt)
         length = len(request.prompt)
         request._scores = Scores(length, whole("start", start, 1, length + 1))
+        if start > 1 and not self._recomputable:
+            raise ValueError(
+                "start would not give a continuation the scores that generating it gives, since "
+                "this sparse config treats a prompt otherwise. Use a sample's logprobs."
+            )
         if start == length:
             request.samples[0].finish = "length"
             if self._adapters is not None and request.adapter is not None:

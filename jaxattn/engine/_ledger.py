@@ -121,8 +121,12 @@ class Ledger:
 
     def guess(self, drafter: Drafter, most: int, vocab_size: int) -> None:
         """Gives each decoding sequence a draft. It ends at an id that the model does not have."""
-        decoding = (s for s in self.scheduler.running if len(s.prompt) <= s.cached == s.known - 1)
-        wanted = {s: n for s in decoding if (n := min(most, s.limit - s.size - 1)) > 0}
+        running, wanted = self.scheduler.running, {}
+        room = self.scheduler.spec.max_step_tokens - sum(seq.unread for seq in running)
+        for seq in running:
+            count = min(most, room, seq.limit - seq.size - 1)
+            if count > 0 and len(seq.prompt) <= seq.cached == seq.known - 1:
+                wanted[seq], room = count, room - count
         for seq, ids in drafter._guess(wanted).items():
             if isinstance(ids, Exception):
                 self.abort(seq.request, ids)

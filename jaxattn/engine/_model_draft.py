@@ -39,6 +39,9 @@ class ModelDraft(Drafter):
                     request._draw, requests[seq] = seq.draw, request
             while self.engine.busy:
                 self.engine.step()
+        except Exception as error:
+            error.add_note("It came from the ModelDraft's own engine.")
+            return dict.fromkeys(wanted, error)
         finally:
             for request in requests.values():
                 self.engine.cancel(request)

@@ -75,6 +75,8 @@ class Sampling:
             raise ValueError(f"min_p must be from 0 to 1; got {self.min_p}.")
         if not TINY <= (penalty := self.repetition_penalty) <= HUGE:
             raise ValueError(f"repetition_penalty must be finite and above 0; got {penalty}.")
+        if np.float32(float(penalty)) == 1:  # The host and the device must agree that it is off.
+            object.__setattr__(self, "repetition_penalty", 1.0)
         if self.stop_tokens is not None:
             object.__setattr__(self, "stop_tokens", token_set("stop_tokens", self.stop_tokens))
         object.__setattr__(self, "stop_strings", _stop_strings(self.stop_strings))

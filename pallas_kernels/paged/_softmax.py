@@ -33,7 +33,7 @@ class Softmax(NamedTuple):
         """
         if slack:
             peak = row_peaks(functools.reduce(jnp.maximum, strips(logits).values()), factor)
-            peak = jnp.where(peak <= self.peak + slack, self.peak, peak)
+            peak = jnp.where(peak - self.peak <= slack, self.peak, peak)
         else:
             peak = jnp.maximum(self.peak, row_peaks(logits, factor))
         decay = jnp.exp2(self.peak - peak)

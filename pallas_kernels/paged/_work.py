@@ -27,7 +27,7 @@ class Item(NamedTuple):
 
 
 class Part(NamedTuple):
-    """A consumer's share of every item: 64 of its rows, and some of the values' columns."""
+    """A consumer's share of every item: some of its rows, and some of the values' columns."""
 
     consumer: jax.Array  # Its number in its block.
     rows: jax.Array

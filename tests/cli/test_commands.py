@@ -120,7 +120,7 @@ def test_a_stop_string_cuts_the_text_and_a_draft_changes_none(run, tiny, tmp_pat
         status, out, err = run(*common, "--json", "--repetition-penalty", "0.8", *flags, "hello")
         return json.loads(out) if status == 0 else None, err
 
-    (whole, _), (drafted, err) = result(), result("--draft", tiny, "--draft-tokens", "3")
+    (whole, _), (drafted, err) = result(), result("--draft", tiny, "--draft-tokens", "20")
     assert drafted == whole and re.search(r"Draft: [1-9]\d* of \d+ accepted", err)
     stop = re.search("[^\0\ufffd]{2}", whole["text"][3:])[0]
     cut, _ = result("--draft", "ngram", f"--stop={stop}", "--stop", "never")

@@ -1,5 +1,7 @@
 """The engine's prefix cache outlives it."""
 
+import shutil
+
 import pytest
 
 from jaxattn import engine
@@ -39,6 +41,18 @@ def test_another_engine_finds_the_pages_of_the_same_weights_only(tmp_path):
     assert reused(served, 1) == 32
     served.set_weights(toy.weights(), model_id="first")
     assert reused(served) == 32
+
+
+def test_an_engine_outlives_its_folder(tmp_path, caplog):
+    served = serve(folder := tmp_path / "pages")
+    shutil.rmtree(folder)
+    folder.touch()
+    served.free_cache()
+    assert reused(served) == 0 and "not used for now" in caplog.text
+    folder.unlink()
+    for wanted in 0, 32:
+        served.free_cache()
+        assert reused(served) == wanted
 
 
 def test_a_disk_tier_needs_a_name_for_the_weights(tmp_path):

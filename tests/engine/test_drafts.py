@@ -160,6 +160,21 @@ def test_a_draft_that_fails_ends_that_request(twin, monkeypatch, fault):
     assert [r.samples[0].finish for r in raised.value.requests] == ["error", "length"]
 
 
+def test_a_model_that_fails_ends_only_the_requests_that_it_guessed_for(twin, monkeypatch):
+    served, draft = twin
+    with monkeypatch.context() as patch, pytest.raises(RuntimeError, match="ZeroDiv") as raised:
+        patch.setattr(draft.engine, "step", lambda: 1 / 0)
+        served.generate([[1], [2]], [NEW, Sampling(max_new_tokens=2)])
+    assert [r.samples[0].finish for r in raised.value.requests] == ["error", "length"]
+
+
+def test_nothing_is_guessed_that_a_step_has_no_room_for():
+    asked = []
+    served = toy.serve(toy.spec(max_step_tokens=4), draft=lambda ids, n: asked.append(n) or [0] * n)
+    served.generate([[1], [2], [3]], Sampling(max_new_tokens=6))
+    assert sum(asked) == served.stats().drafted_tokens > 0
+
+
 def test_what_cannot_speculate_is_refused():
     rocket = ja.sparse.RocketConfig(prompt_budget=16, window_size=4, kernel_size=3, topr=4)
     with pytest.raises(ValueError, match="would change the tokens"):

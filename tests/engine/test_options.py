@@ -95,7 +95,7 @@ def test_the_host_and_the_device_draw_alike_and_the_penalty_comes_first(served):
     def shift(ids, logits):
         return jax.numpy.asarray(logits) - 3
 
-    assert drawn() == drawn(logit_processors=[shift])
+    assert drawn() == drawn(logit_processors=[shift]) == drawn(repetition_penalty=1 - 1e-16)
     assert drawn() != drawn(repetition_penalty=2) == drawn(logit_processors=[penalised(2)])
     assert drawn(repetition_penalty=2, logit_processors=[shift]) == drawn(repetition_penalty=2)
     assert drawn(logit_processors=[shift, penalised(2)]) != drawn(repetition_penalty=2)

@@ -137,6 +137,12 @@ def test_bad_input_adds_nothing(served, prompts, options, error, message):
     assert not served.busy
 
 
+def test_a_continuation_is_refused_where_generating_it_would_differ():
+    rocket = ja.sparse.RocketConfig(prompt_budget=16, window_size=4, kernel_size=3, topr=4)
+    with pytest.raises(ValueError, match="treats a prompt otherwise"):
+        toy.serve(toy.spec(sparse=rocket)).score([TEXT], start=30)
+
+
 def test_warm_up_compiles_scores_when_asked(caplog):
     served = toy.serve(toy.spec(max_seqs=1))
     served.warm_up(persistent=False, score=True)

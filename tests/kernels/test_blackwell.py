@@ -111,9 +111,13 @@ def test_rocket_reads_its_chosen_pages():
 def test_the_main_loops(head_dim):
     kernels = compile_kernels("b200", head_dim=head_dim)
     assert_fits("b200", kernels.values())
-    softmax, matmuls, _ = blackwell.step_loops(kernels["prefill"])
-    ours = softmax.opcodes.total() + matmuls.opcodes.total()
-    assert matmuls.opcodes["UTCHMMA"] == head_dim // 16 + 8 and softmax.opcodes["MUFU"] >= 128
+    loops = blackwell.step_loops(kernels["prefill"])
+    ours, keys = (
+        loops.per_tile(loops.softmax) + loops.per_tile(loops.matmuls),
+        64 if head_dim > 128 else 128,
+    )
+    assert loops.matmuls.opcodes["UTCHMMA"] == (head_dim + keys) // 16
+    assert keys <= loops.softmax.opcodes["MUFU"] < keys + 8
     assert ours <= sum(blackwell.TOKAMAX[head_dim])
     if head_dim == 128:  # A step of decode has 64 KB.
         assert ours <= 600
