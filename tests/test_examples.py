@@ -16,7 +16,9 @@ from tests.support import EXHAUSTIVE
 
 EXAMPLES = pathlib.Path(__file__).parent.parent / "examples"
 PORT = "port_before.py", "port_after.py"
-SLOW = dict.fromkeys(PORT, EXHAUSTIVE) | {"json_schema.py": [*EXHAUSTIVE, pytest.mark.optimised]}
+SLOW = dict.fromkeys([*PORT, "grpo.py"], EXHAUSTIVE) | {
+    "json_schema.py": [*EXHAUSTIVE, pytest.mark.optimised]
+}
 TESTED_APART = "evaluate.py", "disaggregated.py"
 
 

@@ -37,7 +37,7 @@ def matrix():
             for turn, dtype in enumerate(dtypes):
                 transform = [*TRANSFORMS][(index // len(dtypes) + turn) % 2]
                 if turn == index % len(dtypes):
-                    quick = index % 4 == 1 if backend == "reference" else index % 5 != 4
+                    quick = index % 4 == 1 if backend == "reference" else index % 5 < 2
                     marks = [] if quick else EXHAUSTIVE
                     marks = marks + [pytest.mark.optimised] * (backend == "xla")
                 elif backend == "reference":

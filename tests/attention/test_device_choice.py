@@ -170,6 +170,7 @@ def test_attend_reaches_the_kernel_in_nine_frames(gpus, on_mesh, monkeypatch):
 
 
 @pytest.mark.parametrize("default", ["cpu", "gpu"])
+@pytest.mark.exhaustive
 def test_the_backward_pass_follows_its_arrays_too(gpus, cpu, default):
     def loss(q, gains):
         bias = ja.CustomScore(lambda score, seq, head, *rest: score * rest[-1][head], (gains,))

@@ -50,6 +50,7 @@ def padded(given, *, tokens, pages, columns):
     ],
     ids=str,
 )
+@pytest.mark.exhaustive
 def test_random_ragged_batches(device, mask, max_q_len, page_size, dtype):
     rng = np.random.default_rng(0)
     options = {"mask": mask, "max_q_len": max_q_len, "return_lse": True, "backend": "xla"}

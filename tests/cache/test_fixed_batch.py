@@ -103,6 +103,7 @@ SPLIT = {"head_axis": "model", "batch_axis": "data"}
         (AxisType.Manual, {}, "xla"),
     ],
 )
+@pytest.mark.exhaustive
 def test_under_a_mesh(axis_type, placement, backend):
     devices = jax.devices()[:4]
     shape = (2, 2) if len(devices) == 4 else (1, 1)

@@ -45,6 +45,7 @@ def decode(cache, rows):
     ],
     ids=str,
 )
+@pytest.mark.exhaustive
 def test_each_row_goes_on_from_its_source(kind, where):
     # XLA fails to partition the toy's own `cumsum` over four devices.
     kinds = KINDS[:-1] if isinstance(where.get("head_axis"), list) else KINDS

@@ -11,7 +11,7 @@ from jaxattn import engine
 from jaxattn.engine import Sampling
 from tests.engine import toy
 from tests.interrupts import persistently
-from tests.support import mesh_of
+from tests.support import EXHAUSTIVE, mesh_of
 
 PROMPTS, NEW = toy.prompts(3, 11), Sampling(max_new_tokens=5)
 WANTED = [toy.greedy(toy.weights(), prompt, 5) for prompt in PROMPTS]
@@ -21,7 +21,9 @@ def live_bytes():
     return sum(array.nbytes for array in jax.live_arrays())
 
 
-@pytest.mark.parametrize("place", ["anywhere", "device", "mesh"])
+@pytest.mark.parametrize(
+    "place", ["device", *(pytest.param(x, marks=EXHAUSTIVE) for x in ("anywhere", "mesh"))]
+)
 def test_the_memory_comes_back_and_the_next_step_compiles_nothing(place, caplog):
     weights, spec = toy.weights(), toy.spec(max_tokens=2**14, max_seqs=2)
     if place == "device":

@@ -55,6 +55,7 @@ def assert_right(oracle, requests):
         pytest.param("granitemoehybrid", 2**20, marks=EXHAUSTIVE),
     ],
 )
+@pytest.mark.exhaustive
 def test_a_warm_engine_in_a_byte_budget_compiles_nothing(models, family, host_bytes, caplog):
     model, oracle = models(family)
     budget = spec_of(model, max_tokens=64, max_snapshots=4).nbytes

@@ -106,6 +106,7 @@ def test_the_best_summaries_choose_the_pages(stored, best):
     ],
     ids=str,
 )
+@pytest.mark.exhaustive
 def test_rocket_reads_the_pages_that_its_kernel_chooses(arch, options):
     assert "paged_choose" in scenes.check_rocket(functools.partial(interpret_gpu, arch), **options)
 

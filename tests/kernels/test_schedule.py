@@ -85,6 +85,7 @@ def test_a_short_prefill_after_32k_fills_an_h100(new):
 
 @pytest.mark.parametrize("decode", [False, True])
 @pytest.mark.parametrize(("kv_heads", "slots"), [(1, 1), (1, 7), (3, 20), (8, 132)])
+@pytest.mark.exhaustive
 def test_the_joins_list_every_later_piece_in_order(decode, kv_heads, slots):
     @jax.jit
     def plan(counts, kv_lens):

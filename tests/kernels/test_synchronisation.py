@@ -87,6 +87,7 @@ def removed(original):
     return lambda *args, **options: None
 
 
+@pytest.mark.exhaustive
 def test_the_scenes_pass_as_they_stand():
     assert len([*calls()]) >= 15
     for scene in SCENES:

@@ -32,8 +32,8 @@ COLLECTIVE = re.compile(r"\b(all-gather|all-reduce|all-to-all|collective-permute
     [
         pytest.param((2, 2), "Explicit", 1, marks=pytest.mark.exhaustive),
         ((1, 4), "Auto", 2),
-        ((2, 2), "shard_map", 4),
-        pytest.param((1, 4), "shard_map", 2, marks=pytest.mark.exhaustive),
+        pytest.param((2, 2), "shard_map", 4, marks=pytest.mark.exhaustive),
+        pytest.param((1, 4), "shard_map", 2, marks=[pytest.mark.exhaustive, pytest.mark.matrix]),
         pytest.param((1, 4), "Explicit", 4, marks=pytest.mark.exhaustive),
     ],
     ids=str,

@@ -56,6 +56,7 @@ def test_attend(kind, rows, kv_heads, axes):
 
 
 @pytest.mark.parametrize("style", ["Explicit", "Auto", "shard_map"])
+@pytest.mark.exhaustive
 def test_a_split_batch_and_heads_need_no_communication(style):
     *qkv, d_out = randoms("float32", *[(2, T, HEADS, 8)] * 4)
     fn = plain = functools.partial(ja.dot_product_attention, is_causal=True)

@@ -106,6 +106,7 @@ def test_chunks_and_decode_through_the_manager(saved, variant, scan):
     ("variant", "scan"),
     matrix(lambda name, scan: name in IN_A_FIXED_BATCH and scan != (name in SCANNED)),
 )
+@pytest.mark.exhaustive
 def test_left_padded_batch_inside_one_jit(saved, variant, scan):
     folder, sequences, expected = saved(variant)
     model = Checkpoint(folder).load_model(scan_layers=scan)

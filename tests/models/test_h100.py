@@ -58,10 +58,11 @@ def copies_pages(report):
     return report.temp_bytes >= one_layer_of_keys or report.alias_bytes < spec.nbytes
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("phase", STEPS)
 @pytest.mark.parametrize(
     "scan_layers",
-    [pytest.param(False, marks=pytest.mark.exhaustive), True],
+    [pytest.param(False, marks=pytest.mark.matrix), True],
     ids=["a list", "stacked"],
 )
 def test_the_step_is_one_graph_and_copies_no_pages(phase, scan_layers):
