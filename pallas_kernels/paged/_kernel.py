@@ -48,8 +48,8 @@ def launch(config: Config, operands: Operands, outputs: Sequence[Output]) -> lis
         ptxas.warn_if_it_miscompiles()
     if config.registers:
         check_registers(config.tuning.consumers, *config.registers)
-    own: list[Any] = [TensorMemory] if config.tuning.tcgen05 else [_matmul(config), Turns, Relay]
-    pieces = _pipeline(config), Widening, Queries, *own
+    own = [TensorMemory] if config.tuning.tcgen05 else [_matmul(config), Turns, Relay]
+    pieces: list[Any] = [_pipeline(config), Widening, Queries, *own]
     return run_kernel(
         lambda *refs: _Block(config, *refs).run(),
         operands,
@@ -116,7 +116,9 @@ class _Block:
             relay.free()
             self.each(functools.partial(relay.follow, source, queries))
 
-        return lax.cond(me == 0, lead, follow) if config.relays else lead()
+        if not config.relays:
+            return lead()
+        return lax.cond(me == 0, lead, follow)
 
     def _help_out(self) -> None:
         def work(role: str, on_item: Callable[[Item], None]) -> None:
