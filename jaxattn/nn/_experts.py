@@ -10,10 +10,7 @@ from flax import nnx
 from jax import lax
 from jax.typing import DTypeLike
 
-from jaxattn.nn._linear import matmul_precision
-
-# Up to about this many rows, a GPU multiplies by a matrix in the time that it takes to read it.
-_FREE_ROWS = 256
+from jaxattn.nn._linear import FREE_ROWS, matmul_precision
 
 
 def swiglu(gate_up: jax.Array) -> jax.Array:
@@ -91,7 +88,7 @@ def ragged_dot(rows: jax.Array, kernels: jax.Array, sizes: jax.Array) -> jax.Arr
     whole: Any = functools.partial(lax.ragged_dot, precision=matmul_precision(rows.dtype))
     if jax.typeof(rows).sharding.mesh.explicit_axes:  # JAX has no rule for its sharding.
         whole = in_tiles
-    on_gpu = by_row if len(rows) < len(kernels) else whole if len(rows) <= _FREE_ROWS else in_tiles
+    on_gpu = by_row if len(rows) < len(kernels) else whole if len(rows) <= FREE_ROWS else in_tiles
     return lax.platform_dependent(rows, kernels, sizes, cpu=in_tiles, cuda=on_gpu, default=whole)
 
 

@@ -13,7 +13,7 @@ from jax.typing import DTypeLike
 import jaxattn as ja
 from jaxattn.nn._attention import check_tokens
 from jaxattn.nn._indexer import Indexer
-from jaxattn.nn._linear import Linear, matmul_precision
+from jaxattn.nn._linear import FREE_ROWS, Linear, matmul_precision
 from jaxattn.nn._norm import RMSNorm
 from jaxattn.nn._rope import Rope, YarnScaling
 
@@ -74,7 +74,7 @@ class LatentAttention(nnx.Module):
         rngs: nnx.Rngs,
     ) -> None:
         self.heads, self.q_rank, self.kv_rank = heads, q_rank, kv_rank
-        self.nope_dim, self.rope_dim = nope_dim, rope_dim
+        self.nope_dim, self.rope_dim, self.v_dim = nope_dim, rope_dim, v_dim
         self.rope = rope
         self.indexer = nnx.data(indexer)
         self.max_absorbed = max_absorbed
@@ -159,8 +159,12 @@ class LatentAttention(nnx.Module):
             return self.o_proj(out.reshape(*out.shape[:-2], -1), adapter_slots=adapter_slots), None
         einsum = functools.partial(jnp.einsum, precision=matmul_precision(new.kv.dtype))
         expand = self._by_head(self.kv_b_proj.kernel[...])
-        to_keys, to_values = jnp.split(expand, [self.nope_dim], axis=-1)
-        q = jnp.concatenate([einsum("...hd,chd->...hc", new.q_nope, to_keys), new.q_rope], axis=-1)
+        # XLA copies a weight to split it. For a few tokens, it is cheaper to multiply by all of it.
+        few = meta.positions.size <= FREE_ROWS
+        to_keys, to_values = (expand, expand) if few else jnp.split(expand, [self.nope_dim], -1)
+        zeros = [(0, 0)] * (new.q_nope.ndim - 1) + [(0, to_keys.shape[-1] - self.nope_dim)]
+        absorbed = einsum("...hd,chd->...hc", jnp.pad(new.q_nope, zeros), to_keys)
+        q = jnp.concatenate([absorbed, new.q_rope], axis=-1)
 
         expands = meta.max_q_len > self.max_absorbed and _is_plain(meta)
         (latents, lse), cache = ja.attend(
@@ -177,7 +181,7 @@ class LatentAttention(nnx.Module):
             return_lse=True,
             backend=backend,
         )
-        out = einsum("...hc,chd->...hd", latents, to_values)
+        out = einsum("...hc,chd->...hd", latents, to_values)[..., -self.v_dim :]
         if expands:
             out, _ = ja.merge_attention((out, lse), self._among_new_tokens(new, meta, backend))
         return self.o_proj(out.reshape(*out.shape[:-2], -1), adapter_slots=adapter_slots), cache

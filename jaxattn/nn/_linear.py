@@ -9,6 +9,9 @@ from jax.typing import DTypeLike
 
 from jaxattn.nn._lora import LoraSlots
 
+# Up to about this many rows, a GPU multiplies by a matrix in the time that it takes to read it.
+FREE_ROWS = 256
+
 
 def matmul_precision(dtype: DTypeLike) -> jax.lax.Precision | None:
     """The precision at which float32 stays float32: by default a GPU rounds it to TF32."""

@@ -97,6 +97,7 @@ GEMMA4 = {
     [
         ("gemma4_text", GEMMA4),
         ("qwen3_5_text", {}),
+        ("deepseek_v32", {}),
         pytest.param("gpt_oss", {"num_local_experts": 32}, marks=MATRIX),
     ],
 )
@@ -105,7 +106,8 @@ def test_a_newer_familys_decode_is_one_graph_of_kernels(tmp_path, family, settin
     settings = settings | {"model_type": family, "num_hidden_layers": 4, "vocab_size": 512}
     (tmp_path / "config.json").write_text(json.dumps(settings))
     model = Checkpoint(tmp_path).abstract_model(dtype="bfloat16")
-    spec = ja.CacheSpec(model.config.layer_specs, max_seq_len=8192, max_tokens=1_000_000)
+    layers, sparse = model.config.layer_specs, model.config.sparse
+    spec = ja.CacheSpec(layers, max_seq_len=8192, max_tokens=1_000_000, sparse=sparse)
     cache = jax.eval_shape(lambda: ja.KVCache.create(spec))
     tables = jax.tree.map(lambda x: jnp.zeros(x.shape if x.ndim < 3 else (), x.dtype), cache)
     _, meta = ja.CacheManager(spec).prepare(tables, {}, pad_to=4)
@@ -116,4 +118,6 @@ def test_a_newer_familys_decode_is_one_graph_of_kernels(tmp_path, family, settin
     report = testing.compile_for("h100", step, model, cache, meta, donate_argnums=1)
     assert re.findall(r"^\d+: (\w+)", report.thunks, re.MULTILINE) == ["kCommandBuffer"]
     assert not re.search("kWhile|kConditional", report.thunks)
-    assert report.temp_bytes < 2**23 and report.alias_bytes >= spec.nbytes
+    # DSA has large pieces to merge. A copy of each layer's `kv_b_proj` would add 34 MB.
+    assert report.temp_bytes < 2**23 + 2**25 * bool(sparse)
+    assert report.alias_bytes >= spec.nbytes

@@ -155,7 +155,9 @@ def expansions(monkeypatch):
     ],
     ids=["expanded", "absorbed"],
 )
-def test_deepseek(expansions, options, expanded):
+@pytest.mark.parametrize("few", [0, 256], ids=["weights split", "weights whole"])
+def test_deepseek(monkeypatch, expansions, options, expanded, few):
+    monkeypatch.setattr("jaxattn.nn._latent.FREE_ROWS", few)
     layer, expected = deepseek(**options)
     out = through_manager(step_of(layer), spec_for([layer.layer_spec]), SEQUENCES)
     np.testing.assert_allclose(out, expected, atol=5e-5)
