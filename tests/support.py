@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import fcntl
 import itertools
 import math
 
@@ -93,8 +94,19 @@ def assert_attends(result, q, k, v, *, window=None):
     conformance.compare(result, given, mask=ja.Causal(window))
 
 
+@contextlib.contextmanager
+def one_worker_at_a_time():
+    with open(__file__) as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        yield
+
+
+@one_worker_at_a_time()
 def check_last_pages_of_a_huge_pool(backend, **options):
-    """Its keys have more than 2**31 elements, and so more than 2**32 bytes."""
+    """Its keys have more than 2**31 elements, and so more than 2**32 bytes.
+
+    The pool takes 6 GiB, and a simulated launch gets a copy of it.
+    """
     small = dataclasses.replace(case("given-scale"), seqs=((1, 9), (40, 40)), page_size=256)
     given = conformance.inputs(dataclasses.replace(small, head_dim=128, v_dim=64), "bfloat16")
     pages = 2**31 // (256 * 128) + 2

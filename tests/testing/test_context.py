@@ -1,10 +1,12 @@
 """`interpret_gpu` as a context: caches, failures, time limits and threads."""
 
 import functools
+import gc
 import os
 import pathlib
 import subprocess
 import sys
+import weakref
 
 import jax
 import jax.numpy as jnp
@@ -135,6 +137,26 @@ def test_bad_options_are_named(options):
     [name] = options
     with pytest.raises(ValueError, match=f"{name} must be"), interpret_gpu(**options):
         pass
+
+
+@needs_interpreter
+def test_a_launch_frees_its_operands_with_no_garbage_collection(monkeypatch):
+    """The host gets a copy of each, and one may be a pool of gigabytes."""
+    from jaxattn.testing._simulator.launch import Kernel
+
+    def run(self, inputs, timeout):
+        copies.extend(map(weakref.ref, inputs))
+        return simulate(self, inputs, timeout)
+
+    copies, simulate = [], Kernel.run
+    monkeypatch.setattr(Kernel, "run", run)
+    gc.disable()
+    try:
+        with interpret_gpu():
+            pipelined_matmul(A, B)
+        assert [copy() is None for copy in copies] == [True, True]
+    finally:
+        gc.enable()
 
 
 def test_an_old_jax_is_refused(monkeypatch):

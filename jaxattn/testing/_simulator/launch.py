@@ -64,6 +64,8 @@ class Kernel:
                     self._run_block(block, buffers)
         except KernelError as error:
             raise type(error)(f"Kernel {self._name}: {error}") from None
+        for buffer in set(buffers):
+            buffer.end_launch()
         shapes = tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in inputs)
         outputs = [buffer.data for buffer in buffers[len(inputs) :]]
         return outputs, Launch(self._name, grid, shapes, copied, loaded)

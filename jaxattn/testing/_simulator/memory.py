@@ -92,6 +92,10 @@ class Buffer:
             self._mark(view, Stream(Kind.OTHER_BLOCK, 0), write, event)
         self._in_this_block.clear()
 
+    def end_launch(self) -> None:
+        """Breaks the cycle through `whole`, or a copy of a pool would wait for Python's GC."""
+        del self.whole
+
     def last_read(self, stream: Stream) -> int:
         return self._latest.get((stream, False), 0)
 
