@@ -58,7 +58,8 @@ def _limits(config: Config) -> list[tuple[bool, dict[str, Any]]]:
     """The parameters are stored for plain attention. These bound them, each when it applies."""
     by_table = config.bias in (BiasKind.BY_DISTANCE, BiasKind.DENSE)
     looks_up = config.tree or config.reads_tables or by_table
-    computes = config.soft_cap is not None or config.custom_mask or config.custom_score
+    custom = config.custom_mask or config.custom_score
+    computes = config.soft_cap is not None or custom
     narrow = config.kv_dtype is not None
     skips, hopper = config.skip_softmax, config.target.has_wgmma
     tensor = config.tuning.tcgen05
@@ -72,6 +73,8 @@ def _limits(config: Config) -> list[tuple[bool, dict[str, Any]]]:
         # Skip-softmax's branch keeps the scores in registers for longer.
         (skips and hopper and narrow, {"keys": 64}),
         (skips and not hopper and config.v_dim > 64, {"keys": 32}),
+        # With `mma`, decode's 64 keys leave a user's function no register.
+        (custom and config.split and not (hopper or tensor) and config.v_dim > 64, {"keys": 32}),
         # Converted tiles take shared memory, and their warpgroup takes registers.
         (narrow, {"keys": 128, "blocks_per_sm": 1}),
         (config.too_wide_for_two, {"consumers": 1}),
