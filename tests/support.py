@@ -5,6 +5,7 @@ import dataclasses
 import fcntl
 import itertools
 import math
+import mmap
 
 import jax
 import jax.numpy as jnp
@@ -94,6 +95,14 @@ def assert_attends(result, q, k, v, *, window=None):
     conformance.compare(result, given, mask=ja.Causal(window))
 
 
+def after_zeros(last, pages):
+    """A pool that ends in `last`. On a CPU, the pages before take no memory."""
+    memory = mmap.mmap(-1, pages * last[0].nbytes, mmap.MAP_PRIVATE)
+    pool = np.frombuffer(memory, last.dtype).reshape(pages, *last.shape[1:])
+    pool[-len(last) :] = last
+    return jax.device_put(pool)
+
+
 @contextlib.contextmanager
 def one_worker_at_a_time():
     with open(__file__) as file:
@@ -103,10 +112,7 @@ def one_worker_at_a_time():
 
 @one_worker_at_a_time()
 def check_last_pages_of_a_huge_pool(backend, **options):
-    """Its keys have more than 2**31 elements, and so more than 2**32 bytes.
-
-    The pool takes 6 GiB, and a simulated launch gets a copy of it.
-    """
+    """Its keys have more than 2**31 elements, and so more than 2**32 bytes."""
     small = dataclasses.replace(case("given-scale"), seqs=((1, 9), (40, 40)), page_size=256)
     given = conformance.inputs(dataclasses.replace(small, head_dim=128, v_dim=64), "bfloat16")
     pages = 2**31 // (256 * 128) + 2
@@ -118,6 +124,8 @@ def check_last_pages_of_a_huge_pool(backend, **options):
     empty = (jnp.zeros((pages, 1, 256, x.shape[2]), "bfloat16") for x in (k, v))
     append = jax.jit(ja.append_pages, donate_argnums=(2, 3))
     pool = append(k.swapaxes(0, 1), v.swapaxes(0, 1), *empty, table, given.kv_lens, np.r_[0, 9, 49])
+    pool = [np.asarray(x[-2:]) for x in pool]  # Frees 6 GiB, since a simulated launch copies them.
+    pool = [after_zeros(x, pages) for x in pool]
     assert pool[0].size > 2**31
     arrays = given.q, *pool, table, *given[4:]
     result = ja.paged_attention(*arrays, **options, return_lse=True, backend=backend)

@@ -48,21 +48,30 @@ OTHER_SHAPES = [
 ]
 
 
+def assert_shared_out(asked, at_launch):
+    """The warpgroups share what the launch took. Equal requests may be one instruction."""
+    warpgroups = {168: 3, 128: 4}[at_launch]
+    repeats = itertools.combinations_with_replacement(asked, warpgroups - len(asked))
+    left = {warpgroups * at_launch - sum(asked) - sum(more) for more in repeats}
+    # A thread can have 256 at most, and two equal helpers cannot split the last 8.
+    assert 0 in left or (8 in left and 256 in asked), asked
+
+
+@pytest.mark.parametrize(
+    ("asked", "at_launch"), [([240, 40], 168), ([224, 40], 168), ([208, 136, 64], 128)]
+)
+def test_too_many_registers_or_too_few_are_noticed(asked, at_launch):
+    with pytest.raises(AssertionError):
+        assert_shared_out(asked, at_launch)
+
+
 def assert_fits(gpu, kernels):
     assert kernels
     for kernel in kernels:
         assert (kernel.spill_bytes, kernel.serialized) == (0, False), kernel.name
         assert kernel.smem_bytes <= GPUS[gpu].smem_bytes - 1024
         if asked := re.findall(r"USETMAXREG\S* (?:UP\d, )?0x(\w+)", kernel.sass):
-            # The warpgroups can share only what the launch took.
-            *helpers, computing = sorted(int(count, 16) for count in asked)
-            warpgroups = {168: 3, 128: 4}[kernel.registers]
-            if "UTCHMMA" in kernel.sass:
-                assert warpgroups - len(helpers) <= 2
-            elif warpgroups == 4 and len(helpers) == 1:  # Equal requests may share an instruction.
-                helpers *= 2
-            consumers = warpgroups - len(helpers)
-            assert consumers * computing + sum(helpers) == warpgroups * kernel.registers
+            assert_shared_out([int(count, 16) for count in asked], kernel.registers)
         # Without an instruction for it, fp8 is converted through float32's subnormals.
         assert not re.search(r"FMUL\.FTZ .*1\.3292\d+e\+36", kernel.sass)
 

@@ -15,8 +15,10 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 import pallas_kernels
 from jaxattn.testing import DeadlockError, RaceError, conformance, interpret_gpu
+from jaxattn.testing.conformance import gradients, recurrent
 from pallas_kernels.config import Config, Registers, Tuning
 from pallas_kernels.tuning import override_tuning
+from tests.kernels import backward_proofs
 from tests.support import fresh_trace, needs_interpreter
 
 pytestmark = needs_interpreter
@@ -41,14 +43,27 @@ WHOLE = conformance.Case("whole", ((40, 128),), head_dim=128)
 SCENES = [("sm_90a", PREFILL), ("sm_90a", DECODE), ("sm_90a", WHOLE)]
 SCENES += [("sm_80", PREFILL), ("sm_120a", PREFILL)]
 SCENES += [("sm_90a", PREFILL, Tuning(128, 2, consumers=2, overlap=True))]
-SCENES += [("sm_90a", PREFILL.using("fp8"))]
-SCENES += [("sm_90a", PREFILL.using("nvfp4"))]
+WIDENED = [("sm_90a", PREFILL.using("fp8")), ("sm_90a", PREFILL.using("nvfp4"))]
 # Several items to a block, whose two consumers share their queries.
-SCENES += [("sm_90a", conformance.Case("mla", ((1, 70),) * 7, max_q_len=1).using("latent"))]
+RELAYED = [("sm_90a", conformance.Case("mla", ((1, 70),) * 7, max_q_len=1).using("latent"))]
 # The logits are large enough for peaks to move, and a block has several items.
 LEAPING = conformance.Case("leaping", ((1, 500),) * 4, head_dim=128, max_q_len=1, scale=2.0)
 TCGEN05 = [("sm_100a", LEAPING), ("sm_100a", conformance.Case("two", ((140, 400),), scale=2.0))]
-SCENES += TCGEN05
+SCENES += WIDENED + RELAYED + TCGEN05
+BACKWARD = [("sm_90a", backward_proofs.USUAL), ("sm_80", backward_proofs.USUAL)]
+PRODUCTS = [("sm_90a", recurrent.CASES[0])]
+BY_PATH = {
+    "backward/": BACKWARD,
+    "common/_products": PRODUCTS,
+    "paged/_fetching": WIDENED[::-1],
+    "paged/_relay": RELAYED,
+    "paged/_widening": WIDENED,
+}
+CHECKS = {
+    conformance.Case: conformance.check,
+    gradients.GradientCase: gradients.check,
+    recurrent.RecurrentCase: recurrent.check,
+}
 
 
 def calls():
@@ -63,7 +78,17 @@ def calls():
 
 def run(arch, case, tuning=None):
     with interpret_gpu(arch), override_tuning(tuning):
-        conformance.check(case, backend="mosaic")
+        CHECKS[type(case)](case, backend="mosaic")
+
+
+def scenes_for(file, name):
+    """Those that reach this call."""
+    if "blackwell" in file or "tcgen05" in name:
+        return TCGEN05
+    scenes = next((own for path, own in BY_PATH.items() if file.startswith(path)), SCENES)
+    if name == "wait_gmem_to_smem":
+        return [scene for scene in scenes if scene[0] == "sm_80"]
+    return scenes
 
 
 @contextlib.contextmanager
@@ -90,7 +115,7 @@ def removed(original):
 @pytest.mark.exhaustive
 def test_the_scenes_pass_as_they_stand():
     assert len([*calls()]) >= 15
-    for scene in SCENES:
+    for scene in SCENES + BACKWARD + PRODUCTS:
         run(*scene)
 
 
@@ -99,8 +124,7 @@ def test_the_scenes_pass_as_they_stand():
 def test_each_one_is_needed(monkeypatch, file, line, name):
     at_site = changed(monkeypatch, name, removed, where=lambda *site: site == (file, line))
     with at_site, pytest.raises((RaceError, DeadlockError)):  # A timeout would prove nothing.
-        own = TCGEN05 if "blackwell" in file or "tcgen05" in name else SCENES
-        for scene in SCENES[3:] if name == "wait_gmem_to_smem" else own:
+        for scene in scenes_for(file, name):
             run(*scene)
 
 
