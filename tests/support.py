@@ -52,6 +52,15 @@ def marks_for(gpu, usual=()):
     return MATRIX if gpu in REPEATS else usual
 
 
+def marks_for_mma(gpu):
+    """For a kernel that is the same on every GPU but Hopper. The A100 stands for those in CI."""
+    return EXHAUSTIVE if gpu in ("h100", "a100") else MATRIX
+
+
+def every_other_is_quick(values):
+    return [pytest.param(x, marks=EXHAUSTIVE if i % 2 else ()) for i, x in enumerate(values)]
+
+
 def mesh_of(shape, names, types=None):
     """A mesh of the default platform's devices. Skips the test if there are too few."""
     if jax.device_count() < (size := math.prod(shape)):

@@ -9,7 +9,15 @@ from jax.sharding import PartitionSpec as P
 
 import jaxattn as ja
 from jaxattn.testing import GPUS, compile_for, conformance, interpret_gpu
-from tests.support import BACKENDS, MATRIX, able_to_run, mesh_of, needs_compiler, needs_interpreter
+from tests.support import (
+    BACKENDS,
+    MATRIX,
+    able_to_run,
+    every_other_is_quick,
+    mesh_of,
+    needs_compiler,
+    needs_interpreter,
+)
 
 RNG = np.random.default_rng(0)
 B, T, S, HEADS = 2, 70, 150, 4
@@ -18,7 +26,7 @@ BIAS = RNG.standard_normal((HEADS, T, S), np.float32)
 LEFT_PADDED = np.where(np.arange(S) < 130, np.float32(-1e9), np.float32(0))
 LOWEST = np.finfo(np.float32).min
 LENGTHS = {"query_seq_lengths": np.int32([70, 31]), "key_value_seq_lengths": np.int32([77, 150])}
-EACH_GPU = ["h100", "a100"]
+EACH_GPU = ["h100"]
 EACH_GPU += [pytest.param(gpu, marks=MATRIX) for gpu in GPUS if gpu not in EACH_GPU]
 AS_IN_JAX = {
     "plain": (S, {}),
@@ -38,7 +46,7 @@ def arrays(keys, dtype="float32"):
     return [rng.standard_normal(shape, np.float32).astype(dtype) for shape in shapes]
 
 
-@pytest.mark.parametrize("name", AS_IN_JAX)
+@pytest.mark.parametrize("name", every_other_is_quick(AS_IN_JAX))
 @pytest.mark.parametrize(
     "backend", ["xla", "mosaic", pytest.param("reference", marks=pytest.mark.exhaustive)]
 )

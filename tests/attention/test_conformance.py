@@ -37,8 +37,10 @@ def matrix():
             for turn, dtype in enumerate(dtypes):
                 transform = [*TRANSFORMS][(index // len(dtypes) + turn) % 2]
                 if turn == index % len(dtypes):
-                    quick = index % 4 == 1 if backend == "reference" else index % 5 < 2
-                    marks = [] if quick else EXHAUSTIVE
+                    if backend == "reference":
+                        marks = {1: [], 5: EXHAUSTIVE}.get(index % 8, MATRIX)
+                    else:
+                        marks = EXHAUSTIVE if index % 5 else []
                     marks = marks + [pytest.mark.optimised] * (backend == "xla")
                 elif backend == "reference":
                     continue

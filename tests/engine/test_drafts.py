@@ -12,7 +12,7 @@ import jaxattn as ja
 from jaxattn import engine
 from jaxattn.engine import ModelDraft, NgramDraft, Sampling
 from tests.engine import toy
-from tests.support import EXHAUSTIVE
+from tests.support import EXHAUSTIVE, MATRIX
 
 PROMPTS = toy.prompts(3, 11, 6)
 NEW = Sampling(max_new_tokens=21)
@@ -87,7 +87,7 @@ def random_request(rng):
         ("window", 0),
         pytest.param("full", 2**12, marks=EXHAUSTIVE),
         pytest.param("delta", 2**13, marks=EXHAUSTIVE),
-        pytest.param("custom", 0, marks=EXHAUSTIVE),
+        pytest.param("custom", 0, marks=MATRIX),
     ],
 )
 def test_any_draft_gives_the_same_samples_and_leaves_good_pages(kind, host_bytes):
@@ -126,6 +126,7 @@ def twin():
     return served, draft
 
 
+@pytest.mark.exhaustive
 def test_a_perfect_draft_takes_a_fifth_of_the_steps_even_when_sampling(twin, caplog):
     served, draft = twin
     sampling = dataclasses.replace(NEW, temperature=1.0, seed=2, top_k=9)

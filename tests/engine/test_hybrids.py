@@ -13,7 +13,7 @@ from jaxattn import engine
 from jaxattn.models import Checkpoint
 from tests.models.families import logits_of, save
 from tests.models.oracle import load
-from tests.support import EXHAUSTIVE, MATRIX, mesh_of
+from tests.support import MATRIX, mesh_of
 
 TEXT = np.random.default_rng(0).integers(3, 256, 200).tolist()
 NEW = engine.Sampling(max_new_tokens=9)
@@ -50,9 +50,9 @@ def assert_right(oracle, requests):
 @pytest.mark.parametrize(
     ("family", "host_bytes"),
     [
-        ("lfm2", 2**20),
-        pytest.param("qwen3_5_text", 0, marks=EXHAUSTIVE),
-        pytest.param("granitemoehybrid", 2**20, marks=EXHAUSTIVE),
+        pytest.param("lfm2", 2**20, marks=MATRIX),
+        ("qwen3_5_text", 0),
+        ("granitemoehybrid", 2**20),
     ],
 )
 @pytest.mark.exhaustive

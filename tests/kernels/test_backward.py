@@ -25,7 +25,7 @@ from tests.support import (
     EXHAUSTIVE,
     MATRIX,
     fresh_trace,
-    marks_for,
+    marks_for_mma,
     needs_compiler,
     needs_interpreter,
 )
@@ -117,7 +117,13 @@ def test_auto_goes_back_through_xla_where_only_the_forward_kernel_fits(monkeypat
 
 @needs_compiler
 @pytest.mark.exhaustive
-@pytest.mark.parametrize(("gpu", "head_dim"), backward.TOKAMAX)
+@pytest.mark.parametrize(
+    ("gpu", "head_dim"),
+    [
+        pytest.param(gpu, size, marks=() if size == 128 else MATRIX)
+        for gpu, size in backward.TOKAMAX
+    ],
+)
 def test_the_main_loops_are_no_longer_than_tokamaxs(gpu, head_dim):
     kernels = backward.compile_kernels(gpu, {"head_dim": head_dim})
     assert_fits(gpu, kernels)
@@ -133,7 +139,7 @@ def variants():
     for gpu in GPUS:
         big = gpu in ("h100", "a100")
         sizes = SIZES[2:] if big else SIZES[:2]
-        yield pytest.param(gpu, sizes, marks=marks_for(gpu, EXHAUSTIVE), id=f"{gpu}-sizes")
+        yield pytest.param(gpu, sizes, marks=marks_for_mma(gpu), id=f"{gpu}-sizes")
         yield pytest.param(
             gpu, custom, marks=EXHAUSTIVE if gpu == "h100" else MATRIX, id=f"{gpu}-custom"
         )

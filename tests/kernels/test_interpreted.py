@@ -22,14 +22,14 @@ pytestmark = [needs_interpreter, pytest.mark.strict]
 
 
 def generations():
-    """sm_80 and sm_100a share out the cases. The others differ from them in tuning, and in fp8."""
+    """In CI, sm_80 and sm_100a take a third each. The others differ in tuning, and in fp8."""
     for turn, arch in enumerate(("sm_80", "sm_100a", "sm_86", "sm_89", "sm_120a")):
         for index, one in enumerate(conformance.CASES):
             by_size = one.name in ("mixed", "decode", "head-256", "window-over-many-tiles")
             if one.name == "mixed":
                 marks = () if turn < 2 else EXHAUSTIVE
             elif turn < 2:
-                marks = EXHAUSTIVE if index % 2 == turn else MATRIX
+                marks = EXHAUSTIVE if index % 3 == turn else MATRIX
             elif by_size or one.name.startswith("both+"):
                 marks = EXHAUSTIVE if one.name in ("head-256", "both+fp8") else MATRIX
             else:

@@ -21,26 +21,29 @@ WINDOW = ja.Causal(window=1000)
 WIDE_BOUNDS = ja.sparse.RocketConfig(kt_cache_dtype="bfloat16")
 WIDE = {"head_dim": 512, "group": 8, "kv_heads": 2}
 SMALL = [gpu for gpu in GPUS if GPUS[gpu].smem_bytes < 2**17]
-OTHER_SHAPES = [
+ODD_SHAPES = [  # They are in the matrix.
     ("h100", {"mask": WINDOW, "page_size": 256, "dtype": "float16", "group": 1}),
     ("h100", {"mask": ja.Full(), "page_size": 48, "group": 7}),
     ("h100", {"head_dim": 64, "group": 3, "page_size": 24}),
-    ("h100", {"head_dim": 80, "group": 3}),
     ("h100", {"head_dim": 96, "group": 71}),
     ("h100", {"head_dim": 16, "group": 16}),
-    ("h100", {"head_dim": 192, "v_dim": 128}),
     ("h100", {"head_dim": 256, "mask": WINDOW}),
-    ("h100", {"max_q_len": 4, "group": 5}),
     ("h100", {"seqs": 1, "tuning": Tuning(128, 2, 2, overlap=True, q_in_registers=True)}),
+    ("h100", {"head_dim": 96, "kv_dtype": "int8", "dtype": "float16", "page_size": 64}),
+    ("a100", {"mask": WINDOW, "page_size": 256, "dtype": "float16", "group": 7}),
+]
+OTHER_SHAPES = [
+    *ODD_SHAPES,
+    ("h100", {"head_dim": 80, "group": 3}),
+    ("h100", {"head_dim": 192, "v_dim": 128}),
+    ("h100", {"max_q_len": 4, "group": 5}),
     ("h100", {"head_dim": 64, "group": 8, "sinks": True, "mask": ja.Causal(128)}),  # GPT-OSS
     ("h100", {"head_dim": 256, "group": 2, "soft_cap": 50.0, "mask": WINDOW}),  # Gemma 2
     ("h100", {"head_dim": 256, "group": 2, "special": "spans", "kv_dtype": "float8_e4m3fn"}),
     ("h100", WIDE),  # Gemma 4
     ("h100", WIDE | {"kv_dtype": "float8_e4m3fn"}),
     ("h100", {"head_dim": 64, "group": 1, "mask": ja.Full(), "bias": "bidirectional"}),
-    ("h100", {"head_dim": 96, "kv_dtype": "int8", "dtype": "float16", "page_size": 64}),
     ("h100", conformance.FEATURES["latent"] | DECODE | {"group": 128, "page_size": 64}),
-    ("a100", {"mask": WINDOW, "page_size": 256, "dtype": "float16", "group": 7}),
     ("b200", {"mask": WINDOW, "head_dim": 80, "group": 3}),
     ("b200", {"head_dim": 256, "group": 2, "soft_cap": 50.0, "mask": WINDOW}),
     ("b200", {"head_dim": 64, "group": 8, "sinks": True, "kv_dtype": "float8_e4m3fn"}),
@@ -76,6 +79,7 @@ def assert_fits(gpu, kernels):
         assert not re.search(r"FMUL\.FTZ .*1\.3292\d+e\+36", kernel.sass)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("page_size", [16, pytest.param(64, marks=MATRIX)])
 def test_hopper_main_loop(page_size):
     kernels = compile_kernels("h100", page_size=page_size)
@@ -149,7 +153,7 @@ def assert_all_fit(gpu, calls):
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize(
-    ("gpu", "calls"), [*in_groups([(g, (), o, True) for g, o in OTHER_SHAPES])]
+    ("gpu", "calls"), [*in_groups([(g, (), o, (g, o) not in ODD_SHAPES) for g, o in OTHER_SHAPES])]
 )
 def test_other_shapes(gpu, calls):
     assert_all_fit(gpu, calls)

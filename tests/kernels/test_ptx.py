@@ -30,9 +30,11 @@ from tests.attention import functions
 from tests.gradients.dense import randoms
 from tests.kernels import backward_proofs, indexed_proofs, recurrent_proofs, scenes
 from tests.support import (
+    MATRIX,
     check_last_pages_of_a_huge_pool,
     fresh_trace,
     marks_for,
+    marks_for_mma,
     needs_compiler,
     needs_interpreter,
     run_ptx,
@@ -308,6 +310,18 @@ def check_huge_pool(gpu):
         check_last_pages_of_a_huge_pool("mosaic", batch_invariant=True)
 
 
+# CI runs these kernels in other combinations.
+IN_THE_MATRIX = {
+    ("h100", "backward head 80"),
+    ("h100", "backward keys 192"),
+    ("h100", "rocket in prefill's kernel"),
+    ("a100", "backward functions"),
+    ("a100", "backward keys 192"),
+    ("a100", "rocket"),
+    ("a100", f"{CUSTOM}-bfloat16"),
+}
+
+
 def proofs():
     for gpu, paths in PATHS.items():
         checks = {f"{case}-{dtype}": (check_path, case, dtype) for case, dtype in paths}
@@ -337,6 +351,10 @@ def proofs():
         for name, (check, *arguments) in checks.items():
             quick = (gpu, name) in [("h100", "prefill-bfloat16"), ("h100", "no proxy fence")]
             marks = () if quick else marks_for(gpu, EXHAUSTIVE)
+            if (gpu, name) in IN_THE_MATRIX:
+                marks = MATRIX
+            elif name.startswith(("backward", "recurrent")):
+                marks = marks_for_mma(gpu)
             yield pytest.param(gpu, check, arguments, id=f"{gpu}-{name}", marks=marks)
 
 

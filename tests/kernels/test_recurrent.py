@@ -19,7 +19,8 @@ from tests.support import (
     EXHAUSTIVE,
     MATRIX,
     able_to_run,
-    marks_for,
+    every_other_is_quick,
+    marks_for_mma,
     needs_compiler,
     needs_interpreter,
 )
@@ -28,7 +29,7 @@ RULES = "gated_delta_rule", "mamba2", "causal_conv"
 
 
 @pytest.mark.strict
-@pytest.mark.parametrize("case", recurrent.CASES, ids=str)
+@pytest.mark.parametrize("case", every_other_is_quick(recurrent.CASES), ids=str)
 def test_on_hopper(case):
     with able_to_run("mosaic"):
         recurrent.check(case, backend="mosaic")
@@ -78,10 +79,10 @@ def test_auto_takes_xla_for_what_is_refused(name, changes, dtype, message, monke
 @pytest.mark.parametrize(
     ("gpu", "rule"),
     [
-        pytest.param(gpu, rule, marks=marks_for(gpu, EXHAUSTIVE) if usual else MATRIX)
+        pytest.param(gpu, rule, marks=marks_for_mma(gpu) if usual else MATRIX)
         for gpu in GPUS
         for rule in RULES[:2]
-        for usual in [rule == RULES[0] or gpu in ("h100", "rtx6000")]
+        for usual in [rule == RULES[0] or gpu == "h100"]
     ],
 )
 def test_prefill_fits_with_no_spills(gpu, rule):

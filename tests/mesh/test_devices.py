@@ -43,7 +43,7 @@ def test_in_the_callers_own_jit_or_shard_map(shape, style, kv_heads):
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("processes", [1, 2])
+@pytest.mark.parametrize("processes", [pytest.param(1, marks=pytest.mark.matrix), 2])
 def test_on_eight_devices(processes):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

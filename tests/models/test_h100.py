@@ -95,7 +95,7 @@ GEMMA4 = {
 @pytest.mark.parametrize(
     ("family", "settings"),
     [
-        ("gemma4_text", GEMMA4),
+        pytest.param("gemma4_text", GEMMA4, marks=MATRIX),
         ("qwen3_5_text", {}),
         ("deepseek_v32", {}),
         pytest.param("gpt_oss", {"num_local_experts": 32}, marks=MATRIX),

@@ -16,7 +16,7 @@ from jaxattn import engine, testing
 from jaxattn._support.compiling import compiler_options
 from jaxattn.engine._runner import Runner
 from jaxattn.models import Adapters, Decoder, DecoderConfig
-from tests.support import needs_compiler
+from tests.support import MATRIX, needs_compiler
 
 SIZES = {"vocab_size": 512, "features": 4096, "mlp_features": 14336, "max_positions": 8192}
 CONFIG = DecoderConfig(**SIZES, layers=2, heads=32, kv_heads=8, head_dim=128)
@@ -95,11 +95,11 @@ def engines_options(monkeypatch):
 @pytest.mark.parametrize(
     ("tokens", "options"),
     [
-        pytest.param(64, {}, id="decode"),
+        pytest.param(64, {}, id="decode", marks=SLOW),
         pytest.param(1, {}, id="one token", marks=SLOW),
-        pytest.param(2048, {}, id="prefill", marks=SLOW),
+        pytest.param(2048, {}, id="prefill", marks=MATRIX),
         pytest.param(64, {"slots": 4}, id="adapters", marks=SLOW),
-        pytest.param(1, {"scan_layers": False}, id="one token, a list", marks=SLOW),
+        pytest.param(1, {"scan_layers": False}, id="one token, a list", marks=MATRIX),
     ],
 )
 def test_the_step_is_one_graph_that_reads_weights_in_place(tokens, options, engines_options):

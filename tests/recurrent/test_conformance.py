@@ -9,9 +9,9 @@ import pytest
 import jaxattn as ja
 from jaxattn.testing.conformance import recurrent
 from pallas_kernels import assume_arch
+from tests.support import every_other_is_quick
 
 pytestmark = pytest.mark.strict
-every_case = pytest.mark.parametrize("case", recurrent.CASES, ids=str)
 every_rule = pytest.mark.parametrize("rule", ["gated_delta_rule", "mamba2", "causal_conv"])
 
 
@@ -19,7 +19,7 @@ def case_of(rule, name):
     return next(case for case in recurrent.CASES if (case.rule, case.name) == (rule, name))
 
 
-@every_case
+@pytest.mark.parametrize("case", every_other_is_quick(recurrent.CASES), ids=str)
 def test_xla(case):
     recurrent.check(case, backend="xla", dtype=jnp.float32)
 

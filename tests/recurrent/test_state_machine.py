@@ -93,8 +93,9 @@ def run_step():
     ("kind", "hosted", "examples"),
     [
         ("hybrid", True, 12),
-        ("no attention", False, 12),
-        *(pytest.param(kind, kind != "roomy", 30, marks=EXHAUSTIVE) for kind in list(CHANGES)[1:]),
+        pytest.param("no attention", False, 12, marks=EXHAUSTIVE),
+        *(pytest.param(kind, kind != "roomy", 30, marks=MATRIX) for kind in list(CHANGES)[1:3]),
+        *(pytest.param(kind, True, 30, marks=EXHAUSTIVE) for kind in list(CHANGES)[3:]),
         *(pytest.param(kind, False, 100, marks=MATRIX) for kind in ("hybrid", "custom")),
     ],
 )
