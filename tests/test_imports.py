@@ -51,6 +51,7 @@ def python(code, *args):
     return subprocess.run(command, capture_output=True, text=True, cwd=ROOT, check=False)
 
 
+@pytest.mark.exhaustive
 def test_every_module_imports_first_and_starts_no_device(tmp_path):
     done = python(IMPORT_EACH, str(tmp_path), "jaxattn.no_such_module", *MODULES)
     assert sorted(done.stdout.split()) == sorted(MODULES), done.stderr

@@ -27,7 +27,10 @@ def roomy():
     return toy.serve(toy.spec())
 
 
-@pytest.fixture(scope="module", params=["recomputing", "suspending", "windows"])
+@pytest.fixture(
+    scope="module",
+    params=["recomputing", "suspending", pytest.param("windows", marks=pytest.mark.exhaustive)],
+)
 def tight(request):
     """An engine with room for little more than the longest request, warmed up, and its windows."""
     windows = (5, None) if request.param == "windows" else (None,)

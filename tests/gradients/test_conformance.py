@@ -20,8 +20,8 @@ def cases():
             marks = EXHAUSTIVE
             if case is gradients.RAGGED or (case in EVERYTHING and backend == "xla"):
                 marks = ()
-            elif case not in EVERYTHING and backend != "mosaic":
-                marks = EXHAUSTIVE if backend == "xla" and index % 2 else MATRIX
+            elif case not in EVERYTHING:  # The kernels and xla take these by turns.
+                marks = EXHAUSTIVE if backend == ("mosaic", "xla")[index % 2] else MATRIX
             yield pytest.param(case, backend, "bfloat16", marks=marks, id=f"{case}-{backend}")
         marks = EXHAUSTIVE if index % 4 == 0 else MATRIX
         yield pytest.param(case, "xla", "float32", marks=marks, id=f"{case}-float32")

@@ -146,7 +146,7 @@ def variants():
         yield pytest.param(gpu, features, marks=MATRIX, id=f"{gpu}-features")
         yield pytest.param(gpu, [*small, SIZES[2]], marks=MATRIX, id=f"{gpu}-small")
     gemma = [{"head_dim": 256, "soft_cap": 50.0}, {"head_dim": 80}]
-    yield pytest.param("h100", gemma, marks=EXHAUSTIVE, id="h100-others")
+    yield pytest.param("h100", gemma, marks=MATRIX, id="h100-others")
 
 
 @needs_compiler
@@ -168,6 +168,7 @@ def test_the_kernels_compile_with_64_bit_types():
 
 @needs_compiler
 @pytest.mark.exhaustive
+@pytest.mark.matrix
 def test_a_soft_cap_of_ones_own_costs_what_the_built_in_one_does():
     built_in, own = soft_cap_loops(own=False), soft_cap_loops(own=True)
     assert own.keys() == built_in.keys() and len(own) == 4

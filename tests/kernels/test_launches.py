@@ -3,7 +3,7 @@
 import pytest
 
 from bench.launches import STEPS, layer_cost
-from tests.support import needs_compiler
+from tests.support import MATRIX, needs_compiler
 
 pytestmark = [needs_compiler, pytest.mark.exhaustive]
 
@@ -13,8 +13,8 @@ pytestmark = [needs_compiler, pytest.mark.exhaustive]
     [
         ("decode", 3, 0.3),
         ("mixed", 4, 5),
-        ("mixed, MLA", 4, 100),
-        ("decode, RocketKV", 12, 32),
+        pytest.param("mixed, MLA", 4, 100, marks=MATRIX),
+        pytest.param("decode, RocketKV", 12, 32, marks=MATRIX),
         ("decode, DSA", 12, 128),
     ],
 )

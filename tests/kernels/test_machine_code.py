@@ -12,7 +12,7 @@ from bench.offline import compile_calls, compile_kernels, large_call
 from jaxattn.testing import GPUS, conformance
 from pallas_kernels import assume_arch
 from pallas_kernels.config import Tuning
-from tests.support import FEATURE_PAIRS, MATRIX, REPEATS, fresh_trace, marks_for, needs_compiler
+from tests.support import FEATURE_PAIRS, MATRIX, REPEATS, fresh_trace, needs_compiler
 
 pytestmark = needs_compiler
 
@@ -20,6 +20,7 @@ DECODE = {"seqs": 32, "max_q_len": 1}
 WINDOW = ja.Causal(window=1000)
 WIDE_BOUNDS = ja.sparse.RocketConfig(kt_cache_dtype="bfloat16")
 WIDE = {"head_dim": 512, "group": 8, "kv_heads": 2}
+LARGE = "a100", "h100", "b200"  # CI compiles for the others in `test_features`.
 SMALL = [gpu for gpu in GPUS if GPUS[gpu].smem_bytes < 2**17]
 ODD_SHAPES = [  # They are in the matrix.
     ("h100", {"mask": WINDOW, "page_size": 256, "dtype": "float16", "group": 1}),
@@ -31,12 +32,12 @@ ODD_SHAPES = [  # They are in the matrix.
     ("h100", {"seqs": 1, "tuning": Tuning(128, 2, 2, overlap=True, q_in_registers=True)}),
     ("h100", {"head_dim": 96, "kv_dtype": "int8", "dtype": "float16", "page_size": 64}),
     ("a100", {"mask": WINDOW, "page_size": 256, "dtype": "float16", "group": 7}),
+    ("h100", {"head_dim": 80, "group": 3}),
+    ("h100", {"max_q_len": 4, "group": 5}),
 ]
 OTHER_SHAPES = [
     *ODD_SHAPES,
-    ("h100", {"head_dim": 80, "group": 3}),
     ("h100", {"head_dim": 192, "v_dim": 128}),
-    ("h100", {"max_q_len": 4, "group": 5}),
     ("h100", {"head_dim": 64, "group": 8, "sinks": True, "mask": ja.Causal(128)}),  # GPT-OSS
     ("h100", {"head_dim": 256, "group": 2, "soft_cap": 50.0, "mask": WINDOW}),  # Gemma 2
     ("h100", {"head_dim": 256, "group": 2, "special": "spans", "kv_dtype": "float8_e4m3fn"}),
@@ -90,7 +91,9 @@ def test_hopper_main_loop(page_size):
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("gpu", [pytest.param(gpu, marks=marks_for(gpu)) for gpu in GPUS])
+@pytest.mark.parametrize(
+    "gpu", [pytest.param(gpu, marks=() if gpu in LARGE else MATRIX) for gpu in GPUS]
+)
 def test_every_generation(gpu):
     kernels = compile_calls(gpu, [large_call(head_dim=size) for size in (64, 128, 256)])
     names = sorted(kernel.name.removeprefix("paged_") for kernel in kernels)
@@ -103,7 +106,7 @@ def test_every_generation(gpu):
     ("gpu", "layer", "options"),
     [
         ("h100", ja.LayerSpec(8, 256, heads=16), {"kv_dtype": "int8"}),
-        ("a10", ja.LayerSpec(2, 128, heads=32), {"sparse": WIDE_BOUNDS}),
+        pytest.param("a10", ja.LayerSpec(2, 128, heads=32), {"sparse": WIDE_BOUNDS}, marks=MATRIX),
         pytest.param("b200", ja.LayerSpec(4, 128, heads=28), {}, marks=MATRIX),
         pytest.param("l4", ja.LayerSpec(8, 128, heads=32), {"kv_dtype": "int8"}, marks=MATRIX),
     ],
@@ -232,6 +235,7 @@ def test_a_latent_is_refused_where_shared_memory_is_small(gpu):
 
 
 @pytest.mark.exhaustive
+@pytest.mark.matrix
 def test_a_kernel_that_spills_is_found_in_its_group():
     spills = (), {"seqs": 1, "head_dim": 256, "tuning": Tuning(128, 1, 2, q_in_registers=True)}
     with pytest.raises(AssertionError) as failure:

@@ -312,11 +312,17 @@ def check_huge_pool(gpu):
 
 # CI runs these kernels in other combinations.
 IN_THE_MATRIX = {
+    ("h100", "backward functions"),
     ("h100", "backward head 80"),
+    ("h100", "backward head 256"),
+    ("h100", "both+head-512+fp8-float16"),
+    ("h100", "decode+latent+16-heads+nvfp4-bfloat16"),
     ("h100", "backward keys 192"),
     ("h100", "rocket in prefill's kernel"),
     ("a100", "backward functions"),
     ("a100", "backward keys 192"),
+    ("a100", "backward look-ups"),
+    ("a100", "cut"),
     ("a100", "rocket"),
     ("a100", f"{CUSTOM}-bfloat16"),
 }

@@ -17,6 +17,7 @@ from jaxattn.nn import LoraSlots
 from tests.interrupts import Failed, persistently, state_of
 from tests.models.checkpoints import write_tiny
 from tests.models.stepping import spec_for
+from tests.support import MATRIX
 
 CONFIG = {"peft_type": "LORA", "r": 2, "lora_alpha": 4, "target_modules": ["v_proj"]}
 TENSOR = "base_model.model.model.layers.{}.self_attn.v_proj.lora_{}.weight"
@@ -242,7 +243,11 @@ def test_threads_that_load_at_once_get_a_slot_each(model, tmp_path):
 
 @pytest.mark.parametrize(
     ("error", "every"),
-    [(Failed, 17), pytest.param(KeyboardInterrupt, 1, marks=pytest.mark.exhaustive)],
+    [
+        (Failed, 17),
+        pytest.param(KeyboardInterrupt, 5, marks=pytest.mark.exhaustive),
+        pytest.param(KeyboardInterrupt, 1, marks=MATRIX),
+    ],
 )
 def test_a_call_that_is_interrupted_has_changed_nothing(model, tmp_path, error, every):
     def attempt(call, state, every=every):

@@ -17,8 +17,7 @@ from tests.models.stepping import LENGTHS, spec_for, through_fixed_batch, throug
 from tests.support import EXHAUSTIVE, MATRIX
 
 TOKENS = np.random.default_rng(0).integers(3, 256, 24, np.int32)
-# For the test that generates. Two families use the cache as others do.
-MARKS = {"qwen3_5_text": (), "gemma3_text": MATRIX, "qwen3_moe": MATRIX}
+ALIKE = "gemma3_text", "qwen3_moe"  # Other families use the cache as these do.
 BIASED = {"attention_bias": True}
 LOOSE = {"rms_norm_eps": 0.05}
 # Each entry changes the logits. Fields that act in different places are changed together.
@@ -113,7 +112,7 @@ def saved(tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    "family", [pytest.param(x, marks=MARKS.get(x, EXHAUSTIVE)) for x in FAMILIES]
+    "family", [pytest.param(x, marks=MATRIX if x in ALIKE else EXHAUSTIVE) for x in FAMILIES]
 )
 def test_generate_under_chunking_reuse_and_preemption(saved, family, capsys):
     """The first prompt is longer than a step, the second shares it, and the cache is too small."""

@@ -59,7 +59,9 @@ def copies_pages(report):
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("phase", STEPS)
+@pytest.mark.parametrize(
+    "phase", [pytest.param(x, marks=() if x == "decode" else MATRIX) for x in STEPS]
+)
 @pytest.mark.parametrize(
     "scan_layers",
     [pytest.param(False, marks=pytest.mark.matrix), True],

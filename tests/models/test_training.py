@@ -12,7 +12,7 @@ from jaxattn.models import Checkpoint
 from tests.gradients.dense import pull, randoms
 from tests.models.families import FAMILIES, save
 from tests.models.oracle import load, torch
-from tests.support import EXHAUSTIVE
+from tests.support import EXHAUSTIVE, MATRIX
 
 DOCUMENTS = np.split(np.random.default_rng(0).integers(3, 256, 30, np.int32), [19])
 TOKENS, IDS = np.concatenate([[0] * 2, *DOCUMENTS])[None], np.int32([np.arange(32) >= 21])
@@ -27,7 +27,13 @@ def loss_of(model):
     return (jax.nn.log_softmax(logits)[..., 7] * VALID).sum()
 
 
-@pytest.mark.parametrize("family", [pytest.param(name, marks=EXHAUSTIVE) for name in FAMILIES])
+ALIKE = "gemma3_text", "qwen3_moe"  # Other families have their kinds of layer.
+
+
+@pytest.mark.parametrize(
+    "family",
+    [pytest.param(name, marks=MATRIX if name in ALIKE else EXHAUSTIVE) for name in FAMILIES],
+)
 def test_two_packed_documents(family, tmp_path):
     """The embedding's gradient has passed back through every layer."""
     model = Checkpoint(save(tmp_path, family)).load_model(dtype="float32")

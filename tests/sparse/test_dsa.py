@@ -152,7 +152,11 @@ def test_inputs_must_fit_the_config():
 
 @needs_compiler
 @pytest.mark.exhaustive
-@pytest.mark.parametrize(("count", "most"), [(8192, 2e9), (1, 2e8)], ids=["prefill", "decode"])
+@pytest.mark.parametrize(
+    ("count", "most"),
+    [pytest.param(8192, 2e9, marks=pytest.mark.matrix), (1, 2e8)],
+    ids=["prefill", "decode"],
+)
 def test_deepseek_sizes_on_an_h100(count, most):
     pytest.importorskip("jax_plugins", reason="needs the `compile` extra")
     layers = [ja.LayerSpec(1, 576, v_dim=512, latent=True)] * 4
