@@ -20,6 +20,7 @@ DECODE = {"seqs": 32, "max_q_len": 1}
 WINDOW = ja.Causal(window=1000)
 WIDE_BOUNDS = ja.sparse.RocketConfig(kt_cache_dtype="bfloat16")
 WIDE = {"head_dim": 512, "group": 8, "kv_heads": 2}
+WARPGROUPS = {168: 3, 128: 4}  # By the registers that a thread has at launch.
 LARGE = "a100", "h100", "b200"  # CI compiles for the others in `test_features`.
 SMALL = [gpu for gpu in GPUS if GPUS[gpu].smem_bytes < 2**17]
 ODD_SHAPES = [  # They are in the matrix.
@@ -54,7 +55,7 @@ OTHER_SHAPES = [
 
 def assert_shared_out(asked, at_launch):
     """The warpgroups share what the launch took. Equal requests may be one instruction."""
-    warpgroups = {168: 3, 128: 4}[at_launch]
+    warpgroups = WARPGROUPS[at_launch]
     repeats = itertools.combinations_with_replacement(asked, warpgroups - len(asked))
     left = {warpgroups * at_launch - sum(asked) - sum(more) for more in repeats}
     # A thread can have 256 at most, and two equal helpers cannot split the last 8.
@@ -76,6 +77,8 @@ def assert_fits(gpu, kernels):
         assert kernel.smem_bytes <= GPUS[gpu].smem_bytes - 1024
         if asked := re.findall(r"USETMAXREG\S* (?:UP\d, )?0x(\w+)", kernel.sass):
             assert_shared_out([int(count, 16) for count in asked], kernel.registers)
+            if "UTCHMMA" in kernel.sass:  # At most two consumers.
+                assert WARPGROUPS[kernel.registers] - (len(asked) - 1) <= 2
         # Without an instruction for it, fp8 is converted through float32's subnormals.
         assert not re.search(r"FMUL\.FTZ .*1\.3292\d+e\+36", kernel.sass)
 
