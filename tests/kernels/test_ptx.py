@@ -117,7 +117,10 @@ PATHS = {
         (MLA.using("nvfp4"), "bfloat16"),  # With `mma`, and steps too short for two helpers.
     ],
     "b300": [(BOTH, "float16")],
-    "rtx6000": [(BOTH.using("int8"), "bfloat16")],
+    "rtx6000": [
+        (BOTH.using("int8"), "bfloat16"),
+        (DECODE.using("custom_mask", "custom_score"), "bfloat16"),  # In steps of 32 keys.
+    ],
 }
 
 # A pattern in the PTX or the launch code, what replaces it, and what must come of that.
